@@ -129,6 +129,18 @@ def gated_identity(
     return op.outputs[0]
 
 
+def unfolded(tensor: tf.Tensor, *, origin: tf.Operation) -> tf.Tensor:
+    """The same tensor, from which TensorFlow computes no constant ahead of the run."""
+    attrs = {
+        "T": tf.compat.v1.AttrValue(type=tensor.dtype.base_dtype.as_datatype_enum),
+        "shape": tf.compat.v1.AttrValue(shape=tensor.shape.as_proto()),
+    }
+    # Not an `Identity`, which the runtime removes before it folds.
+    op = make_op("EnsureShape", [tensor], attrs, origin=origin, name="unfolded")
+    graph_edits.forbid_folding(op)
+    return op.outputs[0]
+
+
 def tag(ops: Iterable[tf.Operation], origin: tf.Operation) -> None:
     """Give the provenance tag to ops that memsaver made through TensorFlow's own functions."""
     value = tf.compat.v1.AttrValue(s=origin_of(origin).encode())

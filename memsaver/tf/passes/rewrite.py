@@ -16,6 +16,7 @@ from memsaver.tf.analysis.extract import Extracted
 from memsaver.tf.graph import edit, rules
 from memsaver.tf.graph.state import state_of
 from memsaver.tf.passes import barriers, lean
+from memsaver.tf.passes.unfolding import Unfolding
 from memsaver.tf.private import graph_edits, xla
 
 _JOINED_AT_ONCE = 8
@@ -25,7 +26,8 @@ def rewrite(extracted: Extracted, planned: Planned) -> None:
     if planned.schedule is None:
         return
     enforce = _with_barriers if extracted.target.compiled else _with_control_edges
-    enforce(_Run(extracted), planned.schedule, planned)
+    unfolding = Unfolding(extracted, planned.timeline.peak_bytes)
+    enforce(_Run(extracted, unfolding), planned.schedule, planned)
 
 
 def _with_control_edges(run: "_Run", schedule: Schedule, planned: Planned) -> None:
@@ -159,8 +161,8 @@ def _inputs_of_roots(
 class _Run:
     """Follows a schedule through the graph, so that each op reads the latest run of its inputs."""
 
-    def __init__(self, extracted: Extracted) -> None:
-        self.extracted, self.graph = extracted, extracted.step.graph
+    def __init__(self, extracted: Extracted, unfolding: Unfolding) -> None:
+        self.extracted, self.graph, self._unfolding = extracted, extracted.step.graph, unfolding
         self.latest = list(extracted.tensors)
         self._value_of = {id(tensor): value for value, tensor in enumerate(extracted.tensors)}
         self._inputs = [tuple(op.inputs) for op in extracted.ops]
@@ -178,6 +180,9 @@ class _Run:
             else tensor
             for tensor in self._inputs[index]
         ]
+        may_change = self.has_run[index] or index >= self.graph.fixed_count
+        if may_change:
+            self._unfolding.hide_input(index, inputs)
         if awaited and self.extracted.chains.starts_at(op):
             # The relay takes the control edges, and Grappler prunes it after fusing the chain.
             inputs[1] = edit.gated_identity(inputs[1], awaited, origin=op, name="relay")
@@ -194,6 +199,8 @@ class _Run:
                     graph_edits.replace_input(op, position, new)
             for before in awaited:
                 graph_edits.add_control_input(op, before)
+        if may_change:
+            op = self._unfolding.stand_in(index, op)
         self.has_run[index] = True
         self._write(node.outputs, op.outputs)
         return op

@@ -61,6 +61,14 @@ def use_lean_convolution_kernel(op: tf.Operation) -> None:
     set_attr(op, "_grappler_do_not_remove", tf.compat.v1.AttrValue(b=True))
 
 
+def forbid_folding(op: tf.Operation) -> None:
+    """Keep the op out of both of TensorFlow's constant folders, and so all that reads it."""
+    set_attr(op, "_grappler_do_not_remove", tf.compat.v1.AttrValue(b=True))
+    # The runtime's folder skips an op with this attribute (common_runtime/constant_folding.cc).
+    # The executor reads it only behind a `_ScopedAllocator` op (graph_view.cc).
+    set_attr(op, "_scoped_allocator", tf.compat.v1.AttrValue(list={"i": []}))
+
+
 copy_handle_data = handle_data_util.copy_handle_data
 
 

@@ -268,6 +268,8 @@ class LoopBuilder:
             data = [tensor for tensor in values if tensor.dtype.is_floating]
             fillers = barriers.barrier([*fillers, *data], fillers[0].op)[: len(fillers)]
             return list(map(tf.broadcast_to, fillers, shapes))
+        # As constants they would stay allocated, and be copied at the first write.
+        fillers = [edit.unfolded(filler, origin=filler.op) for filler in fillers]
         return list(map(tf.fill, shapes, fillers))
 
     def _condition(self) -> FuncGraph:

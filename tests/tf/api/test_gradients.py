@@ -70,7 +70,7 @@ def test_speed_keeps_products_and_recomputes_what_lies_between():
     plain, fast = make(tf.gradients), make(compat.gradients_speed)
     assert peak(fast, X) < peak(plain, X) / 2.5
     copies = {op.type for op in made_by_memsaver(fast.get_concrete_function(X).graph)}
-    assert copies == {"Tanh"}
+    assert copies - {"EnsureShape"} == {"Tanh"}  # that one keeps a constant from being folded
     assert_close(fast(X), plain(X))
 
 

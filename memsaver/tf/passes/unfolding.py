@@ -1,0 +1,89 @@
+"""Keeping TensorFlow from folding a schedule's large tensors into constants.
+
+A constant stays allocated for as long as its function lives, where the plan frees the tensor. And
+TensorFlow merges equal constants only if they wait for the same ops, so each layer would keep the
+zeros of its own `tf.maximum`.
+"""
+
+import numpy as np
+import tensorflow as tf
+
+from memsaver.core.coarsen import small_bytes
+from memsaver.tf.analysis import kernels
+from memsaver.tf.analysis.extract import Extracted
+from memsaver.tf.graph import edit, rules
+from memsaver.tf.private import graph_edits
+
+_LEAST_BYTES = 4096  # shapes and axes stay known
+_FILLED_WITH = {"ZerosLike": 0, "OnesLike": 1}
+_SIZES = (tf.int32, tf.int64)
+
+
+class Unfolding:
+    def __init__(self, extracted: Extracted, peak_bytes: int) -> None:
+        self._ops, graph = extracted.ops, extracted.step.graph
+        self._relays: dict[int, tf.Tensor] = {}
+        self._slots: dict[int, int] = {}  # the input to hide, by node
+        self._fills: set[int] = set()
+        if extracted.target.compiled or extracted.target.clustered:
+            return  # XLA fuses such a tensor into its readers
+        small = max(small_bytes(graph, peak_bytes), _LEAST_BYTES)
+        constant: set[tf.Operation] = set()
+        for index, op in enumerate(self._ops):
+            is_large = graph.output_bytes[index] > small
+            if op.type == "Const" or kernels.reads_only_shapes(op):
+                constant.add(op)
+            elif rules.reason_to_keep(op):
+                continue
+            elif is_large and _is_filled_by_grappler(op):
+                self._fills.add(index)
+            elif op.inputs and all(tensor.op in constant for tensor in op.inputs):
+                if is_large:
+                    self._slots[index] = _slot_to_hide(op)
+                if not is_large or index < graph.fixed_count:
+                    constant.add(op)
+
+    def hide_input(self, index: int, inputs: list[tf.Tensor]) -> None:
+        """Edit the inputs for one run of a node."""
+        if (slot := self._slots.get(index)) is not None:
+            inputs[slot] = self._hidden(inputs[slot], self._ops[index])
+
+    def stand_in(self, index: int, run: tf.Operation) -> tf.Operation:
+        """The op that is to be read and awaited for this run of a node."""
+        if index not in self._fills:
+            return run
+        (like,) = run.inputs
+        dims = _constant(run.outputs[0].shape.as_list(), tf.int64, run)
+        value = self._hidden(_constant(_FILLED_WITH[run.type], like.dtype, run), run)
+        attrs = {"T": _type(like.dtype), "index_type": _type(tf.int64)}
+        fill = edit.make_op("Fill", [dims, value], attrs, origin=run, name="fill")
+        graph_edits.set_control_inputs(fill, dict.fromkeys([like.op, *run.control_inputs]))
+        return fill
+
+    def _hidden(self, tensor: tf.Tensor, reader: tf.Operation) -> tf.Tensor:
+        if id(tensor) not in self._relays:
+            self._relays[id(tensor)] = edit.unfolded(tensor, origin=reader)
+        return self._relays[id(tensor)]
+
+
+def _is_filled_by_grappler(op: tf.Operation) -> bool:
+    """It folds these whatever their input, if the shape is known."""
+    if op.type not in _FILLED_WITH:
+        return False
+    return op.outputs[0].shape.is_fully_defined() and op.outputs[0].dtype != tf.string
+
+
+def _slot_to_hide(op: tf.Operation) -> int:
+    """One that holds data and no sizes, so that Grappler still knows the shape."""
+    data = (slot for slot, tensor in enumerate(op.inputs) if tensor.dtype not in _SIZES)
+    return next(data, 1 if op.type == "Fill" else 0)
+
+
+def _constant(value: int | list[int], dtype: tf.DType, origin: tf.Operation) -> tf.Tensor:
+    proto = tf.make_tensor_proto(np.array(value).astype(dtype.as_numpy_dtype))
+    attrs = {"dtype": _type(dtype), "value": tf.compat.v1.AttrValue(tensor=proto)}
+    return edit.make_op("Const", [], attrs, origin=origin, name="constant").outputs[0]
+
+
+def _type(dtype: tf.DType) -> tf.compat.v1.AttrValue:
+    return tf.compat.v1.AttrValue(type=dtype.as_datatype_enum)
