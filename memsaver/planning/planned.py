@@ -47,9 +47,9 @@ class Planned:
     @functools.cached_property
     def most_bytes(self) -> int:
         """The peak that a budget must allow for."""
-        if self.schedule is None and self.step.device:  # a bare graph runs in its order
-            return unordered_peak_bytes(self.step.graph) + self._waste_bytes
-        return self.timeline.peak_bytes + self._waste_bytes + self._unlucky_bytes
+        is_unordered = self.schedule is None and self.step.device  # a bare graph runs in its order
+        held = unordered_peak_bytes(self.step.graph) if is_unordered else self.timeline.peak_bytes
+        return held + self._waste_bytes + self._unlucky_bytes
 
     @property
     def margin_bytes(self) -> int:
@@ -62,8 +62,6 @@ class Planned:
 
     @functools.cached_property
     def _unlucky_bytes(self) -> int:
-        if self.schedule is None:
-            return 0
         allocator = self.step.allocator
         waste_bytes = max(self._waste_bytes - sum(allocator.incoming), 0)
         return allocator.margin_bytes(self.step.graph, self.timeline, waste_bytes)
