@@ -3,6 +3,7 @@
 It holds nothing of a framework, so a `Plan` can keep it, and search only when it is asked.
 """
 
+import functools
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
@@ -66,48 +67,60 @@ class WhatIf:
 
     def ways_out(self, kept_because: Collection[Reason]) -> tuple[WayOut, ...]:
         """The changes that help, the best first. The reasons are those that hold the peak."""
-        if not (simulated_bytes := simulate(self.graph, self.schedule).peak_bytes):
+        if not self._simulated_bytes:
             return ()
-        found = []
-        for change, graph, mode, max_overhead in self._changes(kept_because):
-            is_more_time = graph is self.graph
-            if is_more_time and self.unsplit and (lowest := estimate_lowest(*self.unsplit)):
-                # Those chunks are smaller than today's, so this graph does not show them.
-                if (share := lowest[0] / simulated_bytes) <= _WORTH_SAYING:
-                    found.append(WayOut(change, int(share * self.peak_bytes), lowest[1]))
-                continue
-            # A rough search with more time seldom beats the full one that made this plan.
-            limits = None, max_overhead, self.spent_overhead
-            anew = choose_schedule(graph, mode, *limits, rough=not is_more_time)
-            step = Step(graph, names=(), landmarks={}, allocator=self.allocator)
-            # Not today's schedule, even where it is better: the user would get a new search's.
-            best = Planned(step, step, anew)
-            if (
-                best.timeline.peak_bytes <= _WORTH_SAYING * simulated_bytes
-                and best.peak_bytes <= _WORTH_SAYING * self.peak_bytes
-            ):
-                overhead = (1 + best.overhead) * (1 + self.spent_overhead) - 1
-                found.append(WayOut(change, best.peak_bytes, overhead))
-        return tuple(sorted(found, key=lambda way: way.peak_bytes))
+        found = [self._with_more_time()]
+        # Rough searches will do: each change is large, or else not worth saying.
+        found += (
+            self._searched(change, graph, self.mode, self.max_overhead, rough=True)
+            for change, graph in self._changes(kept_because)
+        )
+        return tuple(sorted(filter(None, found), key=lambda way: way.peak_bytes))
 
-    def _changes(
-        self, kept_because: Collection[Reason]
-    ) -> Iterator[tuple[str, Graph, Mode, float | None]]:
-        graph, terms = self.graph, (self.mode, self.max_overhead)
+    @functools.cached_property
+    def _simulated_bytes(self) -> int:
+        return simulate(self.graph, self.schedule).peak_bytes
+
+    def _with_more_time(self) -> WayOut | None:
+        change = 'Pass checkpoints="memory"'
         if self.max_overhead is not None:
-            yield 'Pass checkpoints="memory", without max_overhead', graph, Mode.MEMORY, None
-        elif self.mode is Mode.AUTO:
-            yield 'Pass checkpoints="memory"', graph, Mode.MEMORY, None
+            change += ", without max_overhead"
+        elif self.mode is not Mode.AUTO:
+            return None
+        if not (self.unsplit and (lowest := estimate_lowest(*self.unsplit))):
+            # A rough search with more time seldom beats the full one that made this plan.
+            return self._searched(change, self.graph, Mode.MEMORY, None, rough=False)
+        # Those chunks are smaller than today's, so this graph does not show them.
+        share = lowest[0] / self._simulated_bytes
+        way = WayOut(change, int(share * self.peak_bytes), lowest[1])
+        return way if share <= _WORTH_SAYING else None
+
+    def _searched(
+        self, change: str, graph: Graph, mode: Mode, max_overhead: float | None, *, rough: bool
+    ) -> WayOut | None:
+        anew = choose_schedule(graph, mode, None, max_overhead, self.spent_overhead, rough=rough)
+        step = Step(graph, names=(), landmarks={}, allocator=self.allocator)
+        # Not today's schedule, even where it is better: the user would get a new search's.
+        best = Planned(step, step, anew)
+        if (
+            best.timeline.peak_bytes > _WORTH_SAYING * self._simulated_bytes
+            or best.peak_bytes > _WORTH_SAYING * self.peak_bytes
+        ):
+            return None
+        return WayOut(change, best.peak_bytes, (1 + best.overhead) * (1 + self.spent_overhead) - 1)
+
+    def _changes(self, kept_because: Collection[Reason]) -> Iterator[tuple[str, Graph]]:
+        graph = self.graph
         for metric, nodes in self.metrics.items():
-            yield f"Train without the {metric}", _without(graph, nodes), *terms
+            yield f"Train without the {metric}", _without(graph, nodes)
         for reason in (reason for reason in _IN_PLACE_OF if reason in kept_because):
-            yield _IN_PLACE_OF[reason], _repeatable(graph, reason), *terms
+            yield _IN_PLACE_OF[reason], _repeatable(graph, reason)
         others = tuple(v for v in graph.results if not graph.nodes[graph.producer[v]].backward)
         if others != graph.results and self.takes_weights:
             change = "Apply the gradients inside the step, freeze layers, or use LoRA"
-            yield change, replace(graph, results=others), *terms
+            yield change, replace(graph, results=others)
         if self.per_example:
-            yield "Halve the batch", _halved(graph, self.per_example), *terms
+            yield "Halve the batch", _halved(graph, self.per_example)
 
 
 def _metrics(step: Step, least_bytes: int) -> dict[str, list[int]]:

@@ -184,7 +184,7 @@ def _chunked(step: Step, split: Split | None) -> Iterator[Chunked]:
         for loop, chunking in zip(loops_of(offer, split).loops, split.chunkings, strict=True):
             node = max(loop.ways, key=sizes.__getitem__)
             place, name = step.locate(offer.origin(node)), str(step.names[offer.origin(node)])
-            chunks = -(-offer.planned(loop.extent) // chunking.chunk)
+            chunks = loop.chunks(chunking.chunk)
             yield Chunked(name, place.layer, place.source, len(loop.ways), chunks, sizes[node])
 
 

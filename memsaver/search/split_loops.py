@@ -34,6 +34,10 @@ class Loop:
     outputs: tuple[int, ...]  # the values that it makes whole, for the rest of the step
     stands_for: tuple[int, ...]  # what came after one of these nodes now comes after the loop
 
+    def chunks(self, chunk: int) -> int:
+        """How many chunks of this size it runs."""
+        return -(-self.offer.planned(self.extent) // chunk)
+
     def made_as(self, value: int) -> Cut | Combine | None:
         return made_as(self.offer, self.ways, value)
 
@@ -343,8 +347,7 @@ def body_graph(loop: Loop, chunk: int) -> Graph:
 
 def loop_seconds(loop: Loop, chunk: int, body_overhead: float) -> float:
     """As the search priced it. At another price, the plan could pass the time that it was given."""
-    chunks = -(-loop.offer.planned(loop.extent) // chunk)
-    return chunks * body_graph(loop, chunk).seconds * (1 + body_overhead)
+    return loop.chunks(chunk) * body_graph(loop, chunk).seconds * (1 + body_overhead)
 
 
 def wide_sums_bytes(loop: Loop) -> int:

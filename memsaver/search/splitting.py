@@ -105,30 +105,38 @@ def choose_split(
 
     The same question is searched only once.
     """
+    best = _best_outcome(graph, offer, mode, budget_bytes, max_overhead)
+    return best.split if best else None
+
+
+def estimate_lowest(graph: Graph, offer: Splittable) -> tuple[int, float] | None:
+    """The simulated peak and the overhead that "memory" expects of its split, if it takes one."""
+    best = _best_outcome(graph, offer, Mode.MEMORY, None, None)
+    return (best.peak_bytes, best.extra_seconds / graph.seconds) if best else None
+
+
+def _best_outcome(
+    graph: Graph,
+    offer: Splittable,
+    mode: Mode,
+    budget_bytes: int | None,
+    max_overhead: float | None,
+) -> _Outcome | None:
     if mode not in (Mode.AUTO, Mode.MEMORY) or not offer.rules or not graph.seconds:
         return None
 
     def search() -> tuple:
         best = _Search(graph, offer, mode, budget_bytes, max_overhead).run()
-        return astuple(best.split) if best and best.split else ()
+        if not (best and best.split):
+            return ()
+        return *astuple(best.split), int(best.peak_bytes), float(best.extra_seconds)
 
     found = remembered(graph, ("split", offer.digest, mode, budget_bytes, max_overhead), search)
     if not found:
         return None
-    least_elements, seeds, chunkings = found
-    return Split(least_elements, tuple(map(tuple, seeds)), tuple(Chunking(*c) for c in chunkings))
-
-
-def estimate_lowest(graph: Graph, offer: Splittable) -> tuple[int, float] | None:
-    """The simulated peak and the overhead that "memory" expects of its split, if it takes one."""
-
-    def search() -> tuple:
-        best = _Search(graph, offer, Mode.MEMORY).run()
-        return (int(best.peak_bytes), best.extra_seconds / graph.seconds) if best else ()
-
-    if not (offer.rules and graph.seconds):
-        return None
-    return remembered(graph, ("lowest", offer.digest), search) or None
+    least_elements, seeds, chunkings, peak_bytes, extra_seconds = found
+    split = Split(least_elements, tuple(map(tuple, seeds)), tuple(Chunking(*c) for c in chunkings))
+    return _Outcome(split, peak_bytes, extra_seconds)
 
 
 def layout_for(offer: Splittable, least_elements: int, seeds: Sequence[Seed]) -> Layout:
@@ -372,9 +380,8 @@ class _Search:
 
     def _option(self, loop: Loop, chunking: Chunking, body: Graph, order: Schedule) -> _Option:
         timeline = simulate(body, order)
-        chunks = -(-self.offer.planned(loop.extent) // chunking.chunk)
         scratch_bytes = timeline.peak_bytes + wide_sums_bytes(loop)
-        return _Option(chunking, scratch_bytes, chunks * timeline.seconds)
+        return _Option(chunking, scratch_bytes, loop.chunks(chunking.chunk) * timeline.seconds)
 
     def _with_recomputation(
         self, loop: Loop, options: list[_Option], around_bytes: int, without: _Outcome
