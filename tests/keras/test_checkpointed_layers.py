@@ -272,6 +272,10 @@ def test_the_stored_format_is_read_and_written():
     assert written == stored
 
 
+@pytest.mark.skipif(
+    "quantization_config" not in keras.layers.Dense(1).get_config(),
+    reason="this Keras cannot read the Dense layers that a newer one has saved",
+)
 def test_a_file_of_the_first_release_loads_and_saves_memory(x):
     model = keras.saving.load_model(ROOT / "tests" / "data" / "layers_of_release_0_1.keras")
     assert wrapped_layers(model) == [True] * 7

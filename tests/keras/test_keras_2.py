@@ -270,7 +270,11 @@ def test_the_largest_batch_trains_within_the_memory():
     assert found.batch > found.plain_batch
     memsaver.checkpoint_model(model, budget=found.budget_bytes)
     x, y = normal(found.batch, WIDTH), tf.zeros(found.batch, tf.int64)
-    assert peak(model.train_on_batch, x, y) <= 32 * 2**20
+    # As `fit` calls it. Keras 2's `train_on_batch` first builds a dataset, which copies the batch.
+    batches = iter(tf.data.Dataset.from_tensors((x, y)).repeat())
+    step_bytes = peak(model.make_train_function(), batches)
+    held = [x, y, *model.variables, *model.optimizer.variables]
+    assert step_bytes + sum(tensor.numpy().nbytes for tensor in held) <= 32 * 2**20
 
 
 def output_of(*words, python=sys.executable):

@@ -115,11 +115,13 @@ def test_report_names_a_metric_and_its_advice_comes_true():
 
     plan = planned(["accuracy"], 8)
     report = plan.report()
-    assert "peak is at metric sparse_categorical_accuracy" in report
+    assert "metric sparse_categorical_accuracy" in report.partition("Largest at the planned")[0]
     assert "loss sparse_categorical_crossentropy" in report
     assert "test_report.py" not in report  # the line that starts training says nothing
     assert max(map(len, report.splitlines())) <= 100
-    assert "metric sparse" in plan.plot().axes[0].texts[0].get_text()
+    holder = " ".join(report.split()).partition("The peak is at ")[2].split()[:2]
+    assert holder[0] in ("metric", "loss")  # by the version of Keras
+    assert " ".join(holder)[:11] in plan.plot().axes[0].texts[0].get_text()
     ways = {way.change: way.peak_bytes for way in plan._advised.ways_out}
     for change, changed in (
         ("Train without the metric sparse_categorical_accuracy", planned([], 8)),

@@ -75,7 +75,8 @@ def _lines_of(op: tf.Operation) -> list[tuple[str, int]]:
 
 
 def _is_users(path: str) -> bool:
-    return not path.startswith(_NOT_THE_USERS)
+    # TensorFlow 2.16 leaves some of AutoGraph's lines unmapped.
+    return not (path.startswith(_NOT_THE_USERS) or "__autograph_generated_file" in path)
 
 
 def _layer_of(op: tf.Operation) -> str:

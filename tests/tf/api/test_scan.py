@@ -264,7 +264,7 @@ def test_a_budget_is_refused_where_it_would_need_a_guess(shape, budget, message)
 @pytest.mark.parametrize("call_python", [tf.numpy_function, tf.py_function])
 def test_a_traced_scan_keeps_its_python_functions_alive(call_python):
     def cell(h, x):
-        return h + tf.ensure_shape(call_python(lambda v: 2 * v, [x], tf.float32), []), None
+        return h + tf.ensure_shape(call_python(lambda v: v + v, [x], tf.float32), []), None
 
     step = tf.function(lambda xs: memsaver.scan(cell, 0.0, xs)[0])
     step.get_concrete_function(tf.TensorSpec([4]))
