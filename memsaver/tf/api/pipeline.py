@@ -30,7 +30,7 @@ from memsaver.tf.graph.joint import (
 )
 from memsaver.tf.graph.setting import InputShapes, Setting
 from memsaver.tf.graph.state import state_of
-from memsaver.tf.passes import asserts, branches, calls, placement, transposes, updates
+from memsaver.tf.passes import asserts, branches, calls, constants, placement, transposes, updates
 from memsaver.tf.passes.dump import Dumper
 from memsaver.tf.private import tracing, xla
 from memsaver.tf.private.op_facts import FuncGraph
@@ -152,6 +152,8 @@ def plan_finished(
         dumper.dump("skip_asserts")
     if _has_current_passes(request) and not only_marked and transposes.fold_transposes(graph):
         dumper.dump("fold_transposes")
+    if _has_current_passes(request) and not only_marked and constants.merge_constants(graph):
+        dumper.dump("merge_constants")
     if _has_current_passes(request) and updates.interleave_updates(graph):
         dumper.dump("interleave_updates")
     return _plan(graph, finished_joint(graph), request, setting, dumper, True, is_whole_program)

@@ -14,7 +14,7 @@ from memsaver.tf.analysis.extract import Extracted
 from memsaver.tf.graph import edit, rules
 from memsaver.tf.private import graph_edits
 
-_LEAST_BYTES = 4096  # shapes and axes stay known
+LEAST_CONSTANT_BYTES = 4096  # shapes and axes stay known
 _FILLED_WITH = {"ZerosLike": 0, "OnesLike": 1}
 _SIZES = (tf.int32, tf.int64)
 
@@ -27,7 +27,7 @@ class Unfolding:
         self._fills: set[int] = set()
         if extracted.target.compiled or extracted.target.clustered:
             return  # XLA fuses such a tensor into its readers
-        small = max(small_bytes(graph, peak_bytes), _LEAST_BYTES)
+        small = max(small_bytes(graph, peak_bytes), LEAST_CONSTANT_BYTES)
         constant: set[tf.Operation] = set()
         for index, op in enumerate(self._ops):
             is_large = graph.output_bytes[index] > small

@@ -1,0 +1,52 @@
+"""Computing equal constants once, such as the causal mask that each layer builds for itself.
+
+Grappler does so for the plain step, but not for ops that wait for different others.
+"""
+
+from collections.abc import Hashable
+
+import tensorflow as tf
+
+from memsaver.search.splitting import LEAST_TENSOR_BYTES
+from memsaver.tf.graph import edit, rules
+from memsaver.tf.graph.joint import finished_joint
+from memsaver.tf.graph.replace import Replacement, replace
+from memsaver.tf.graph.state import state_of
+from memsaver.tf.passes.unfolding import LEAST_CONSTANT_BYTES
+from memsaver.tf.private.op_facts import FuncGraph
+
+
+def merge_constants(graph: FuncGraph) -> bool:
+    """Not those large enough to be split: one that layers share would join their regions."""
+    joint, state = finished_joint(graph), state_of(graph)
+    constant: set[tf.Operation] = set()
+    for op in joint.ops:
+        if (
+            all(tensor.op in constant for tensor in op.inputs)
+            and (op.type == "Const" or not rules.reason_to_keep(op))
+            and not (op.control_inputs or op.name in state.kept or op.name in state.blocks)
+        ):
+            constant.add(op)
+    wanted = {op for op in constant if _is_worth_merging(op)}
+    needed = edit.ancestors(wanted)
+    first: dict[Hashable, tf.Operation] = {}
+    equal: dict[tf.Operation, tf.Operation] = {}
+    for op in filter(needed.__contains__, joint.ops):
+        inputs = tuple((equal[tensor.op], tensor.value_index) for tensor in op.inputs)
+        equal[op] = first.setdefault((_definition(op), inputs), op)
+    repeats = {op: kept for op, kept in equal.items() if op in wanted and op is not kept}
+    replace(graph, {op: Replacement(kept.outputs, [kept]) for op, kept in repeats.items()})
+    return bool(repeats)
+
+
+def _is_worth_merging(op: tf.Operation) -> bool:
+    size = sum((tensor.shape.num_elements() or 0) * tensor.dtype.size for tensor in op.outputs)
+    return bool(op.inputs) and LEAST_CONSTANT_BYTES < size < LEAST_TENSOR_BYTES
+
+
+def _definition(op: tf.Operation) -> bytes:
+    node_def = op.node_def
+    for field in ("name", "input", "experimental_debug_info"):
+        node_def.ClearField(field)
+    node_def.attr.pop(edit.ORIGIN, None)
+    return node_def.SerializeToString(deterministic=True)
