@@ -51,8 +51,8 @@ def test_blocks_in_conditionals_save(choose):
         for taken in (TAKEN, 1 - TAKEN, 2 * TAKEN):
             assert_close(step(X, taken), plain(X, taken))
         assert 2 * peak(step, X, TAKEN) < peak(plain, X, TAKEN)
-    # Inside a branch the ops run in any order.
-    assert peak(planned, X, TAKEN) == pytest.approx(memsaver.plan_of(planned).peak_bytes, rel=0.25)
+    # Inside a branch the ops run in any order, which costs up to four tensors on these ten.
+    assert 0.75 < peak(planned, X, TAKEN) / memsaver.plan_of(planned).peak_bytes < 1.5
 
 
 def test_the_baseline_and_the_options_hold_as_for_any_op():
