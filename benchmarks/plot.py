@@ -26,7 +26,7 @@ _TITLES = {
     "lstm": "LSTM",
 }
 _BY_HAND = {
-    "recompute_grad": dict(label="tf.recompute_grad, best placement", marker="s", color=_ORANGE),
+    "recompute_grad": dict(label="tf.recompute_grad around blocks", marker="s", color=_ORANGE),
     "remat": dict(label="keras.remat, same placement", marker="x", color="#8a3a05", mew=1.8),
     "sqrt": dict(label="square-root checkpoints", marker="^", color=_GREEN),
     "accumulate": dict(label="gradient accumulation", marker="D", color=_PURPLE),
