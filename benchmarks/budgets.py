@@ -6,6 +6,7 @@ the second step or passed without a warning, or if a step takes more than the pl
 Run it with TF_ENABLE_ONEDNN_OPTS=0 and =1.
 """
 
+import gc
 import json
 import statistics
 import sys
@@ -39,6 +40,7 @@ class Trial:
     peaks: Sequence[int] = ()  # of each step; none if the budget was refused
     predicted_bytes: int = 0
     warned: bool = False
+    left_bytes: int = 0  # that the first step left allocated, which memsaver counts as resident
 
     @property
     def settled_bytes(self) -> int:
@@ -84,13 +86,16 @@ def through_function(model: keras.Model, x: tf.Tensor, y: tf.Tensor, budget: int
 ENTRIES = {"checkpoint_model": through_model, "function": through_function}
 
 
-def peaks_of(step: Callable[[], object]) -> list[int]:
-    meter = measuring.Meter()
+def measured(step: Callable[[], object]) -> tuple[list[int], int]:
+    """Each step's peak, and what the first leaves allocated."""
+    meter, resident = measuring.Meter(), []
+    gc.collect()  # or an earlier trial's constants would be freed in the first step
     for _ in range(STEPS):
         meter.start()
+        resident.append(meter.resident_bytes)
         step()
         meter.stop()
-    return meter.peaks
+    return meter.peaks, resident[1] - resident[0]
 
 
 def trials(kind: str, precision: str, entry: str) -> Iterator[Trial]:
@@ -101,7 +106,7 @@ def trials(kind: str, precision: str, entry: str) -> Iterator[Trial]:
         trainer = partial(ENTRIES[entry], *KINDS[kind].build())
     finally:
         keras.config.set_dtype_policy("float32")
-    case, plain_bytes = f"{kind}, {precision}, {entry}", max(peaks_of(trainer(None)[0])[1:])
+    case, plain_bytes = f"{kind}, {precision}, {entry}", max(measured(trainer(None)[0])[0][1:])
     try:
         trainer(1)[0]()
     except memsaver.BudgetError as error:
@@ -114,12 +119,12 @@ def trials(kind: str, precision: str, entry: str) -> Iterator[Trial]:
             warnings.simplefilter("always")
             step, planned = trainer(budget)
             try:
-                peaks = peaks_of(step)
+                peaks, left_bytes = measured(step)
             except memsaver.BudgetError:
-                peaks = []
+                peaks, left_bytes = [], 0
         predicted_bytes = memsaver.plan_of(planned).peak_bytes if peaks else 0
         warned = any("budget" in str(warning.message) for warning in said)
-        yield Trial(case, budget, plain_bytes, peaks, predicted_bytes, warned)
+        yield Trial(case, budget, plain_bytes, peaks, predicted_bytes, warned, left_bytes)
 
 
 def summary(found: Sequence[Trial]) -> Iterator[str]:

@@ -16,8 +16,10 @@ def test_a_budget_holds_or_memsaver_says_so_on_a_kind_of_model(kind, entry, tmp_
     """The script also fails a miss with a warning. Those are a matter of the allocator's luck."""
     budgets.main([kind, "--entries", entry, "--json", str(saved := tmp_path / "trials.json")])
     trials = [budgets.Trial(**fields) for fields in json.loads(saved.read_bytes())]
-    assert not [str(trial) for trial in trials if trial.misses and not trial.warned]
-    assert all(trial.peaks for trial in trials)
+    for trial in trials:
+        first, *later = trial.peaks
+        assert trial.warned or max(first - trial.left_bytes, *later) <= trial.budget_bytes, trial
+        assert trial.left_bytes < trial.plain_bytes / 10, trial  # or the peaks would hide it
     assert statistics.median(trial.settled_bytes / trial.budget_bytes for trial in trials) <= 1
 
 
