@@ -4,6 +4,7 @@ python -m tests.tf.splitting.test_random_splits FIRST_SEED COUNT
 """
 
 import random
+import subprocess
 import sys
 import warnings
 
@@ -144,7 +145,11 @@ def test_a_few_programs_equal_plain():
 @pytest.mark.slow
 @pytest.mark.parametrize("first", range(0, 10_000, 500))
 def test_ten_thousand_programs_equal_plain(first):
-    assert sum(map(is_split_and_exact, range(first, first + 500))) >= 450
+    """In a process of their own, as thousands of traces leave gigabytes behind in one."""
+    command = [sys.executable, "-m", __name__, str(first), "500"]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    assert int(done.stdout.split()[0]) >= 450
 
 
 if __name__ == "__main__":
