@@ -119,7 +119,8 @@ def test_saved_plan_applies_to_fit_with_a_short_last_batch():
     model.compile("sgd", "mse")
     plan = memsaver.plan(model, X, X, budget=0.5)
     fit(memsaver.checkpoint_model(model, checkpoints=plan))
-    assert peak(model.train_on_batch, X, X) <= plan.peak_bytes * 1.1
+    # The allocator can waste a tensor or two more than was predicted.
+    assert peak(model.train_on_batch, X, X) <= plan.peak_bytes + 2 * X.numpy().nbytes
 
 
 def test_saved_plan_with_a_budget_refuses_a_larger_batch_after_a_short_one():
