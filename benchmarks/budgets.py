@@ -14,7 +14,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import measuring
@@ -86,8 +86,12 @@ def through_function(model: keras.Model, x: tf.Tensor, y: tf.Tensor, budget: int
 ENTRIES = {"checkpoint_model": through_model, "function": through_function}
 
 
-def measured(step: Callable[[], object]) -> tuple[list[int], int]:
-    """Each step's peak, and what the first leaves allocated."""
+class Measured(NamedTuple):
+    peaks: list[int]  # of each step
+    left_bytes: int  # allocated by the first step, and still there after it
+
+
+def measured(step: Callable[[], object]) -> Measured:
     meter, resident = measuring.Meter(), []
     gc.collect()  # or an earlier trial's constants would be freed in the first step
     for _ in range(STEPS):
@@ -95,7 +99,7 @@ def measured(step: Callable[[], object]) -> tuple[list[int], int]:
         resident.append(meter.resident_bytes)
         step()
         meter.stop()
-    return meter.peaks, resident[1] - resident[0]
+    return Measured(meter.peaks, resident[1] - resident[0])
 
 
 def trials(kind: str, precision: str, entry: str) -> Iterator[Trial]:
@@ -106,7 +110,7 @@ def trials(kind: str, precision: str, entry: str) -> Iterator[Trial]:
         trainer = partial(ENTRIES[entry], *KINDS[kind].build())
     finally:
         keras.config.set_dtype_policy("float32")
-    case, plain_bytes = f"{kind}, {precision}, {entry}", max(measured(trainer(None)[0])[0][1:])
+    case, plain_bytes = f"{kind}, {precision}, {entry}", max(measured(trainer(None)[0]).peaks[1:])
     try:
         trainer(1)[0]()
     except memsaver.BudgetError as error:
