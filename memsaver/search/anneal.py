@@ -13,7 +13,7 @@ import numpy as np
 
 from memsaver.core.graph import Graph, Schedule
 from memsaver.core.progress import track
-from memsaver.core.simulator import simulate
+from memsaver.core.simulator import lower_bound_bytes, simulate
 from memsaver.search import slots
 from memsaver.search.goal import Goal
 from memsaver.search.moves import run_moves
@@ -31,10 +31,14 @@ _LONGEST_CHAIN = 48  # of nodes recomputed by one move
 _WIDE_SOFTNESS, _WIDE_CHAIN = ((0.1, 0.02), (0.2, 0.02), (0.1, 0.02)), 120
 _FEWEST_NODES_TO_SQUEEZE = 100  # one search is enough for fewer
 _FEWEST_NODES_TO_SETTLE, _SPENT_SHARE = 500, 0.8  # of the time that a goal allows
+_NEAR_THE_BOUND = 1.01  # a search could save no more than a hundredth
 
 
 def settle(graph: Graph, goal: Goal, start: Schedule) -> Schedule:
     """`anneal`, and once more if time is left over: a deep graph can freeze before it is spent."""
+    is_lowest = simulate(graph, start).peak_bytes <= _NEAR_THE_BOUND * lower_bound_bytes(graph)
+    if is_lowest and len(start) == len(graph.nodes):  # as around a loop that is all of the peak
+        return start
     best = anneal(graph, goal, start)
     if not _FEWEST_NODES_TO_SETTLE <= len(graph.nodes) <= _HUGE_NODES:
         return best

@@ -2,6 +2,7 @@ import math
 import random
 import statistics
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -159,3 +160,14 @@ def test_a_folded_node_runs_on_a_new_input_for_each_run_of_its_reader(partial):
 def test_no_extra_time_stays_none_after_a_transformation():
     graph = read_digraph(chain(12)).graph
     assert len(choose_schedule(graph, Mode.AUTO, None, 0.0, spent_overhead=0.1)) == len(graph.nodes)
+
+
+@pytest.mark.parametrize("scratch_bytes, recomputes", [(10**4, True), (10**8, False)])
+def test_nothing_is_recomputed_if_one_op_is_all_but_a_hundredth_of_the_peak(
+    scratch_bytes, recomputes
+):
+    graph = read_digraph(chain(30)).graph
+    graph = replace(graph, values=(Value(10**4),) * len(graph.values))
+    graph = graph.with_nodes({30: replace(graph.nodes[30], scratch_bytes=scratch_bytes)})
+    schedule = choose_schedule(graph, Mode.AUTO, None, 1000.0)
+    assert (len(schedule) > len(graph.nodes)) == recomputes
