@@ -108,6 +108,8 @@ class Pricing:
 
 def _with_scratch(cost: Cost, found: scratch.Scratch) -> Cost:
     if found.lean_bytes is None:
+        if not found.plain_bytes:
+            return cost
         return replace(cost, scratch_bytes=cost.scratch_bytes + found.plain_bytes)
     lean = found.lean_bytes
     return Cost(cost.seconds, lean, found.plain_bytes - lean, unseen_scratch_bytes=lean)

@@ -26,7 +26,7 @@ NOMINAL_BATCH, NOMINAL_LENGTH = 32, 128
 _MOST_ELEMENTS = 64  # of a tensor that may describe a shape
 _SHAPE_READERS = frozenset({"Shape", "ShapeN", "Size", "Rank"})
 _GUESSED_WELL = ("Unique", "BroadcastGradientArgs", "FusedBatchNorm")  # or too small to matter
-_UNSIZED = (tf.resource, tf.variant)
+_UNSIZED = frozenset({tf.resource, tf.variant})
 
 _Outputs = list[tuple[tf.TensorShape, np.ndarray | None]]
 

@@ -150,13 +150,16 @@ def plan_finished(
         dumper.dump("part_conditionals")
     if not only_marked and _skips_asserts() and asserts.skip_asserts(graph):
         dumper.dump("skip_asserts")
-    if _has_current_passes(request) and not only_marked and transposes.fold_transposes(graph):
-        dumper.dump("fold_transposes")
-    if _has_current_passes(request) and not only_marked and constants.merge_constants(graph):
-        dumper.dump("merge_constants")
-    if _has_current_passes(request) and updates.interleave_updates(graph):
-        dumper.dump("interleave_updates")
-    return _plan(graph, finished_joint(graph), request, setting, dumper, True, is_whole_program)
+    joint = finished_joint(graph)
+    if _has_current_passes(request):
+        for fold in () if only_marked else (transposes.fold_transposes, constants.merge_constants):
+            if fold(graph, joint):
+                dumper.dump(fold.__name__)
+                joint = finished_joint(graph)
+        if updates.interleave_updates(graph, joint):
+            dumper.dump("interleave_updates")
+        joint = finished_joint(graph)
+    return _plan(graph, joint, request, setting, dumper, True, is_whole_program)
 
 
 def _plan_inner(graph: FuncGraph, request: Request, setting: Setting) -> Outcome:

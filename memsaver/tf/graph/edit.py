@@ -117,12 +117,19 @@ def make_op(
     return graph_edits.create_op(graph, node_def, inputs, stack_of=origin)
 
 
+def type_attr(dtype: tf.DType) -> tf.compat.v1.AttrValue:
+    return tf.compat.v1.AttrValue(type=dtype.base_dtype.as_datatype_enum)
+
+
+def types_attr(tensors: Iterable[tf.Tensor]) -> tf.compat.v1.AttrValue:
+    return tf.compat.v1.AttrValue(list={"type": [t.dtype.as_datatype_enum for t in tensors]})
+
+
 def gated_identity(
     tensor: tf.Tensor, gate: Iterable[tf.Operation], *, origin: tf.Operation, name: str
 ) -> tf.Tensor:
     """The same tensor, which cannot be read before the `gate` ops have run."""
-    attrs = {"T": tf.compat.v1.AttrValue(type=tensor.dtype.base_dtype.as_datatype_enum)}
-    op = make_op("Identity", [tensor], attrs, origin=origin, name=name)
+    op = make_op("Identity", [tensor], {"T": type_attr(tensor.dtype)}, origin=origin, name=name)
     op.outputs[0].set_shape(tensor.shape)
     for before in gate:
         graph_edits.add_control_input(op, before)
@@ -132,7 +139,7 @@ def gated_identity(
 def unfolded(tensor: tf.Tensor, *, origin: tf.Operation) -> tf.Tensor:
     """The same tensor, from which TensorFlow computes no constant ahead of the run."""
     attrs = {
-        "T": tf.compat.v1.AttrValue(type=tensor.dtype.base_dtype.as_datatype_enum),
+        "T": type_attr(tensor.dtype),
         "shape": tf.compat.v1.AttrValue(shape=tensor.shape.as_proto()),
     }
     # Not an `Identity`, which the runtime removes before it folds.

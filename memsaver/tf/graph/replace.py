@@ -86,7 +86,7 @@ class _Awaited:
 def _forget_colocation(ops: set[tf.Operation], gone: set[bytes]) -> None:
     """The placer rejects a graph that names an op which is not in it."""
     for op in ops:
-        groups = op_facts.attribute(op, COLOCATION, ())
+        groups = op.get_attr(COLOCATION) if op_facts.has_attribute(op, COLOCATION) else ()
         if not gone.isdisjoint(groups):
             value = tf.compat.v1.AttrValue(list={"s": [g for g in groups if g not in gone]})
             graph_edits.set_attr(op, COLOCATION, value)

@@ -1,6 +1,7 @@
 """Which ops may run twice. Only one that is pure by its definition and classed as pure does."""
 
 import functools
+from collections.abc import Container
 
 import tensorflow as tf
 
@@ -87,9 +88,20 @@ def reason_to_keep(op: tf.Operation, device: str | None = None) -> Reason | None
     if op_facts.in_v1_control_flow(op):
         return Reason.CONDITIONAL
     for tensor in (*op.inputs, *op.outputs):
-        dtype = tensor.dtype
-        if dtype == tf.resource or dtype != dtype.base_dtype:
-            return Reason.RESOURCE
-        if dtype == tf.variant:
-            return Reason.OPAQUE
+        if reason := _reason_for_dtype(tensor.dtype):
+            return reason
     return None
+
+
+def follows_from(constants: Container[tf.Operation], op: tf.Operation) -> bool:
+    """Whether the op is a `Const`, or computes its outputs from these ops and nothing else."""
+    return all(tensor.op in constants for tensor in op.inputs) and (
+        op.type == "Const" or not reason_to_keep(op)
+    )
+
+
+@functools.cache
+def _reason_for_dtype(dtype: tf.DType) -> Reason | None:
+    if dtype == tf.resource or dtype != dtype.base_dtype:
+        return Reason.RESOURCE
+    return Reason.OPAQUE if dtype == tf.variant else None

@@ -32,7 +32,7 @@ def warn_if_ignored(target: Target) -> None:
 def barrier(tensors: Sequence[tf.Tensor], origin: tf.Operation) -> list[tf.Tensor]:
     """The same tensors, none of which can be read before all have been computed."""
     attrs = {
-        "T": tf.compat.v1.AttrValue(list={"type": [t.dtype.as_datatype_enum for t in tensors]}),
+        "T": edit.types_attr(tensors),
         "_gradient_op_type": tf.compat.v1.AttrValue(s=b"IdentityN"),  # it has no gradient
     }
     op = edit.make_op(xla.BARRIER, tensors, attrs, origin=origin, name="barrier")

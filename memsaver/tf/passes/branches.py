@@ -311,7 +311,7 @@ def _conditional_like(
     else:
         attrs["branches"].CopyFrom(value(list={"func": [{"name": name} for name in names]}))
     for name, tensors in (("Tin", inputs), ("Tout", outputs_like)):
-        attrs[name].CopyFrom(value(list={"type": [t.dtype.as_datatype_enum for t in tensors]}))
+        attrs[name].CopyFrom(edit.types_attr(tensors))
     shapes = [tensor.shape.as_proto() for tensor in outputs_like]
     attrs["output_shapes"].CopyFrom(value(list={"shape": shapes}))
     inputs = [op.inputs[0], *inputs]

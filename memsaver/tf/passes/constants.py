@@ -9,22 +9,20 @@ import tensorflow as tf
 
 from memsaver.search.splitting import LEAST_TENSOR_BYTES
 from memsaver.tf.graph import edit, rules
-from memsaver.tf.graph.joint import finished_joint
+from memsaver.tf.graph.joint import Joint
 from memsaver.tf.graph.replace import Replacement, replace
 from memsaver.tf.graph.state import state_of
 from memsaver.tf.passes.unfolding import LEAST_CONSTANT_BYTES
 from memsaver.tf.private.op_facts import FuncGraph
 
 
-def merge_constants(graph: FuncGraph) -> bool:
+def merge_constants(graph: FuncGraph, joint: Joint) -> bool:
     """Not those large enough to be split: one that layers share would join their regions."""
-    joint, state = finished_joint(graph), state_of(graph)
+    state = state_of(graph)
     constant: set[tf.Operation] = set()
     for op in joint.ops:
-        if (
-            all(tensor.op in constant for tensor in op.inputs)
-            and (op.type == "Const" or not rules.reason_to_keep(op))
-            and not (op.control_inputs or op.name in state.kept or op.name in state.blocks)
+        if rules.follows_from(constant, op) and not (
+            op.control_inputs or op.name in state.kept or op.name in state.blocks
         ):
             constant.add(op)
     wanted = {op for op in constant if _is_worth_merging(op)}

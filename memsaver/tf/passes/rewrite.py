@@ -92,7 +92,7 @@ def _finished(op: tf.Operation) -> tf.Operation:
     """
     if op.type not in rules.CONDITIONALS or not op.outputs:
         return op
-    types = tf.compat.v1.AttrValue(list={"type": [t.dtype.as_datatype_enum for t in op.outputs]})
+    types = edit.types_attr(op.outputs)
     return edit.make_op("IdentityN", op.outputs, {"T": types}, origin=op, name="finished")
 
 

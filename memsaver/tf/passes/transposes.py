@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from memsaver.search.splitting import LEAST_TENSOR_BYTES
 from memsaver.tf.graph import edit, functions
-from memsaver.tf.graph.joint import finished_joint
+from memsaver.tf.graph.joint import Joint
 from memsaver.tf.graph.replace import Replacement, replace
 from memsaver.tf.graph.state import carry_marks, state_of
 from memsaver.tf.private import op_facts
@@ -17,9 +17,8 @@ from memsaver.tf.private.op_facts import FuncGraph
 _FLAGS = ("transpose_a", "transpose_b")
 
 
-def fold_transposes(graph: FuncGraph) -> bool:
+def fold_transposes(graph: FuncGraph, joint: Joint) -> bool:
     """For each large matrix whose transposed copy only products read."""
-    joint = finished_joint(graph)
     live, results = set(joint.ops), {tensor.op for tensor in joint.results}
     folded = {
         op

@@ -33,11 +33,10 @@ class Unfolding:
             is_large = graph.output_bytes[index] > small
             if op.type == "Const" or kernels.reads_only_shapes(op):
                 constant.add(op)
-            elif rules.reason_to_keep(op):
-                continue
             elif is_large and _is_filled_by_grappler(op):
-                self._fills.add(index)
-            elif op.inputs and all(tensor.op in constant for tensor in op.inputs):
+                if not rules.reason_to_keep(op):
+                    self._fills.add(index)
+            elif op.inputs and rules.follows_from(constant, op):
                 if is_large:
                     self._slots[index] = _slot_to_hide(op)
                 if not is_large or index < graph.fixed_count:
@@ -55,7 +54,7 @@ class Unfolding:
         (like,) = run.inputs
         dims = _constant(run.outputs[0].shape.as_list(), tf.int64, run)
         value = self._hidden(_constant(_FILLED_WITH[run.type], like.dtype, run), run)
-        attrs = {"T": _type(like.dtype), "index_type": _type(tf.int64)}
+        attrs = {"T": edit.type_attr(like.dtype), "index_type": edit.type_attr(tf.int64)}
         fill = edit.make_op("Fill", [dims, value], attrs, origin=run, name="fill")
         graph_edits.set_control_inputs(fill, dict.fromkeys([like.op, *run.control_inputs]))
         return fill
@@ -81,9 +80,5 @@ def _slot_to_hide(op: tf.Operation) -> int:
 
 def _constant(value: int | list[int], dtype: tf.DType, origin: tf.Operation) -> tf.Tensor:
     proto = tf.make_tensor_proto(np.array(value).astype(dtype.as_numpy_dtype))
-    attrs = {"dtype": _type(dtype), "value": tf.compat.v1.AttrValue(tensor=proto)}
+    attrs = {"dtype": edit.type_attr(dtype), "value": tf.compat.v1.AttrValue(tensor=proto)}
     return edit.make_op("Const", [], attrs, origin=origin, name="constant").outputs[0]
-
-
-def _type(dtype: tf.DType) -> tf.compat.v1.AttrValue:
-    return tf.compat.v1.AttrValue(type=dtype.as_datatype_enum)

@@ -13,9 +13,8 @@ from memsaver.tf.private import op_facts
 from memsaver.tf.private.op_facts import FuncGraph
 
 
-def interleave_updates(graph: FuncGraph) -> bool:
+def interleave_updates(graph: FuncGraph, joint: Joint) -> bool:
     """Untie the gradients, and move what follows the backward pass to where it can first run."""
-    joint = finished_joint(graph)
     if not (tail := _after_the_gradients(joint)):
         return False
     if ties := _ties(joint, tail):

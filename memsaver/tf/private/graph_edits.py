@@ -58,15 +58,19 @@ def use_lean_convolution_kernel(op: tf.Operation) -> None:
     set_attr(op, "_kernel", tf.compat.v1.AttrValue(s=LEAN_KERNEL.encode()))
     # Grappler turns an op into a `NoOp` or a `Const` with its label still on, and then finds no
     # kernel. It does so whenever it can do without the value, as when only a shape is read.
-    set_attr(op, "_grappler_do_not_remove", tf.compat.v1.AttrValue(b=True))
+    _keep_from_grappler(op)
 
 
 def forbid_folding(op: tf.Operation) -> None:
     """Keep the op out of both of TensorFlow's constant folders, and so all that reads it."""
-    set_attr(op, "_grappler_do_not_remove", tf.compat.v1.AttrValue(b=True))
+    _keep_from_grappler(op)
     # The runtime's folder skips an op with this attribute (common_runtime/constant_folding.cc).
     # The executor reads it only behind a `_ScopedAllocator` op (graph_view.cc).
     set_attr(op, "_scoped_allocator", tf.compat.v1.AttrValue(list={"i": []}))
+
+
+def _keep_from_grappler(op: tf.Operation) -> None:
+    set_attr(op, "_grappler_do_not_remove", tf.compat.v1.AttrValue(b=True))
 
 
 copy_handle_data = handle_data_util.copy_handle_data

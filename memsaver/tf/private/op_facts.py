@@ -117,6 +117,11 @@ def attribute(op: tf.Operation, name: str, default: Any = None) -> Any:
         return default
 
 
+def has_attribute(op: tf.Operation, name: str) -> bool:
+    """For asking every op of a graph. A failed `get_attr` is slow, as it words an error."""
+    return name.encode() in op._node_def and attribute(op, name) is not None
+
+
 def is_stateful(op: tf.Operation) -> bool:
     return op._is_stateful
 

@@ -11,7 +11,7 @@ from tensorflow.python.eager.polymorphic_function import function_type_utils
 from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
 
 from memsaver.tf.private.graph_edits import set_attr
-from memsaver.tf.private.op_facts import FuncGraph, attribute
+from memsaver.tf.private.op_facts import FuncGraph, attribute, has_attribute
 
 BARRIER = "XlaOptimizationBarrier"
 dynamic_update_slice = gen_xla_ops.xla_dynamic_update_slice
@@ -38,7 +38,7 @@ def must_compile(step: object) -> bool:
 
 
 def is_for_tpu(op: tf.Operation) -> bool:
-    return attribute(op, "_tpu_replicate") is not None or ":TPU" in op.device
+    return has_attribute(op, "_tpu_replicate") or ":TPU" in op.device
 
 
 def optimized_hlo(step: Any, args: tuple, kwargs: dict[str, Any]) -> bytes:

@@ -11,7 +11,8 @@ import tensorflow as tf
 from memsaver.machine.splittable import Combine, Cut, Way
 from memsaver.search.split_loops import SUM_ITEM_BYTES, Loop
 from memsaver.tf.analysis.extract import Extracted
-from memsaver.tf.graph import edit
+from memsaver.tf.analysis.shapes import attributes
+from memsaver.tf.graph import edit, rules
 from memsaver.tf.private import graph_edits
 from memsaver.tf.splitting.einsums import Arrangement, Order
 from memsaver.tf.splitting.offer import Offer
@@ -88,6 +89,7 @@ class Chunk:
     def __post_init__(self) -> None:
         self.parts: dict[tuple[int, Cut | Combine | None], tf.Tensor] = {}
         self._vectors: dict[tuple, tf.Tensor] = {}
+        self._constants: dict[tuple, tf.Tensor] = {}  # equal ones are made once
         self._shapes = self.offer.splittable.shapes
 
     def run(self, index: int) -> None:
@@ -134,10 +136,17 @@ class Chunk:
         """Axes and other small constants are made again, as kernels and XLA need them known."""
         tensor, known = self.extracted.tensors[value], self.offer.values.get(value)
         if known is not None and all_known(known):
-            return tf.constant(known.astype(np.int64), tensor.dtype)
-        if tensor.op.type == "Const" and tensor.shape.num_elements() <= _COPIED_ELEMENTS:
-            return _copied(tensor.op, []).outputs[0]
-        return self.capture(value, ())
+            if (key := (tensor.dtype, known.shape, *known.flat)) not in self._constants:
+                self._constants[key] = tf.constant(known.astype(np.int64), tensor.dtype)
+            return self._constants[key]
+        return self._made_again(tensor) if _is_small_constant(tensor) else self.capture(value, ())
+
+    def _made_again(self, constant: tf.Tensor) -> tf.Tensor:
+        op, inputs = constant.op, list(map(self._made_again, constant.op.inputs))
+        key = (op.type, op.device, attributes(op), constant.value_index, *map(id, inputs))
+        if key not in self._constants:
+            self._constants[key] = _copied(op, inputs).outputs[constant.value_index]
+        return self._constants[key]
 
     def _positions(self, call: "_Call", axis: int) -> tf.Tensor:
         """The indices that the chunk has along an axis of the output, ready to broadcast."""
@@ -285,6 +294,15 @@ _MAKERS: dict[str, Callable[[Chunk, _Call], Sequence[tf.Tensor]]] = {
     "MatrixBandPart": Chunk._band,
     "StatelessRandomUniformV2": Chunk._draw,
 }
+
+
+def _is_small_constant(tensor: tf.Tensor) -> bool:
+    """A `Const`, or one step from such, as `1 - rate` is. Each value handed in adds ten ops."""
+    op = tensor.op
+    sizes = (t.shape.num_elements() for t in (tensor, *op.inputs))
+    return rules.follows_from({t.op for t in op.inputs if t.op.type == "Const"}, op) and all(
+        size is not None and size <= _COPIED_ELEMENTS for size in sizes
+    )
 
 
 def _copied(op: tf.Operation, inputs: Sequence[tf.Tensor], **attrs: dict) -> tf.Operation:

@@ -4,7 +4,7 @@ So the step's schedule holds all of it back at once. Its attributes tell its pri
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -74,8 +74,8 @@ class LoopBuilder:
         seconds = loop_seconds(self.loop, self.chunk, planned.overhead)
         attrs = {
             "f": AttrValue(func={"name": libraries.register(self.wrapper)}),
-            "Tin": _types(inputs),
-            "Tout": _types(self.wrapper.outputs),
+            "Tin": edit.types_attr(inputs),
+            "Tout": edit.types_attr(self.wrapper.outputs),
             rules.CHUNKED_SCRATCH: AttrValue(i=self._scratch_bytes(planned)),
             rules.CHUNKED_LARGEST: AttrValue(i=max(v.bytes for v in planned.step.graph.values)),
             rules.CHUNKED_SECONDS: AttrValue(f=seconds),
@@ -286,7 +286,7 @@ class LoopBuilder:
             "_xla_propagate_compile_time_consts" if self.compiled else "_lower_using_switch_merge"
         )
         attrs = {
-            "T": _types(inputs),
+            "T": edit.types_attr(inputs),
             "cond": AttrValue(func={"name": condition}),
             "body": AttrValue(func={"name": body}),
             "output_shapes": AttrValue(
@@ -319,10 +319,6 @@ def _argument(dtype: tf.DType, shape: Any) -> tf.Tensor:
 
 def _arguments_into(made: dict[int, tf.Tensor]) -> Callable[[int], tf.Tensor]:
     return lambda prime: made.setdefault(prime, _argument(tf.int32, ()))
-
-
-def _types(tensors: Sequence[tf.Tensor]) -> tf.compat.v1.AttrValue:
-    return AttrValue(list={"type": [tensor.dtype.as_datatype_enum for tensor in tensors]})
 
 
 def _neutral(made: Cut | Combine | None, dtype: tf.DType) -> float:

@@ -31,7 +31,7 @@ def test_layers_share_equal_masks(size, mask, masks_left):
         return tf.reduce_sum(h)
 
     x, step = normal(size, size), gradient_step(loss, [])
-    passed = Passed(step, merge_constants)
+    passed = Passed(step, lambda graph: merge_constants(graph, finished_joint(graph)))
     assert_close(passed(x), step(x))
     ops = finished_joint(passed.function.get_concrete_function(x).graph).ops
     assert sum(op.type == "MatrixBandPart" for op in ops) == masks_left

@@ -35,7 +35,7 @@ def read_by_another_op(x):
 )
 def test_products_read_the_table_and_no_copy_of_it(logits, is_folded):
     step = gradient_step(lambda x: tf.reduce_sum(tf.sin(logits(x))), [TABLE])
-    passed = Passed(step, fold_transposes)
+    passed = Passed(step, lambda graph: fold_transposes(graph, finished_joint(graph)))
     assert_close(passed(X), tf.function(step)(X))
     ops = finished_joint(passed.function.get_concrete_function(X).graph).ops
     copies = [op for op in ops if op.type == "Transpose" and op.outputs[0].shape == (64, 8192)]

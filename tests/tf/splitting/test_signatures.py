@@ -248,3 +248,23 @@ def test_partial_sums_of_halves_are_added_in_float32():
         return Split(0, (), (Chunking(1),))
 
     np.testing.assert_array_equal(forced(lambda x: tf.reduce_sum(x, 0), by_rows, [x])(x), 4100)
+
+
+def test_a_loop_makes_small_constants_itself_and_tells_them_apart():
+    def step(x):
+        one, rate = tf.constant(1.0), tf.constant(0.25)
+        factors = [one - rate, rate - one, one + rate, *tf.unstack(tf.constant([2.0, 3.0]))]
+        return [x * factor for factor in factors] + [x / zero for zero in (0.0, -0.0)]
+
+    def in_one_loop(offer, extracted):
+        ways = {index: offer.way_to_read(index, 0, Cut(0)) for index in offer.rules}
+        ways = {i: way for i, way in ways.items() if extracted.ops[i].outputs[0].shape == x.shape}
+        made = tuple(v for index in ways for v in offer.graph.nodes[index].outputs)
+        offer.layouts[0, ()] = Layout([Loop(offer, 3, ways, made, ())], frozenset(ways))
+        return Split(0, (), (Chunking(1),))
+
+    x = normal(3, 4)
+    split = forced(step, in_one_loop, [x])
+    np.testing.assert_allclose(split(x), tf.function(step)(x), rtol=1e-6)
+    ops = split.function.get_concrete_function().graph.get_operations()
+    assert [len(op.inputs) for op in ops if op.type == "PartitionedCall"] == [1]
