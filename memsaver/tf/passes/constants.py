@@ -13,16 +13,16 @@ from memsaver.tf.graph.joint import Joint
 from memsaver.tf.graph.replace import Replacement, replace
 from memsaver.tf.graph.state import state_of
 from memsaver.tf.passes.unfolding import LEAST_CONSTANT_BYTES
-from memsaver.tf.private.op_facts import FuncGraph
+from memsaver.tf.private.op_facts import FuncGraph, captured_constants
 
 
 def merge_constants(graph: FuncGraph, joint: Joint) -> bool:
     """Not those large enough to be split: one that layers share would join their regions."""
-    state = state_of(graph)
+    state, captured = state_of(graph), captured_constants(graph)
     constant: set[tf.Operation] = set()
     for op in joint.ops:
         if rules.follows_from(constant, op) and not (
-            op.control_inputs or op.name in state.kept or op.name in state.blocks
+            op in captured or op.control_inputs or op.name in state.kept or op.name in state.blocks
         ):
             constant.add(op)
     wanted = {op for op in constant if _is_worth_merging(op)}

@@ -110,6 +110,16 @@ def captures(graph: tf.Graph) -> list[tuple[tf.Tensor, tf.Tensor]]:
     return list(graph.captures) if isinstance(graph, func_graph.FuncGraph) else []
 
 
+def captured_constants(graph: tf.Graph) -> set[tf.Operation]:
+    """A small eager tensor is captured as a `Const`, but an outer tape may want its gradient."""
+    inputs = graph.inputs if isinstance(graph, func_graph.FuncGraph) else ()
+    return {
+        tensor.op
+        for tensor in inputs
+        if tensor.op.type == "Const" and (tensor.dtype.is_floating or tensor.dtype.is_complex)
+    }
+
+
 def attribute(op: tf.Operation, name: str, default: Any = None) -> Any:
     try:
         return op.get_attr(name)

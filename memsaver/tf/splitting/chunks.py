@@ -8,12 +8,13 @@ from typing import TypeAlias
 import numpy as np
 import tensorflow as tf
 
+from memsaver.core.graph import Node
 from memsaver.machine.splittable import Combine, Cut, Way
 from memsaver.search.split_loops import SUM_ITEM_BYTES, Loop
 from memsaver.tf.analysis.extract import Extracted
 from memsaver.tf.analysis.shapes import attributes
-from memsaver.tf.graph import edit, rules
-from memsaver.tf.private import graph_edits
+from memsaver.tf.graph import edit
+from memsaver.tf.private import graph_edits, op_facts
 from memsaver.tf.splitting.einsums import Arrangement, Order
 from memsaver.tf.splitting.offer import Offer
 from memsaver.tf.splitting.signatures import SHAPE_INPUT, VALUES_PER_COUNT
@@ -90,6 +91,7 @@ class Chunk:
         self.parts: dict[tuple[int, Cut | Combine | None], tf.Tensor] = {}
         self._vectors: dict[tuple, tf.Tensor] = {}
         self._constants: dict[tuple, tf.Tensor] = {}  # equal ones are made once
+        self._captured = op_facts.captured_constants(self.extracted.ops[0].graph)
         self._shapes = self.offer.splittable.shapes
 
     def run(self, index: int) -> None:
@@ -136,17 +138,35 @@ class Chunk:
         """Axes and other small constants are made again, as kernels and XLA need them known."""
         tensor, known = self.extracted.tensors[value], self.offer.values.get(value)
         if known is not None and all_known(known):
-            if (key := (tensor.dtype, known.shape, *known.flat)) not in self._constants:
+            key: tuple = (tensor.dtype, known.shape, *known.flat)
+            if key not in self._constants:
                 self._constants[key] = tf.constant(known.astype(np.int64), tensor.dtype)
             return self._constants[key]
-        return self._made_again(tensor) if _is_small_constant(tensor) else self.capture(value, ())
-
-    def _made_again(self, constant: tf.Tensor) -> tf.Tensor:
-        op, inputs = constant.op, list(map(self._made_again, constant.op.inputs))
-        key = (op.type, op.device, attributes(op), constant.value_index, *map(id, inputs))
+        if not self._is_small_constant(value):
+            return self.capture(value, ())
+        op, inputs = tensor.op, list(map(self._whole, self._producer(value).inputs))
+        key = (op.type, op.device, attributes(op), tensor.value_index, *map(id, inputs))
         if key not in self._constants:
-            self._constants[key] = _copied(op, inputs).outputs[constant.value_index]
+            self._constants[key] = _copied(op, inputs).outputs[tensor.value_index]
         return self._constants[key]
+
+    def _is_small_constant(self, value: int) -> bool:
+        """A `Const`, or one step from such, as `1 - rate` is. Handed in, each would add ten ops."""
+        tensors, node = self.extracted.tensors, self._producer(value)
+        op, size = tensors[value].op, tensors[value].shape.num_elements()
+        if size is None or size > _COPIED_ELEMENTS or op in self._captured:
+            return False
+        # By the node, as a schedule may since have given the op other inputs.
+        return op.type == "Const" or (
+            not node.kept_because
+            and len(node.inputs) == len(op.inputs)
+            and all(tensors[v].op.type == "Const" for v in node.inputs)
+            and all(map(self._is_small_constant, node.inputs))
+        )
+
+    def _producer(self, value: int) -> Node:
+        graph = self.offer.splittable.graph
+        return graph.nodes[graph.producer[value]]
 
     def _positions(self, call: "_Call", axis: int) -> tf.Tensor:
         """The indices that the chunk has along an axis of the output, ready to broadcast."""
@@ -294,15 +314,6 @@ _MAKERS: dict[str, Callable[[Chunk, _Call], Sequence[tf.Tensor]]] = {
     "MatrixBandPart": Chunk._band,
     "StatelessRandomUniformV2": Chunk._draw,
 }
-
-
-def _is_small_constant(tensor: tf.Tensor) -> bool:
-    """A `Const`, or one step from such, as `1 - rate` is. Each value handed in adds ten ops."""
-    op = tensor.op
-    sizes = (t.shape.num_elements() for t in (tensor, *op.inputs))
-    return rules.follows_from({t.op for t in op.inputs if t.op.type == "Const"}, op) and all(
-        size is not None and size <= _COPIED_ELEMENTS for size in sizes
-    )
 
 
 def _copied(op: tf.Operation, inputs: Sequence[tf.Tensor], **attrs: dict) -> tf.Operation:

@@ -146,10 +146,10 @@ class _Reader:
         )
 
     def _carries_sizes(self, op: tf.Operation) -> bool:
-        return (op.type == "Const" or rules.reason_to_keep(op) is None) and all(
-            t.dtype in (tf.int32, tf.int64) and self.shapes.elements(t) <= _SIZE_ELEMENTS
+        return all(
+            t.dtype in {tf.int32, tf.int64} and self.shapes.elements(t) <= _SIZE_ELEMENTS
             for t in op.outputs
-        )
+        ) and (op.type == "Const" or rules.reason_to_keep(op) is None)
 
     def _own_dims(self, value: int, inputs: list[Dims | None]) -> Dims | None:
         """Of the output of an op with no rule."""

@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from memsaver.machine.splittable import Combine, Labels
+from memsaver.tf.private.op_facts import captured_constants
 from memsaver.tf.splitting.sizes import Dims, all_known, is_known
 
 # The Philox counter moves on by one for this many uniform values (random_distributions.h).
@@ -316,7 +317,7 @@ def _running_sum(given: Operands) -> Signature:
 def _is_all_ones(tensor: tf.Tensor) -> bool:
     while tensor.op.type in ("Fill", "Identity", "Cast"):
         tensor = tensor.op.inputs[-1]
-    if tensor.op.type == "Const":
+    if tensor.op.type == "Const" and tensor.op not in captured_constants(tensor.graph):
         return bool(np.all(tf.make_ndarray(tensor.op.get_attr("value")) == 1))
     return tensor.op.type == "OnesLike"
 

@@ -35,3 +35,21 @@ def test_layers_share_equal_masks(size, mask, masks_left):
     assert_close(passed(x), step(x))
     ops = finished_joint(passed.function.get_concrete_function(x).graph).ops
     assert sum(op.type == "MatrixBandPart" for op in ops) == masks_left
+
+
+def test_equal_tensors_that_a_step_closes_over_keep_their_own_gradients():
+    scales = [tf.constant([0.5]), tf.constant([0.5])]
+
+    def loss(h):
+        for scale in scales:
+            h = tf.sin(h * (scale * band(64, -1)))
+        return tf.reduce_sum(h)
+
+    def gradients(step):
+        with tf.GradientTape() as tape:
+            tape.watch(scales)
+            value = step(normal(64, 64))
+        return tape.gradient(value, scales)
+
+    passed = Passed(loss, lambda graph: merge_constants(graph, finished_joint(graph)))
+    assert_close(gradients(passed), gradients(loss))

@@ -157,6 +157,24 @@ def test_a_split_step_can_be_differentiated_from_outside():
     assert is_split(step)
 
 
+@pytest.mark.parametrize("use", [lambda t: t, tf.exp], ids=["itself", "through an op"])
+def test_an_outer_tape_reaches_a_small_tensor_that_a_split_step_closes_over(use):
+    temperature = tf.constant(0.5)
+
+    def loss(x, y):
+        return loss_of(use(temperature) * (x @ HEAD), y)
+
+    def gradient(step):
+        with tf.GradientTape() as tape:
+            tape.watch(temperature)
+            value = step(X, Y)
+        return tape.gradient(value, temperature)
+
+    step = planned(loss)
+    assert_close(gradient(step), gradient(loss))
+    assert is_split(step)
+
+
 def wide_model(package, **options):
     package.utils.set_random_seed(0)
     layers = [package.layers.Dense(WORDS, "tanh"), package.layers.Dense(WIDTH)]
