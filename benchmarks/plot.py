@@ -59,10 +59,11 @@ def _draw_panel(ax: Axes, sweep: Result) -> None:
     ax.plot(*_points(curve), "-o", color=_BLUE, lw=2.2, ms=5.5, mec="white", label="memsaver")
     ax.plot(*_points([plain]), "o", color=_INK, ms=8, label="plain TensorFlow")
     _label(ax, plain, f"{plain.peak_bytes / MIB:.0f} MiB", _INK, (9, 0), "left")
-    for row in _rows(sweep, "auto", "memory"):
+    named = sorted(_rows(sweep, "auto", "memory"), key=lambda row: row.time_ratio)
+    for row in named:
         ax.plot(*_points([row]), "o", color=_BLUE, ms=9, mec="white")
         text = f'"{row.method}"\n{plain.peak_bytes / row.peak_bytes:.1f}x less'
-        offset, align = ((-7, -13), "right") if row.method == "auto" else ((9, 0), "left")
+        offset, align = ((-7, -13), "right") if row is named[0] else ((9, 0), "left")
         _label(ax, row, text, _BLUE, offset, align, weight="bold")
     for family, style in _BY_HAND.items():
         if placements := _rows(sweep, family):
