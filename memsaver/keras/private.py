@@ -70,6 +70,15 @@ def bare_function(model: Any, kind: str) -> Any:
         return getattr(model, name)
 
 
+def without_optionals(model: Any, batch: Any) -> Any:
+    """The batch with `None` for each `tf.experimental.Optional`, if this Keras reads them so.
+
+    A dataset cannot hold `None`. Keras converts outside its compiled step, as XLA refuses them.
+    """
+    converting = getattr(model, "_autoconvert_optionals", None)
+    return converting(lambda converted: converted)(batch) if converting else batch
+
+
 def concatenated(model: Any, tensors: list[Any]) -> Any:
     """As `predict` joins the batches of one execution."""
     if is_keras_2(model):
