@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from memsaver.core.graph import Graph, Node, Reason, Value
 from memsaver.core.simulator import simulate_plain
-from memsaver.jax import batch, kernels, places, primitives, shards
+from memsaver.jax import batch, devices, kernels, places, primitives, shards
 from memsaver.jax.bodies import bodies_of, operands_of
 from memsaver.jax.fusion import Fusion, find_fusion, is_regrouping
 from memsaver.jax.program import BARRIER, Op, Program
@@ -30,7 +30,7 @@ class Setting:
 
     @property
     def target(self) -> Target:
-        return Target(is_gpu=not self.device.startswith("CPU"), compiled=True)
+        return devices.target_of(self.device)
 
     def bytes(self, program: Program, value: int) -> int:
         """On each device."""
@@ -195,8 +195,12 @@ class _Extractor:
     def _work(self, op: Op, moved_bytes: int) -> Work:
         kind, amount = kernels.arithmetic(self.program, op)
         parts = max(map(self.setting.parts, op.inputs + op.outputs), default=1)
-        item_bytes = self.program.types[op.inputs[0]].dtype.itemsize if kind in CONTRACTIONS else 4
-        return Work(kind, moved_bytes, amount // parts, item_bytes)
+        if kind not in CONTRACTIONS:
+            return Work(kind, moved_bytes, amount // parts)
+        operands = (self.program.types[value].dtype for value in op.inputs[:2])
+        widest = max(operands, key=lambda dtype: dtype.itemsize)
+        multiplied = devices.multiplied_in(widest, op.params.get("precision"), self.setting.device)
+        return Work(kind, moved_bytes, amount // parts, *multiplied)
 
     def _landmarks(self) -> dict[int, str]:
         program = self.program

@@ -3,6 +3,8 @@
 import enum
 from dataclasses import dataclass
 
+from memsaver.machine.accelerators import H100, Accelerator, Precision
+
 
 class Kind(enum.Enum):
     """Ops that a device runs at about one rate."""
@@ -35,7 +37,8 @@ class Work:
     kind: Kind
     moved_bytes: int
     amount: int  # floating-point operations of a contraction, else elements
-    item_bytes: int = 4
+    precision: Precision = Precision.FAST_FLOAT32  # of a contraction on an accelerator
+    passes: int = 1  # how often that multiplies, to get more digits than its format has
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,14 +53,15 @@ class Cost:
 class Target:
     """What runs the step."""
 
-    is_gpu: bool = False
+    is_gpu: bool = False  # or any other accelerator
     onednn: bool = False
     compiled: bool = False  # by XLA, as a whole
     clustered: bool = False  # by XLA, in pieces of TensorFlow's choice
+    accelerator: Accelerator = H100
 
 
 # Only the ratios matter. The CPU's are fitted to a transformer, a ResNet and a U-Net, and
-# benchmarks/refit.py fits them again. The GPU's are about half of an H100's data sheet.
+# benchmarks/refit.py fits them again.
 _CPU_LAUNCH_SECONDS, _CPU_BYTES_PER_SECOND = 1.5e-5, 4e10
 _CPU_NANOSECONDS = {  # for each element or floating-point operation, on top of the bytes
     Kind.COPY: 0.25,
@@ -84,21 +88,26 @@ _ONEDNN_NANOSECONDS = _CPU_NANOSECONDS | {
     Kind.INPUT_GRADIENT: 0.008,
     Kind.FILTER_GRADIENT: 0.013,
 }
-_GPU_LAUNCH_SECONDS, _GPU_BYTES_PER_SECOND = 4e-6, 2e12
-_GPU_FLOPS = {2: 5e14, 4: 2.5e14, 8: 3e13}  # by item size: float16 and bfloat16, TF32, float64
-_GPU_RANDOM_PER_SECOND = 2e11
+_GPU_LAUNCH_SECONDS = 4e-6
+# The shares of its data sheet that an accelerator is taken to reach. They are not measured: they
+# give an H100 2 TB/s, and 500 TFLOP/s in 16 bits.
+_BANDWIDTH_SHARE = 2000 / H100.gigabytes_per_second
+_ARITHMETIC_SHARE = 5e14 / H100.flops(Precision.BFLOAT16)
+_BYTES_PER_DRAW = 10  # a random number takes as long as moving these
 
 
 def estimate(work: Work, target: Target) -> Cost:
-    return _on_gpu(work) if target.is_gpu else _on_cpu(work, target)
+    return _on_gpu(work, target.accelerator) if target.is_gpu else _on_cpu(work, target)
 
 
-def _on_gpu(work: Work) -> Cost:
-    seconds = work.moved_bytes / _GPU_BYTES_PER_SECOND
+def _on_gpu(work: Work, accelerator: Accelerator) -> Cost:
+    bytes_per_second = 1e9 * _BANDWIDTH_SHARE * accelerator.gigabytes_per_second
+    seconds = work.moved_bytes / bytes_per_second
     if work.kind in CONTRACTIONS:
-        seconds = max(seconds, work.amount / _GPU_FLOPS.get(work.item_bytes, _GPU_FLOPS[8]))
+        flops = _ARITHMETIC_SHARE * accelerator.flops(work.precision)
+        seconds = max(seconds, work.passes * work.amount / flops)
     elif work.kind is Kind.RANDOM:
-        seconds = max(seconds, work.amount / _GPU_RANDOM_PER_SECOND)
+        seconds = max(seconds, _BYTES_PER_DRAW * work.amount / bytes_per_second)
     # An allowance of the operands' size. Before Ampere, float32 operands are copied to NCHW; with
     # tensor cores only the filter is (`ComputeInNhwcEnabled`), and the rest is cuDNN's workspace.
     scratch_bytes = work.moved_bytes if work.kind in CONVOLUTIONS else 0

@@ -189,8 +189,13 @@ def _usable(memory_bytes: int, device: str) -> int:
 
 
 def _withheld(memory_bytes: int, device: str) -> int:
-    withheld = cards.withheld_by_jax if versions.is_on_jax() else cards.withheld_bytes
-    return withheld(memory_bytes) if device.startswith("GPU") else 0
+    if not device.startswith("GPU"):
+        return 0
+    if versions.is_on_jax():
+        from memsaver.jax import devices
+
+        return devices.withheld_bytes(memory_bytes)
+    return cards.withheld_bytes(memory_bytes)
 
 
 def _spare(memory_bytes: int, device: str) -> str:

@@ -4,10 +4,12 @@ import functools
 import os
 import re
 from collections.abc import Iterable
+from typing import Any
 
 import tensorflow as tf
 
 from memsaver.machine import cards, host
+from memsaver.machine.accelerators import accelerator_named
 from memsaver.machine.costs import Target
 from memsaver.machine.devices import usable_bytes
 from memsaver.tf.private import eager, watching
@@ -38,7 +40,23 @@ def may_move_to_gpu(op: tf.Operation) -> bool:
 
 def target_of(device: str, compiled: bool = False) -> Target:
     is_gpu = not device.startswith("CPU")
-    return Target(is_gpu, eager.uses_onednn() and not is_gpu, compiled, is_auto_clustered(device))
+    onednn = eager.uses_onednn() and not is_gpu
+    details = details_of(device) if is_gpu else None
+    name = None if details is None else details.get("device_name", "")
+    return Target(is_gpu, onednn, compiled, is_auto_clustered(device), accelerator_named(name))
+
+
+def details_of(device: str) -> dict[str, Any] | None:
+    """What TensorFlow knows of the card behind a logical device. `None` if it is not here."""
+    kind, _, index = device.partition(":")
+    behind_each = [
+        card
+        for card in tf.config.get_visible_devices(kind)
+        for _ in tf.config.get_logical_device_configuration(card) or [card]
+    ]
+    if int(index or 0) >= len(behind_each):
+        return None
+    return tf.config.experimental.get_device_details(behind_each[int(index or 0)])
 
 
 def is_auto_clustered(device: str) -> bool:

@@ -4,6 +4,7 @@ import math
 
 import tensorflow as tf
 
+from memsaver.machine.accelerators import Precision, precision_of
 from memsaver.machine.costs import Kind, Work
 from memsaver.tf.analysis.shapes import Shapes
 from memsaver.tf.graph import views
@@ -128,16 +129,22 @@ def work_of(op: tf.Operation, shapes: Shapes) -> Work:
     tensors = [*op.inputs, *op.outputs]
     moved = sum(shapes.bytes(tensor) for tensor in tensors)
     elements = max(shapes.elements(tensor) for tensor in tensors)
-    item_bytes = op.outputs[0].dtype.size if moved and op.outputs else 4
     if op.type in _PRODUCTS:
         kind = Kind.PRODUCT if op.type == "MatMul" else Kind.BATCHED_PRODUCT
-        return Work(kind, moved, _product_flops(op, shapes), item_bytes)
+        return Work(kind, moved, _product_flops(op, shapes), _precision(op))
     if op.type in _CONVOLUTIONS:
-        return _convolution(op, shapes, moved, item_bytes)
+        return _convolution(op, shapes, moved)
     if op.type in ("GatherV2", "Slice", "StridedSlice"):
         elements = shapes.elements(op.outputs[0])
         moved = 2 * shapes.bytes(op.outputs[0])
-    return Work(_kind_of(op, shapes), moved, elements, item_bytes)
+    return Work(_kind_of(op, shapes), moved, elements)
+
+
+def _precision(op: tf.Operation) -> Precision:
+    """Of a product or a convolution. Its last input is an operand; the first may be a shape."""
+    dtype = op.inputs[-1].dtype
+    may_round = tf.config.experimental.tensor_float_32_execution_enabled()
+    return precision_of(dtype.name, dtype.size, may_round)
 
 
 def _kind_of(op: tf.Operation, shapes: Shapes) -> Kind:
@@ -174,7 +181,7 @@ def _product_flops(op: tf.Operation, shapes: Shapes) -> int:
     return 2 * elements * (left[-2 if is_transposed else -1] if len(left) > 1 else 1)
 
 
-def _convolution(op: tf.Operation, shapes: Shapes, moved: int, item_bytes: int) -> Work:
+def _convolution(op: tf.Operation, shapes: Shapes, moved: int) -> Work:
     if "BackpropFilter" in op.type:
         kind, kernel, result = Kind.FILTER_GRADIENT, op.outputs[0], op.inputs[2]
     elif "BackpropInput" in op.type:
@@ -187,5 +194,5 @@ def _convolution(op: tf.Operation, shapes: Shapes, moved: int, item_bytes: int) 
     pixels = shapes.elements(result) // channels
     flops = 2 * pixels * math.prod(weights)
     if is_depthwise:
-        return Work(Kind.OTHER, moved, flops // 16, item_bytes)
-    return Work(kind, moved, flops, item_bytes)
+        return Work(Kind.OTHER, moved, flops // 16)
+    return Work(kind, moved, flops, _precision(op))

@@ -8,6 +8,7 @@ from collections.abc import Hashable
 import tensorflow as tf
 
 from memsaver.core import cache
+from memsaver.tf.analysis.devices import details_of
 from memsaver.tf.analysis.measure import seconds_of
 from memsaver.tf.analysis.shapes import Shapes, attributes
 from memsaver.tf.private import eager
@@ -17,7 +18,7 @@ _RUNS = 5
 
 def hardware_of(device: str) -> Hashable:
     """All that a kernel's measured figures depend on, besides the op. The device must be here."""
-    kind, _, index = device.partition(":")
+    kind = device.partition(":")[0]
     present = [d.name for d in tf.config.list_logical_devices(kind)]
     if not any(name.endswith(f":{device}") for name in present):
         # TensorFlow would run the op on another device, and say nothing.
@@ -28,12 +29,7 @@ def hardware_of(device: str) -> Hashable:
     if kind == "CPU":
         threads = tf.config.threading.get_intra_op_parallelism_threads()
         return tf.__version__, kind, platform.node(), os.cpu_count(), threads, eager.uses_onednn()
-    cards = [  # one for each logical device
-        card
-        for card in tf.config.get_visible_devices(kind)
-        for _ in tf.config.get_logical_device_configuration(card) or [card]
-    ]
-    details = tf.config.experimental.get_device_details(cards[int(index)])
+    details = details_of(device) or {}
     is_tf32 = tf.config.experimental.tensor_float_32_execution_enabled()
     return tf.__version__, kind, tuple(sorted(details.items())), is_tf32
 

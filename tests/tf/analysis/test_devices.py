@@ -8,6 +8,8 @@ import tensorflow as tf
 import memsaver
 from memsaver.machine import host
 from memsaver.tf.analysis import devices
+from memsaver.tf.analysis.pricing import Pricing
+from memsaver.tf.analysis.shapes import Shapes
 from tests.helpers.steps import X, tape_step
 
 PLAIN_ALLOCATOR = """
@@ -82,3 +84,38 @@ def test_the_report_names_the_way_round_cudnns_fused_op():
 
     plan = memsaver.plan(step, tf.TensorSpec((100, 64, 128)), device="GPU")
     assert "use_cudnn=False" in plan.report()
+
+
+def seconds_on_a_gpu(product, dtype):
+    with tf.Graph().as_default() as graph:
+        x = tf.compat.v1.placeholder(dtype, (1, 2**14, 2**14))
+        op = product(x).op
+    pricing = Pricing(devices.target_of("GPU:0"))
+    return pricing.of(op, Shapes(graph.get_operations())).cost.seconds
+
+
+def filter_gradient(x):
+    x = x[None]
+    return tf.raw_ops.Conv2DBackpropFilter(
+        input=x,
+        filter_sizes=(1, 1, 2**14, 2**14),
+        out_backprop=x,
+        strides=(1, 1, 1, 1),
+        padding="VALID",
+    )
+
+
+@pytest.mark.parametrize("product", [lambda x: x @ x, filter_gradient])
+def test_float32_is_priced_as_tf32_only_while_that_is_enabled(product):
+    rounded = seconds_on_a_gpu(product, tf.float32)
+    assert rounded == pytest.approx(2 * seconds_on_a_gpu(product, tf.float16), rel=0.01)
+    tf.config.experimental.enable_tensor_float_32_execution(False)
+    try:
+        assert seconds_on_a_gpu(product, tf.float32) > 7 * rounded
+    finally:
+        tf.config.experimental.enable_tensor_float_32_execution(True)
+
+
+def test_an_8_bit_product_is_priced_by_its_operands_and_not_its_sums():
+    narrow = seconds_on_a_gpu(lambda x: tf.matmul(x, x, output_type=tf.int32), tf.int8)
+    assert narrow == pytest.approx(seconds_on_a_gpu(lambda x: x @ x, tf.float16) / 2, rel=0.01)
