@@ -180,9 +180,11 @@ def _show(answer: Any, as_json: bool) -> None:
 def _as_data(answer: Any) -> dict[str, Any]:
     """The fields that docs/cli.md lists."""
     from memsaver import planning
+    from memsaver.report.advice import note_on_absent_device
 
     if isinstance(answer, planning.Plan):
         summary = planning.summary_of(answer)
+        note = note_on_absent_device(summary)
         lists = ("held_before", "held_after", "made_by", "recomputed", "kept")
         return {
             "settings": _as_data(summary.settings),
@@ -192,8 +194,9 @@ def _as_data(answer: Any) -> dict[str, Any]:
             "resident_bytes": summary.resident_bytes,
             "overhead": answer.overhead,
             **{name: list(map(_as_data, getattr(summary, name))) for name in lists},
+            **({"note": note} if note else {}),
         }
-    data = dict(vars(answer))
+    data = {name: value for name, value in vars(answer).items() if name != "note" or value}
     if "reason" in data:
         data["reason"] = data["reason"].value
     if "settings" in data:

@@ -30,15 +30,18 @@ def over_budget(
     baseline_bytes: int,
     *,
     cause: str,
+    smaller: str,
     terms: str = "",
-    smaller: str = "batch",
 ) -> BudgetError:
-    """`terms` continues the sentence on the budget, and `cause` the one on the lowest peak."""
+    """`terms` continues the sentence on the budget, and `cause` the one on the lowest peak.
+
+    `smaller` is what the user could use in place of a larger budget, such as "a smaller batch".
+    """
     needed = format_bytes(lowest_peak_bytes, round_up=True)
     return BudgetError(
         f"no schedule found within {format_bytes(budget_bytes)}{terms}. The lowest peak found is "
         f"{needed} (plain: {format_bytes(baseline_bytes)}), {cause}. "
-        f'Pass budget="{needed.replace(" ", "")}" or more, or use a smaller {smaller}.',
+        f'Pass budget="{needed.replace(" ", "")}" or more, or use {smaller}.',
         budget_bytes,
         lowest_peak_bytes,
         baseline_bytes,

@@ -34,6 +34,10 @@ def local_devices(device: str) -> Sequence[Any]:
         return []
 
 
+def is_present(device: str) -> bool:
+    return device.startswith("CPU") or bool(local_devices(device))
+
+
 @functools.cache
 def target_of(device: str) -> Target:
     """What prices the ops on the device of this name."""

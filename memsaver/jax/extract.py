@@ -118,6 +118,7 @@ class _Extractor:
             kinds=kinds,
             per_example=functools.partial(batch.per_example, program),
             device=self.setting.device,
+            is_device_here=devices.is_present(self.setting.device),
             resident_bytes=sum(map(self.bytes, (*program.inputs, *program.constants))),
             allocator=allocator_for(allocations, self.setting.target),
         )

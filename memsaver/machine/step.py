@@ -36,6 +36,7 @@ class Step:
     kinds: Sequence[str] = ()  # the type of each op
     per_example: Callable[[], Collection[int]] = frozenset  # the values that grow with the batch
     device: str = ""
+    is_device_here: bool = True  # or else the step was traced on another kind of device
     resident_bytes: int = 0  # weights, optimizer state and inputs
     allocator: Allocator = field(default_factory=Allocator)
     # What the backend offers to transform.

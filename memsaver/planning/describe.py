@@ -17,7 +17,7 @@ from memsaver.planning.request import AS_WRITTEN, Request
 from memsaver.planning.what_if import WhatIf
 from memsaver.plans.record import Part, Record
 from memsaver.plans.summary import Summary, copies_in, summarize
-from memsaver.report.advice import advice, main_cause, why_whole
+from memsaver.report.advice import ON_ANOTHER_MACHINE, advice, main_cause, why_whole
 
 logger = logging.getLogger("memsaver")
 
@@ -110,15 +110,17 @@ def budget_error(
     if summary.stays_whole:
         cause += f". {why_whole(summary.stays_whole)}"
     terms = "" if max_overhead is None else f" and {max_overhead:.0%} more time"
-    return over_budget(
-        planned.budget_bytes or 0, needed_bytes, record.baseline_bytes, cause=cause, terms=terms
-    )
+    smaller = "a smaller batch" if planned.original.per_example() else "smaller inputs"
+    sizes = planned.budget_bytes or 0, needed_bytes, record.baseline_bytes
+    return over_budget(*sizes, cause=cause, terms=terms, smaller=smaller)
 
 
 def _summary(planned: Planned) -> Summary:
-    return summarize(
-        planned.original, planned.split, planned.step, planned.schedule, planned.timeline
-    )
+    step = planned.step
+    summary = summarize(planned.original, planned.split, step, planned.schedule, planned.timeline)
+    if step.is_device_here:
+        return summary
+    return replace(summary, device=step.device + ON_ANOTHER_MACHINE)
 
 
 def _part(planned: Planned) -> Part:

@@ -4,7 +4,10 @@ from memsaver.core.graph import Reason
 from memsaver.core.units import format_bytes
 from memsaver.machine.step import OPTIMIZER
 from memsaver.plans.record import Record
-from memsaver.plans.summary import Held, Whole
+from memsaver.plans.summary import Held, Summary, Whole
+
+# Ends `Summary.device` where the machine that planned had no such device.
+ON_ANOTHER_MACHINE = " on another machine"
 
 
 def main_cause(record: Record) -> str:
@@ -31,7 +34,7 @@ def advice(record: Record) -> str:
     summary = record.summary
     in_loops = sum(kept.bytes for kept in summary.kept if kept.reason is Reason.LOOP)
     if 3 * in_loops > record.peak_bytes - summary.results_bytes and in_loops and not record.loops:
-        return "Allow more time, so that the loop can run twice, or use a smaller batch."
+        return "Allow more time, so that the loop can run twice, or use smaller inputs."
     if record.ways_out:
         best = record.ways_out[0]
         return f"{best.change}: the peak would be about {format_bytes(best.peak_bytes)}."
@@ -41,7 +44,19 @@ def advice(record: Record) -> str:
         return (
             "An update takes memory in proportion to its weight: freeze the largest, or use LoRA."
         )
-    return "To go lower, use a smaller batch, smaller inputs or a smaller model."
+    # The batch is not named: it may be 1, and where halving it helps, that is among the ways out.
+    return "To go lower, use smaller inputs or a smaller model."
+
+
+def note_on_absent_device(summary: Summary) -> str:
+    """A sentence if the step was traced without the GPU that it was planned for, or else ""."""
+    if not summary.device.endswith(ON_ANOTHER_MACHINE):
+        return ""
+    return (
+        "No GPU was present, so this is the CPU's graph priced as an H100: a GPU may run another "
+        "graph, since Keras picks cuDNN's attention and recurrent kernels there, and JAX lowers "
+        "some ops by platform."
+    )
 
 
 def in_users_terms(held: Held) -> str:

@@ -7,7 +7,13 @@ from memsaver.core.units import format_bytes
 from memsaver.plans.layer_names import name_for_all, unnumbered
 from memsaver.plans.record import Record
 from memsaver.plans.summary import Curve, Held, Recomputed, Summary
-from memsaver.report.advice import advice, in_users_terms, main_cause, why_whole
+from memsaver.report.advice import (
+    advice,
+    in_users_terms,
+    main_cause,
+    note_on_absent_device,
+    why_whole,
+)
 from memsaver.report.document import Block, Column, Paragraph, Report, Table
 
 _KINDS_LISTED = 6
@@ -48,6 +54,8 @@ def _blocks(record: Record) -> Iterator[Block]:
         return
     if summary.settings:
         yield Paragraph(f"Planned for {summary.settings}.")
+    if note := note_on_absent_device(summary):
+        yield Paragraph(note)
     yield _totals(record)
     yield _held("plain", summary.held_before, summary.before, record.baseline_bytes)
     if kinds := [m for m in summary.made_by if m.bytes >= _LISTED_SHARE * record.baseline_bytes]:

@@ -12,6 +12,7 @@ from memsaver.machine import cards
 from memsaver.planning import Plan
 from memsaver.planning.request import AS_WRITTEN, Request
 from memsaver.plans.summary import Settings
+from memsaver.report.advice import note_on_absent_device
 from memsaver.report.document import Column, Paragraph, Report, Table
 from memsaver.tools.announce import announce
 
@@ -40,6 +41,7 @@ class MaxBatch:
     plain_total_bytes: int  # at that batch, or else at a batch of one
     memory_bytes: int
     settings: Settings
+    note: str = ""  # on a GPU that is not here
 
     def report(self) -> str:
         """The two batch sizes, and how to train with the larger."""
@@ -64,7 +66,7 @@ class MaxBatch:
             how = "Recomputation allows no larger batch here. `memsaver plan` says why."
         return Report.of(
             [
-                Paragraph(f"Planned for {self.settings}."),
+                Paragraph(f"Planned for {self.settings}. {self.note}".rstrip()),
                 Table(
                     f"Largest batch predicted to fit in {format_bytes(self.memory_bytes)}",
                     [Column(""), *(Column(heading, numeric=True) for heading in headings)],
@@ -122,6 +124,7 @@ def max_batch(workload: "Workload", memory_bytes: int, max_overhead: float) -> M
         plain_total_bytes=plain_totals[plain_batch or 1],
         memory_bytes=memory_bytes,
         settings=workload.settings(batch),
+        note=note_on_absent_device(planning.summary_of(plan)),
     )
 
 

@@ -10,6 +10,7 @@ from memsaver.core.units import format_bytes
 from memsaver.planning import Plan
 from memsaver.planning.request import AS_WRITTEN, Request
 from memsaver.plans.summary import Settings
+from memsaver.report.advice import note_on_absent_device
 from memsaver.report.document import Column, Paragraph, Report, Table
 from memsaver.report.plots import plot_tradeoff
 from memsaver.report.tables import format_saving
@@ -40,6 +41,7 @@ class Sweep:
     points: list[Point]
     resident_bytes: int
     settings: Settings
+    note: str = ""  # on a GPU that is not here
 
     def report(self) -> str:
         """The curve as a table."""
@@ -66,9 +68,8 @@ class Sweep:
                 f'memsaver.checkpoint_model(model, budget="{size.replace(" ", "")}").'
             )
         resident = f"Weights, optimizer state and inputs take {format_bytes(self.resident_bytes)}."
-        return Report.of(
-            [Paragraph(f"Planned for {self.settings}."), table, Paragraph(f"{resident} {ending}")]
-        )
+        opening = Paragraph(f"Planned for {self.settings}. {self.note}".rstrip())
+        return Report.of([opening, table, Paragraph(f"{resident} {ending}")])
 
     def plot(self, ax: Any = None) -> Any:
         """Draw the curve. Returns the matplotlib figure."""
@@ -119,4 +120,6 @@ def sweep(workload: "Workload", batch: int, count: int, measure: bool) -> Sweep:
         points[index] = replace(
             point, measured_peak_bytes=found.peak_bytes, measured_seconds=found.seconds
         )
-    return Sweep(points, planning.summary_of(plain).resident_bytes, workload.settings(batch))
+    summary = planning.summary_of(plain)
+    note = note_on_absent_device(summary)
+    return Sweep(points, summary.resident_bytes, workload.settings(batch), note)

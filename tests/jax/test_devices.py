@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+import memsaver
 from memsaver.jax import devices
 from memsaver.jax.extract import Setting, extract
 from memsaver.jax.program import flatten
@@ -72,3 +73,9 @@ def test_a_device_without_statistics_asks_for_a_budget_in_bytes():
     assert device.memory_stats() is None
     with pytest.raises(ValueError, match="give a size"):
         devices._free_on_accelerator(device, is_shared=False)
+
+
+def test_the_report_says_that_an_absent_gpu_may_run_another_graph():
+    step, x = jax.grad(lambda x: jnp.sin(x @ x).sum()), jnp.ones((64, 64))
+    assert "No GPU was present" in memsaver.plan(step, x, device="gpu").report()
+    assert "GPU" not in memsaver.plan(step, x).report()

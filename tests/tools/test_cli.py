@@ -137,6 +137,17 @@ def test_planning_a_recurrent_layer_for_an_absent_gpu_names_cudnn():
         commands.plan("tests.helpers.cli_models:gated", device="gpu")
 
 
+def test_every_command_says_that_an_absent_gpu_may_run_another_graph(answer):
+    note = answer(f"plan {SMALL} --device gpu --save plan.json")["note"]
+    assert "a GPU may run another graph" in note and "note" not in answer(f"plan {SMALL}")
+    for found in (
+        memsaver.Plan.load("plan.json"),
+        commands.sweep(SMALL, points=1, device="gpu"),
+        commands.max_batch(SMALL, memory="250MiB", device="gpu", max_overhead=0),
+    ):
+        assert note in " ".join(found.report().split())
+
+
 def test_a_saved_plan_that_does_not_apply_says_what_it_is_for(answer):
     answer(f"plan {SMALL} --batch 64 --optimizer SGD --save p.json")
     model = cli_models.small()

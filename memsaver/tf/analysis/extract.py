@@ -12,7 +12,7 @@ from memsaver.machine.allocator import allocator_for
 from memsaver.machine.costs import CONTRACTIONS, Cost, Target
 from memsaver.machine.step import Step
 from memsaver.tf.analysis import fusions, input_sizes, kernels, nested, places, variables
-from memsaver.tf.analysis.devices import device_of, may_move_to_gpu, target_of
+from memsaver.tf.analysis.devices import device_of, is_present, may_move_to_gpu, target_of
 from memsaver.tf.analysis.pricing import Pricing
 from memsaver.tf.analysis.shapes import Shapes
 from memsaver.tf.graph import edit, rules
@@ -138,6 +138,7 @@ class _Extractor:
             kinds=[op.type for op in ops],
             per_example=self._per_example,
             device=device,
+            is_device_here=is_present(device),
             resident_bytes=self.resident_bytes,
             allocator=allocator_for(allocations, self.target, composite, chunked),
         )

@@ -117,7 +117,7 @@ def guard(given: Mapping[tf.Operation, Shape], joint: Joint, compiled: bool) -> 
             room = tf.reduce_min(tf.constant(largest, tf.int32) - tf.shape(tensor))
             message = [
                 f"memsaver planned its budget for {op.name} up to the shape {list(largest)}. "
-                "Pass larger max_shapes, or use a smaller batch. It has the shape",
+                "Pass larger max_shapes, or use smaller inputs. It has the shape",
                 tf.shape(tensor),
             ]
             if compiled:  # XLA drops asserts, but knows the shape, and refuses a negative size

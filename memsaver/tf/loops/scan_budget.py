@@ -61,9 +61,8 @@ def layout(budget: Budget | None, pair: Pair) -> Layout | None:
         f"with a carry of {format_bytes(pair.sizes.carry_bytes)} and "
         f"{format_bytes(stored)} of values that cannot be recomputed"
     )
-    raise over_budget(
-        budget_bytes, lowest, plain_bytes, cause=cause, terms=" for scan()", smaller="carry"
-    )
+    figures = budget_bytes, lowest, plain_bytes
+    raise over_budget(*figures, cause=cause, terms=" for scan()", smaller="a smaller carry")
 
 
 def _check_sizes_are_known(budget: Budget, pair: Pair, has_length: bool) -> None:
