@@ -31,11 +31,12 @@ class ProgramBackend:
         program: Program,
         setting: Setting,
         request: Request,
-        compiled_peak: Callable[[Program], int] | None = None,
+        compiled_peak: Callable[[Program], int | None] | None = None,
     ) -> None:
         self.program, self.setting, self.request = program, setting, request
         self.planned, self.cost = program, Cost(0.0)
         self._compiled_peak = compiled_peak
+        self.reuses_what_it_checks = setting.is_whole
         self._pairs = scans.find_pairs(program, setting)
         self._original = self._latest = self._with_offers(extract(program, setting))
         self._versions = {UNCHANGED: self._original}

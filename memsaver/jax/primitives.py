@@ -1,16 +1,21 @@
 """What memsaver knows of JAX's primitives, by name. One that is not listed here is kept."""
 
 from memsaver.core.graph import Reason
+from memsaver.machine.races import Race
 
 
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-CALLS = _names("jit closed_call call eval_jaxpr custom_jvp_call custom_vjp_call remat2")
-IDENTITIES = _names("copy name stop_gradient")
+CALLS = _names(
+    "jit closed_call call eval_jaxpr custom_jvp_call custom_vjp_call remat2 memsaver_planned_call"
+)
+# They are dropped, as they matter only to a derivative, which is taken of the original jaxpr.
+IDENTITIES = _names("name stop_gradient")
 RESHAPES = _names("reshape squeeze")
-PLACEMENTS = _names("sharding_constraint pvary")
+# Free once compiled. Outside `jit`, a copy is what lets the user donate one of two equal arrays.
+PLACEMENTS = _names("copy sharding_constraint pvary")
 
 # Elementwise. XLA repeats the cheap ones inside each reader (`InstructionFusion::IsExpensive`).
 CHEAP = _names(
@@ -35,6 +40,10 @@ CUMULATIVE = _names("cumlogsumexp cummax cummin cumprod cumsum")
 WINDOWS = _names("reduce_window_max reduce_window_min reduce_window_sum select_and_gather_add")
 UPDATES = _names("dynamic_update_slice scatter scatter-add scatter-max scatter-min scatter-mul")
 DRAWS = _names("random_bits threefry2x32")
+
+# What the threads of an accelerator race for, where two indices are equal.
+RACES = {"scatter": Race.VALUE, "scatter-add": Race.ROUNDING, "scatter-mul": Race.ROUNDING}
+RANKINGS = _names("approx_top_k argmax argmin sort top_k")  # rounding can change their answer
 
 _REPEATABLE = _names(
     "conv_general_dilated dot_general fft gather random_clone random_fold_in random_seed "

@@ -28,11 +28,14 @@ UNCHANGED = Transformations()
 class Backend(Protocol):
     """One traced step of a framework."""
 
+    reuses_what_it_checks: bool
+    """Whether the step runs the executable that `check` compiled, so that a check costs nothing."""
+
     def extract(self, transformations: Transformations) -> Sequence[Step]:
         """What each device would run after these transformations.
 
-        It is asked for `UNCHANGED` first. Under `Request.may_retry` it may be asked for several
-        others, each of the user's own step, and for one of them again.
+        It is asked for `UNCHANGED` first. Under `Request.may_retry`, or if `check` answers, it may
+        be asked for several others, each of the user's own step, and for one of them again.
         """
 
     def check(self, planned: Sequence[Planned]) -> int | None:

@@ -19,6 +19,8 @@ _MOST_BYTES = 2**53  # the search adds sizes as floats, which are exact up to he
 class DigraphBackend:
     """Offers nothing to transform, and runs nowhere."""
 
+    reuses_what_it_checks = False
+
     def __init__(self, digraph: nx.DiGraph) -> None:
         self._step = read_digraph(digraph)
 

@@ -15,6 +15,14 @@ from memsaver.report.advice import in_users_terms
 from memsaver.search.splitting import Split
 
 
+@dataclass(frozen=True)
+class CompiledPeaks:
+    """The bytes of the compiler's buffer assignments, without and with a plan."""
+
+    plain: int
+    planned: int
+
+
 @dataclass(frozen=True, repr=False)
 class Plan:
     """A schedule for one step, with what the simulator predicts for it.
@@ -25,6 +33,7 @@ class Plan:
     _record: Record
     _find_ways_out: Callable[[], tuple[WayOut, ...]] | None = field(default=None, compare=False)
     _find_least_limit: Callable[[], int] | None = field(default=None, compare=False)
+    _compiled: CompiledPeaks | None = field(default=None, compare=False)
 
     @functools.cached_property
     def _advised(self) -> Record:
@@ -122,3 +131,9 @@ def with_settings(plan: Plan, settings: Settings) -> Plan:
     """The plan, with the settings that its report and a mismatch will name."""
     summary = replace(summary_of(plan), settings=settings)
     return replace(plan, _record=replace(plan._record, summary=summary))
+
+
+def with_compiled_peaks(plan: Plan, peaks: CompiledPeaks) -> Plan:
+    """The plan, with the compiler's figures in place of the predicted ones."""
+    record = replace(plan._record, peak_bytes=peaks.planned, baseline_bytes=peaks.plain)
+    return replace(plan, _record=record, _compiled=peaks)

@@ -5,15 +5,25 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from memsaver.core.simulator import lower_bound_bytes
+from memsaver.machine.fusing import unfusable_bytes
 from memsaver.machine.step import Step
 from memsaver.planning import describe, transforming
 from memsaver.planning.backend import UNCHANGED, Backend, Transformations
 from memsaver.planning.budget import PlainPeak, budget_in_bytes
-from memsaver.planning.plan import Plan, budget_of, loop_choice_of, splits_of
+from memsaver.planning.plan import (
+    CompiledPeaks,
+    Plan,
+    budget_of,
+    edition_of,
+    loop_choice_of,
+    splits_of,
+    with_compiled_peaks,
+)
 from memsaver.planning.planned import Planned
 from memsaver.planning.request import AS_WRITTEN, Request
 from memsaver.planning.saved import PlanMismatch, saved_splits, with_saved_schedules
 from memsaver.planning.transforming import Limits
+from memsaver.plans.record import EDITION
 from memsaver.search.choose import Mode, choose_schedule
 from memsaver.search.splitting import may_gain
 
@@ -21,13 +31,14 @@ _MOST_ATTEMPTS = 5
 _AIM_BELOW = 0.98  # of what would just have fitted, so that the next attempt is likely the last
 _ROOMY = 0.85  # of the budget: an attempt that takes less is tried once more, looser
 _MOST_FUSED_AWAY = 0.5  # of a simulated peak; a plain step further over is not compiled at first
+_MOST_MISPREDICTED = 2  # times its prediction, for a compiled plan; the prediction is itself high
 
 
 def plan_and_apply(backend: Backend, request: Request, *, quietly: bool = False) -> Plan:
     """Plan the step and have the backend carry that out. An error comes before it does."""
     planner = _Planner(backend, request)
     chosen = planner.choose()
-    plan = describe.make_plan(chosen.devices, planner.plain, chosen.transformations, request)
+    plan = _described(chosen, planner.plain, request)
     backend.extract(chosen.transformations)
     backend.apply(chosen.devices)
     if not (quietly or request.enough_bytes):
@@ -37,8 +48,7 @@ def plan_and_apply(backend: Backend, request: Request, *, quietly: bool = False)
 
 def plan_only(backend: Backend, request: Request) -> Plan:
     planner = _Planner(backend, request)
-    chosen = planner.choose()
-    return describe.make_plan(chosen.devices, planner.plain, chosen.transformations, request)
+    return _described(planner.choose(), planner.plain, request)
 
 
 @dataclass(frozen=True)
@@ -47,6 +57,15 @@ class _Attempt:
     devices: list[Planned]
     judged_bytes: Sequence[int] = ()  # for each device, by the best judge there is
     by_compiler: bool = False
+    compiled: CompiledPeaks | None = None  # if the plain step was compiled too
+
+    @property
+    def is_plain(self) -> bool:
+        return self.transformations == UNCHANGED and all(d.schedule is None for d in self.devices)
+
+    @property
+    def predicted_bytes(self) -> int:
+        return max(device.peak_bytes for device in self.devices)
 
     @property
     def fullness(self) -> list[float]:
@@ -82,6 +101,11 @@ class _Attempt:
         return found
 
 
+def _described(chosen: _Attempt, plain: Sequence[Planned], request: Request) -> Plan:
+    plan = describe.make_plan(chosen.devices, plain, chosen.transformations, request)
+    return with_compiled_peaks(plan, chosen.compiled) if chosen.compiled else plan
+
+
 class _Planner:
     def __init__(self, backend: Backend, request: Request) -> None:
         self.backend, self.request = backend, request
@@ -100,22 +124,49 @@ class _Planner:
             enough_bytes = self.request.enough_bytes
             if enough_bytes and all(device.most_bytes <= enough_bytes for device in self.plain):
                 return _Attempt(UNCHANGED, self.plain)
-            return self._no_worse_than_plain(self._attempt(self.request, {}))
-        return self._within_budget()
+            attempt = self._if_predicted_to_save(self._attempt(self.request, {}))
+        else:
+            attempt = self._within_budget()
+        return self._if_compiled_to_save(attempt)
 
-    def _no_worse_than_plain(self, attempt: _Attempt) -> _Attempt:
+    def _if_compiled_to_save(self, attempt: _Attempt) -> _Attempt:
+        """The attempt, unless the compiler needs no more memory for the step as it is written.
+
+        A compiler can fuse away tensors that the simulator counts, and a plan's barriers and loops
+        can stop it. Compiling is slow, so it is skipped where the saving is beyond doubt.
+        """
+        if attempt.is_plain or self.request.mode in (Mode.BLOCKS, Mode.CHOSEN):
+            return attempt
+        floor_bytes = max(unfusable_bytes(step.graph) for step in self.steps)
+        is_free = self.request.budget is not None or self.backend.reuses_what_it_checks
+        if not is_free and _MOST_MISPREDICTED * attempt.predicted_bytes <= floor_bytes:
+            return attempt
+        if (peak_bytes := self._compiled_peak(attempt)) is None or peak_bytes < floor_bytes:
+            return attempt
+        as_written = self._attempt(AS_WRITTEN, {})
+        if (written_bytes := self._compiled_peak(as_written)) is None:
+            return attempt
+        peaks = [(written_bytes, as_written), (peak_bytes, attempt)]
+        if peak_bytes >= written_bytes and attempt.transformations.splits:
+            whole = self._attempt(replace(self.request, split=False), self._first_limits())
+            peaks.append((self._compiled_peak(whole) or written_bytes, whole))
+        lowest_bytes, best = min(peaks, key=lambda pair: pair[0])
+        if not as_written.is_plain:
+            return best
+        return replace(best, compiled=CompiledPeaks(plain=written_bytes, planned=lowest_bytes))
+
+    def _if_predicted_to_save(self, attempt: _Attempt) -> _Attempt:
         """Recomputation that the user has asked for by hand stays, whatever it saves."""
         is_by_hand = self.request.mode not in (Mode.AUTO, Mode.MEMORY) or any(
             node.blocks for step in self.steps for node in step.graph.nodes
         )
-        peak_bytes = max(device.peak_bytes for device in attempt.devices)
         is_only_ordered = not attempt.overhead and all(
             device.timeline.peak_bytes <= device.plain.peak_bytes for device in attempt.devices
         )
         if (
             is_by_hand
             or is_only_ordered
-            or peak_bytes < max(device.peak_bytes for device in self.plain)
+            or attempt.predicted_bytes < max(device.peak_bytes for device in self.plain)
         ):
             return attempt
         can_go_back = attempt.transformations == UNCHANGED or self.request.may_retry
@@ -156,9 +207,14 @@ class _Planner:
             transformations = Transformations(loop_choice_of(saved), inner, splits)
             devices = with_saved_schedules(saved, self._transformed(transformations))
         except PlanMismatch:
-            if self.request.may_plan_anew:
-                return None
-            raise
+            if edition_of(saved) < EDITION:
+                describe.logger.info(
+                    "the saved plan is from an older memsaver, and does not match this step: "
+                    "planning anew for the same budget or time"
+                )
+            elif not self.request.may_plan_anew:
+                raise
+            return None
         attempt = _Attempt(transformations, devices)
         if budget_of(saved) and (judged := self._judged(attempt)).by_compiler and not judged.fits:
             return None
@@ -240,12 +296,15 @@ class _Planner:
         ]
         return _Attempt(transformations, devices)
 
-    def _judged(self, attempt: _Attempt) -> _Attempt:
+    def _compiled_peak(self, attempt: _Attempt) -> int | None:
         key = (attempt.transformations, *((d.schedule, d.limit_bytes) for d in attempt.devices))
         if key not in self._compiled_peaks:
             self.backend.extract(attempt.transformations)
             self._compiled_peaks[key] = self.backend.check(attempt.devices)
-        peak_bytes, factor = self._compiled_peaks[key], self.request.measured_over_predicted
+        return self._compiled_peaks[key]
+
+    def _judged(self, attempt: _Attempt) -> _Attempt:
+        peak_bytes, factor = self._compiled_peak(attempt), self.request.measured_over_predicted
         judged = [
             int(factor * (device.most_bytes if peak_bytes is None else peak_bytes))
             for device in attempt.devices

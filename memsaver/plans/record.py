@@ -7,7 +7,7 @@ from memsaver.core.loops import LoopChoice
 from memsaver.plans.summary import Summary, WayOut
 from memsaver.search.splitting import Split
 
-EDITION = 2
+EDITION = 3
 
 
 @dataclass(frozen=True)

@@ -53,6 +53,7 @@ class GraphBackend:
     dumper: Dumper
     plan_inner: PlanInner | None  # `None` while the graph is unfinished, and so offers nothing
     is_whole_program: bool = True  # or else a function that another step calls
+    reuses_what_it_checks: bool = False  # it compiles a draft
 
     def __post_init__(self) -> None:
         self._chosen: set[str] = set()
@@ -116,7 +117,8 @@ class GraphBackend:
         version = self._to_split if transformations.splits else self._versions[UNCHANGED]
         graph, joint, given, found = version.graph, version.joint, version.given, version.devices
         shapes = found[0].shapes
-        if self.setting.dry or self.request.may_retry or graph is not self.graph:
+        may_be_undone = self.setting.dry or self.request.may_retry or self.setting.compiled
+        if may_be_undone or graph is not self.graph:
             draft = drafts.draft_of(graph, joint.ops, joint.results)
             given = {draft.copies.copies[op]: shape for op, shape in given.items()}
             found = [_on_draft(device, draft) for device in found]
