@@ -14,7 +14,7 @@ import tensorflow as tf
 from memsaver.machine.roles import role_of
 from memsaver.machine.step import Place, source_line
 from memsaver.tf.graph import edit
-from memsaver.tf.graph.joint import GRADIENT_SCOPE
+from memsaver.tf.graph.backward import GRADIENT_SCOPE
 
 _PACKAGES = ("tensorflow", "keras", "tf_keras", "memsaver")
 # The frameworks, found without importing them, and what launches the `memsaver` command.

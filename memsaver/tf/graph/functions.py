@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import tensorflow as tf
 
 from memsaver.core.graph import Reason
+from memsaver.machine.races import Race
 from memsaver.tf.graph import edit, op_classes, rules
 from memsaver.tf.graph.state import state_of
 from memsaver.tf.private import libraries, op_facts
@@ -141,7 +142,8 @@ def _is_pure_itself(op: tf.Operation) -> bool:
         return False
     if op.type in CALLERS or op.type == "NoOp":
         return True
-    if op.type in op_classes.RACE_ON_ACCELERATORS:  # a function does not know where it will run
+    # A function does not know where it will run. It may even be planned for an absent GPU.
+    if op_classes.RACES.get(op.type) is Race.VALUE or rules.may_race(op.type, op.device):
         return False
     return rules.reason_for_type(op.type) in (None, Reason.INPUT)
 

@@ -1,7 +1,6 @@
 """The joint graph of a step: its ops in the plain order, and which of them are backward ops."""
 
 import itertools
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -11,15 +10,12 @@ import tensorflow as tf
 from memsaver.core.graph import Reason, check_size
 from memsaver.core.order import topological_order
 from memsaver.tf.graph import edit, functions, rules
+from memsaver.tf.graph.backward import makes_gradient
 from memsaver.tf.graph.state import state_of
 from memsaver.tf.private import op_facts, tracing
 
-# The scopes in which a tape and `tf.gradients` make their ops; nothing else marks them.
-GRADIENT_SCOPE = re.compile(r"(^|/)(gradient_tape|gradients(_\d+)?)(?=/)")
 _WRITES = ("Assign", "ResourceApply", "ResourceScatter", "ResourceSparseApply")
 _FORMS_OF_A_WEIGHT = ("Identity", "Reshape", "Cast", "Transpose", "ExpandDims")
-_TAPE_SCOPE = "gradient_tape"
-_FIRST_GRADIENTS = ("grad_ys_0", "grad_ys_0_values")  # `tf.gradients` starts by making one
 _FILTER_GRADIENTS = ("Conv2DBackpropFilter", "Conv3DBackpropFilterV2")
 
 
@@ -71,29 +67,6 @@ def joint_graph(
 def finished_joint(graph: tf.Graph) -> Joint:
     """Of a function whose trace has ended."""
     return joint_graph(functions.live_ops(graph, graph.outputs), list(graph.outputs))
-
-
-def makes_gradient(op: tf.Operation) -> bool:
-    """Whether a tape or `tf.gradients` made the op. The user's scopes may have their names."""
-    name, graph = op.name, op.graph
-    if name in state_of(graph).backward:
-        return True
-    for scope in GRADIENT_SCOPE.finditer(name):
-        if scope[2] != _TAPE_SCOPE:
-            if any(_has_op(graph, f"{name[: scope.end()]}/{seed}") for seed in _FIRST_GRADIENTS):
-                return True
-        elif scope.start() == 0 and (  # a tape leaves whatever scope it is called in
-            not op_facts.is_name_taken(graph, _TAPE_SCOPE) or op_facts.was_made_by_a_tape(op)
-        ):
-            return True
-    return False
-
-
-def _has_op(graph: tf.Graph, name: str) -> bool:
-    try:
-        return bool(graph.get_operation_by_name(name))
-    except KeyError:
-        return False
 
 
 def spans_workers(joint: Joint) -> bool:

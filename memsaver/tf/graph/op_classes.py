@@ -4,6 +4,8 @@ An op that is in no class is never repeated. tests/tf/graph/test_rules.py names 
 release of TensorFlow adds.
 """
 
+from memsaver.machine.races import Race
+
 
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
@@ -47,9 +49,17 @@ UNREPEATABLE = _names(
     """
 )
 
-# Where an index repeats, a CPU takes the last value, and an accelerator that of any thread.
-# Scatters that add, or take a maximum, differ only by rounding.
-RACE_ON_ACCELERATORS = _names("SparseToDense TensorScatterUpdate")
+# What the threads of an accelerator race for, where an index repeats. They are in `PURE` too.
+RACES = dict.fromkeys(_names("SparseToDense TensorScatterUpdate"), Race.VALUE) | dict.fromkeys(
+    _names(
+        """
+        Bincount DenseBincount ScatterNd ScatterNdNonAliasingAdd SegmentMean SegmentProd
+        SegmentProdV2 SegmentSum SegmentSumV2 SparseTensorDenseMatMul TensorScatterAdd
+        TensorScatterSub UnsortedSegmentProd UnsortedSegmentSum
+        """
+    ),
+    Race.ROUNDING,
+)
 
 PURE = _names(
     """

@@ -6,7 +6,9 @@ from collections.abc import Container
 import tensorflow as tf
 
 from memsaver.core.graph import Reason
+from memsaver.machine.races import must_be_kept
 from memsaver.tf.graph import op_classes
+from memsaver.tf.graph.backward import makes_gradient
 from memsaver.tf.private import op_facts
 
 CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
@@ -66,13 +68,14 @@ def is_chunked(op: tf.Operation) -> bool:
     return op.type in CALLS and op_facts.attribute(op, CHUNKED_SCRATCH) is not None
 
 
-def may_race(op_type: str, device: str) -> bool:
+def may_race(op_type: str, device: str, is_forward: bool = True) -> bool:
     """Whether a pure op's result can depend on a race there. "" is wherever TensorFlow puts it."""
-    if op_type not in op_classes.RACE_ON_ACCELERATORS:
+    if (race := op_classes.RACES.get(op_type)) is None:
         return False
     kind = tf.DeviceSpec.from_string(device).device_type
     kinds = [kind] if kind else [found.device_type for found in tf.config.get_visible_devices()]
-    return any(kind != "CPU" for kind in kinds)
+    on_accelerator = any(kind != "CPU" for kind in kinds)
+    return must_be_kept(race, on_accelerator=on_accelerator, steers_choices=is_forward)
 
 
 def is_repeatable_conditional(op: tf.Operation) -> bool:
@@ -83,7 +86,9 @@ def reason_to_keep(op: tf.Operation, device: str | None = None) -> Reason | None
     """Why this op may not be recomputed, or `None` if it may. `device` overrides the op's own."""
     if reason := reason_for_type(op.type):
         return Reason.CHUNKED if is_chunked(op) else reason
-    if may_race(op.type, device or op.device):
+    if op.type in op_classes.RACES and may_race(
+        op.type, device or op.device, not makes_gradient(op)
+    ):
         return Reason.UNREPEATABLE
     if op_facts.in_v1_control_flow(op):
         return Reason.CONDITIONAL

@@ -73,3 +73,20 @@ def test_a_scatter_that_can_race_is_repeated_on_a_cpu_only(device, is_repeated):
     scatters = [name for name in scatters if "/" not in name]
     assert len(set(scatters)) == 12
     assert (len(scatters) > 12) == is_repeated
+
+
+@pytest.mark.filterwarnings("ignore::memsaver.NothingSavedWarning")
+@pytest.mark.parametrize(("device", "is_repeated"), [("CPU", True), ("GPU", False)])
+def test_a_forward_sum_of_segments_is_repeated_on_a_cpu_only(device, is_repeated):
+    """On a GPU its rounding differs from run to run, and a sort after it could differ too."""
+
+    def step(x):
+        with tf.GradientTape() as tape:
+            tape.watch(h := x)
+            for _ in range(12):
+                h = tf.sin(tf.math.unsorted_segment_sum(h, tf.range(512) // 2, 512))
+        return tape.gradient(h, x)
+
+    plan = memsaver.plan(step, tf.TensorSpec((512, 128)), checkpoints="speed", device=device)
+    sums = [name for name in plan.schedule if name.startswith("UnsortedSegmentSum")]
+    assert (len([name for name in sums if "/" not in name]) > 12) == is_repeated
