@@ -60,7 +60,7 @@ def filled(traced: tf.TensorShape, largest: Shape) -> Shape:
 def placeholders(graph: tf.Graph) -> list[tf.Operation]:
     """The tensors that the graph is called with, in order."""
     # A function lists a dict's tensors by key, as `tf.nest` does, but makes them as inserted.
-    listed = [tensor.op for tensor in getattr(graph, "inputs", ())]
+    listed = [tensor.op for tensor in op_facts.listed_inputs(graph)]
     ops = [
         op for op in dict.fromkeys([*listed, *graph.get_operations()]) if op.type in _PLACEHOLDERS
     ]

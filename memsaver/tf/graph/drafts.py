@@ -9,7 +9,7 @@ from memsaver.tf.graph import functions
 from memsaver.tf.graph.replace import Replacement, replace
 from memsaver.tf.graph.splice import Splice
 from memsaver.tf.graph.state import carry_marks, state_of
-from memsaver.tf.private import libraries
+from memsaver.tf.private import libraries, op_facts
 from memsaver.tf.private.op_facts import FuncGraph
 
 
@@ -23,12 +23,12 @@ def draft_of(source: FuncGraph, ops: Iterable[tf.Operation], outputs: Sequence[t
     """A function of these ops, which come in a running order, under their own names."""
     with source.outer_graph.as_default():
         graph = FuncGraph(libraries.unique_function_name(source.name))
-    copies = Splice(graph, "")
-    copies.copy_all(dict.fromkeys([*ops, *(tensor.op for tensor in source.inputs)]))
+    copies, inputs = Splice(graph, ""), op_facts.listed_inputs(source)
+    copies.copy_all(dict.fromkeys([*ops, *(tensor.op for tensor in inputs)]))
     # Until its trace ends, a graph lists only its captures as inputs.
-    listed = {tensor.op for tensor in source.inputs}
+    listed = {tensor.op for tensor in inputs}
     unlisted = [op for op in copies.copies if op.type == "Placeholder" and op not in listed]
-    graph.inputs = [copies[t] for t in (*(op.outputs[0] for op in unlisted), *source.inputs)]
+    graph.inputs = [copies[t] for t in (*(op.outputs[0] for op in unlisted), *inputs)]
     graph.outputs = [copies[tensor] for tensor in outputs]
     graph.control_outputs = [
         copies.copies[op] for op in functions.whole(source).must_run if op in copies.copies

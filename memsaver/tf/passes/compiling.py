@@ -11,11 +11,13 @@ from memsaver.planning import Planned
 from memsaver.tf.analysis.extract import Extracted
 from memsaver.tf.analysis.measure import assigned_bytes
 from memsaver.tf.analysis.shapes import Shapes
-from memsaver.tf.graph import drafts
+from memsaver.tf.graph import drafts, edit
 from memsaver.tf.graph.joint import Joint
 from memsaver.tf.passes.rewrite import rewrite
 from memsaver.tf.private import eager, op_facts, xla
 from memsaver.tf.private.op_facts import FuncGraph
+
+_OPAQUE = (tf.resource, tf.variant, tf.string)
 
 
 def peak_bytes(
@@ -36,15 +38,21 @@ def peak_bytes(
     }
     captured = {inner.op.name: _eager(outer) for outer, inner in op_facts.captures(captures_of)}
     handles = [
-        t for t in captures_of.inputs if t.dtype == tf.resource and t.op.name not in captured
+        t
+        for t in op_facts.listed_inputs(captures_of)
+        if t.dtype == tf.resource and op_facts.variable_dtype(t) and t.op.name not in captured
     ]
     if len(handles) == len(variables):
         captured.update(zip((t.op.name for t in handles), map(_eager, variables), strict=True))
-    known = {
-        t.op: value for t in draft.graph.inputs if (value := captured.get(t.op.name)) is not None
+    # The compiler cannot be handed an iterator, a table or a list, even one that nothing reads.
+    unread = {
+        t.op for t in draft.graph.inputs if t.dtype in _OPAQUE and not _is_read(t, draft.graph)
     }
-    arguments = [tensor for tensor in draft.graph.inputs if tensor.op not in known]
-    if any(tensor.dtype in (tf.resource, tf.variant) for tensor in arguments):
+    edit.hide(draft.graph, unread)
+    inputs = [tensor for tensor in draft.graph.inputs if tensor.op not in unread]
+    known = {t.op: value for t in inputs if (value := captured.get(t.op.name)) is not None}
+    arguments = [tensor for tensor in inputs if tensor.op not in known]
+    if any(tensor.dtype in _OPAQUE for tensor in arguments):
         return None
     specs = [tf.TensorSpec(given[tensor.op], tensor.dtype) for tensor in arguments]
     draft.graph.inputs = [*arguments, *(op.outputs[0] for op in known)]
@@ -64,6 +72,10 @@ def peak_bytes(
             return assigned_bytes(xla.optimized_hlo_of_graph(draft.graph, specs, [*known.values()]))
         except (ValueError, tf.errors.OpError):
             return None
+
+
+def _is_read(tensor: tf.Tensor, graph: FuncGraph) -> bool:
+    return bool(edit.consumers(tensor.op)) or any(output is tensor for output in graph.outputs)
 
 
 def _eager(tensor: tf.Tensor) -> tf.Tensor | None:

@@ -110,12 +110,22 @@ def captures(graph: tf.Graph) -> list[tuple[tf.Tensor, tf.Tensor]]:
     return list(graph.captures) if isinstance(graph, func_graph.FuncGraph) else []
 
 
+def listed_inputs(graph: tf.Graph) -> list[tf.Tensor]:
+    """A function's inputs. Until its trace ends, it also lists the handles in `passed_handles`."""
+    return [t for t in getattr(graph, "inputs", ()) if getattr(t, "graph", None) is graph]
+
+
+def passed_handles(graph: tf.Graph) -> list[tf.Tensor]:
+    """While a function is traced: the caller's handles of the variables among its arguments."""
+    outside = (t for t in getattr(graph, "inputs", ()) if getattr(t, "graph", None) is not graph)
+    return list({id(handle): handle for handle in outside}.values())
+
+
 def captured_constants(graph: tf.Graph) -> set[tf.Operation]:
     """A small eager tensor is captured as a `Const`, but an outer tape may want its gradient."""
-    inputs = graph.inputs if isinstance(graph, func_graph.FuncGraph) else ()
     return {
         tensor.op
-        for tensor in inputs
+        for tensor in listed_inputs(graph)
         if tensor.op.type == "Const" and (tensor.dtype.is_floating or tensor.dtype.is_complex)
     }
 
