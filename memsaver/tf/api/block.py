@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from memsaver.core.errors import NothingSavedWarning
 from memsaver.core.wrapping import named_like
-from memsaver.tf.api import pipeline
+from memsaver.tf.api import pipeline, reuse
 from memsaver.tf.blocks import lazy_gradient, recording
 from memsaver.tf.graph import state
 from memsaver.tf.private import op_facts, tapes, tracing
@@ -75,6 +75,7 @@ def _graph_block(graph: tf.Graph) -> Iterator[None]:
     with state.block(graph):
         yield
     ops = op_facts.ops_since(graph, first)
+    reuse.tie_to_runtime(graph)
     lazy_gradient.attach(graph, ops)
     if tracing.is_being_traced(graph):
         pipeline.plan_blocks_when_traced(graph)

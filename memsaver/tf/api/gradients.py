@@ -10,7 +10,7 @@ from memsaver.planning.request import read_request
 from memsaver.search.choose import Mode
 from memsaver.tf.analysis import input_sizes
 from memsaver.tf.analysis.chosen import chosen_ops
-from memsaver.tf.api import pipeline
+from memsaver.tf.api import pipeline, reuse
 from memsaver.tf.graph import edit
 from memsaver.tf.graph.setting import Setting
 from memsaver.tf.graph.state import state_of
@@ -52,8 +52,9 @@ def gradients(
     if kwargs.get("stop_gradients") is not None:
         kwargs["stop_gradients"] = [_unwrapped(x) for x in _as_list(kwargs["stop_gradients"])]
 
+    reuse.tie_to_runtime(graph)
     state, count = state_of(graph), op_facts.op_count(graph)
-    setting = Setting()
+    setting = Setting(variables=op_facts.passed_handles(graph))
     if state.dry_run:  # `plan` asks what this very call would do
         request, setting = state.dry_run[0].or_else(request), state.dry_run[1]
     elif state.asked:  # the whole step will be planned

@@ -8,7 +8,8 @@ from typing import Any
 import tensorflow as tf
 
 from memsaver.core import units
-from memsaver.tf.graph import functions, lists
+from memsaver.tf.api import reuse
+from memsaver.tf.graph import draws, functions, lists
 from memsaver.tf.graph.splice import Splice
 from memsaver.tf.loops import pairs, scan_budget
 from memsaver.tf.passes.reseed import reseed
@@ -46,6 +47,8 @@ def scan(fn: Body, init: Any, xs: Any, *, reverse: bool = False, budget: Any = N
     length = _static_length(xs)
     step = tracing.as_the_caller_converts(fn)
     is_eager = tf.executing_eagerly()
+    if not is_eager:
+        reuse.tie_to_runtime(tf.compat.v1.get_default_graph())
 
     def traced() -> tuple:
         with tf.variable_creator_scope(_create_eagerly) if is_eager else contextlib.nullcontext():
@@ -105,6 +108,7 @@ def _loop(
             (0, flat_init, [lists.reserve(y, count) for y in _flat(y_like)]),
             maximum_iterations=count,
         )
+    draws.keep_in_order(done.op)
     stacked = [lists.stack(held, y, length) for held, y in zip(ys, _flat(y_like), strict=True)]
     return done.op, (_packed(init, carry), _packed(y_like, stacked))
 

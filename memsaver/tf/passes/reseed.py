@@ -6,33 +6,26 @@ kernels, which would all give the first numbers again.
 
 import tensorflow as tf
 
-from memsaver.tf.graph import functions, rules, splice
-from memsaver.tf.graph.functions import Function
+from memsaver.tf.graph import draws, functions, rules, splice
 from memsaver.tf.passes import calls
-from memsaver.tf.private import eager, graph_edits, libraries, op_facts, xla
+from memsaver.tf.private import eager, graph_edits, libraries, xla
 from memsaver.tf.private.op_facts import FuncGraph
 
 
 def reseed(graph: FuncGraph) -> None:
     """Move each seeded op of a finished graph, at any depth, on to numbers not yet drawn."""
-    if not _draws(functions.whole(graph)):
+    if not draws.has_seeded_ops(functions.whole(graph)):
         return
     with graph.as_default():
         calls.inline_calls(graph)  # the gradient of a call would bring its own function back
     for op in functions.whole(graph).ops:
-        if _is_seeded(op):
+        if draws.is_seeded(op):
             graph_edits.set_attr(op, "seed2", tf.compat.v1.AttrValue(i=_next_seed(op)))
-        elif any(map(_draws, functions.functions_of(op))) and not xla.is_compiled_call(op):
-            _reseed_functions(op)  # XLA has a state of its own, which moves on with each run
-
-
-def _is_seeded(op: tf.Operation) -> bool:
-    seeds = [op_facts.attribute(op, name) for name in ("seed", "seed2")]
-    return None not in seeds and any(seeds)
-
-
-def _draws(function: Function) -> bool:
-    return any(map(_is_seeded, (*function.ops, *function.nested_ops)))
+        elif xla.is_compiled_call(op):
+            continue  # XLA has a state of its own, which moves on with each run
+        elif any(map(draws.has_seeded_ops, functions.functions_of(op))):
+            draws.keep_in_order(op)  # as the eager loop that it stands for
+            _reseed_functions(op)
 
 
 def _next_seed(op: tf.Operation) -> int:

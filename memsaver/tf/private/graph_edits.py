@@ -42,7 +42,13 @@ def inherit(copy: tf.Operation, original: tf.Operation) -> None:
 
 
 def replace_input(op: tf.Operation, index: int, tensor: tf.Tensor) -> None:
+    op.memsaver_traced_inputs = inputs_as_traced(op)
     op._update_input(index, tensor)
+
+
+def inputs_as_traced(op: tf.Operation) -> Sequence[tf.Tensor]:
+    """What the op read before any `replace_input`."""
+    return getattr(op, "memsaver_traced_inputs", op.inputs)
 
 
 def add_control_input(op: tf.Operation, before: tf.Operation) -> None:

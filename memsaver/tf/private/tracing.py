@@ -25,6 +25,7 @@ from tensorflow.python.ops import (
     while_v2,
 )
 
+from memsaver.tf.private import runtimes
 from memsaver.tf.private.op_facts import FuncGraph, creation_index
 
 T = TypeVar("T")
@@ -124,6 +125,11 @@ class HookedFunction(polymorphic_function.Function):
             self.on_running_first_trace()
             raise
 
+    def get_concrete_function(self, *args: Any, **kwargs: Any) -> Any:
+        concrete = super().get_concrete_function(*args, **kwargs)
+        concrete.memsaver_owner = self  # its hooks are needed if the other runtime calls this
+        return concrete
+
     def variant(self) -> Hashable:
         """A trace is used again only while this stays the same."""
 
@@ -140,7 +146,7 @@ class HookedFunction(polymorphic_function.Function):
         return dataclasses.replace(options, python_function=traced)
 
 
-class _VariantCache(function_cache.FunctionCache):
+class _VariantCache(runtimes.RuntimeCache):
     def __init__(self, variant: Callable[[], Any], on_chosen: Callable[[], Any]) -> None:
         super().__init__()
         self._variant, self._on_chosen = variant, on_chosen
@@ -194,9 +200,9 @@ def concrete_function_of(name: str, function: Callable[[], Any]) -> Any:
     return tracing_compilation.trace_function(tracing_options=options)
 
 
-def call(concrete: Any) -> Any:
-    """Call a concrete function without arguments, for any tape to record."""
-    return concrete._call_flat([], concrete.captured_inputs)
+def call(concrete: Any, inputs: Sequence[tf.Tensor] = ()) -> Any:
+    """Call a concrete function on its flat arguments, for any tape to record."""
+    return concrete._call_flat(list(inputs), concrete.captured_inputs)
 
 
 def watch_variables(concrete: Any) -> None:

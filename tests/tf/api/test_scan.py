@@ -210,7 +210,7 @@ def test_eager_calls_draw_fresh_numbers_under_a_global_seed():
     again = draws()
     tf.random.set_seed(None)
     assert len({*first, *second}) == 6
-    assert np.array_equal(np.sort(first), np.sort(again))
+    assert np.array_equal(first, again)
 
 
 def add(h, x):

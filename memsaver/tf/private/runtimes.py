@@ -1,0 +1,139 @@
+"""Making a user's `tf.function` keep one trace for XLA and one for the ordinary executor.
+
+TensorFlow hands the same trace to both. But what memsaver adds to a trace suits only one: XLA
+ignores control edges, and the executor has no kernel for a barrier. Only the functions whose
+traces hold such edits are changed here, and nothing global.
+"""
+
+import dataclasses
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.core.function import trace_type
+from tensorflow.core.function.polymorphism import function_cache
+from tensorflow.python.autograph.core import ag_ctx
+from tensorflow.python.eager.polymorphic_function import tracing_compilation
+from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
+
+from memsaver.tf.private import xla
+from memsaver.tf.private.op_facts import FuncGraph
+
+Call = Callable[[list[tf.Tensor]], Any]
+# Given a trace's graph, its call, and a way to trace it again: what the other runtime is to call.
+Substitute = Callable[[FuncGraph, Call, Callable[[], ConcreteFunction]], Call]
+
+
+@dataclasses.dataclass
+class _Tie:
+    """Marks a graph that suits one runtime only."""
+
+    substitute: Substitute
+    is_compiled: bool = False
+    retrace: Callable[[], ConcreteFunction] | None = None  # if it is a whole `tf.function`'s
+    other: Call | None = None
+
+
+def tie(graph: tf.Graph, substitute: Substitute) -> None:
+    """Keep the traces under way, of this graph and of its callers, from the other runtime."""
+    while isinstance(graph, FuncGraph) and not _tie_of(graph):
+        graph.memsaver_tie = found = _Tie(substitute)
+        if trace := _trace_under_way(graph):
+            options = trace["tracing_options"]
+            if (options.attributes or {}).get("_XlaMustCompile"):
+                return  # it is compiled whoever calls it
+            found.retrace = _retracer(trace["function_type"], trace["type_context"], options)
+            if type(options.function_cache) is function_cache.FunctionCache:
+                options.function_cache.__class__ = RuntimeCache
+        graph = graph.outer_graph
+
+
+def _tie_of(graph: tf.Graph) -> _Tie | None:
+    return getattr(graph, "memsaver_tie", None)
+
+
+def _trace_under_way(graph: FuncGraph) -> dict[str, Any] | None:
+    """The arguments of the call that is tracing the graph: a graph does not know its function."""
+    code = tracing_compilation._create_concrete_function.__code__
+    calls = (frame.f_locals for frame in _frames() if frame.f_code is code)
+    return next((dict(call) for call in calls if call.get("func_graph") is graph), None)
+
+
+def _frames() -> Iterator[FrameType]:
+    """Of every thread, as `tf.distribute` traces each replica's part in a thread of its own."""
+    frame: FrameType | None
+    for frame in sys._current_frames().values():
+        while frame:
+            yield frame
+            frame = frame.f_back
+
+
+def _retracer(function_type: Any, context: Any, options: Any) -> Callable[[], ConcreteFunction]:
+    options = dataclasses.replace(options, function_cache=None, lock=None)
+    variables = weakref.WeakValueDictionary(context.get_placeholder_mapping())
+
+    def retrace() -> ConcreteFunction:
+        fresh = trace_type.InternalTracingContext()
+        for alias, variable in variables.items():
+            fresh.add_placeholder(alias, variable)
+        status = ag_ctx.Status.ENABLED if options.autograph else ag_ctx.Status.DISABLED
+        with ag_ctx.ControlStatusCtx(status, options.autograph_options):
+            graph = FuncGraph(options.name)
+            concrete = tracing_compilation._create_concrete_function(
+                function_type, fresh, graph, options
+            )
+        concrete._garbage_collector.release()  # its callers' graphs may outlive it
+        return concrete
+
+    return retrace
+
+
+class RuntimeCache(function_cache.FunctionCache):
+    """Files the traces that are tied to a runtime under that runtime."""
+
+    __slots__ = ()  # so that a cache which is in use can take this class
+
+    def lookup(self, function_type: Any, context: Any = None) -> Any:
+        found = super().lookup(function_type, _with_runtime(context))
+        return super().lookup(function_type, context) if found is None else found
+
+    def add(self, function: Any, context: Any = None) -> None:
+        if (found := _tie_of(function.graph)) and found.retrace:
+            function.__class__, found.is_compiled = _TiedFunction, xla.is_compiled_by_xla()
+            context = _with_runtime(context)
+        super().add(function, context)
+
+    def generalize(self, context: Any, function_type: Any) -> Any:
+        function_type = super().generalize(context, function_type)
+        return super().generalize(_with_runtime(context), function_type)
+
+
+def _with_runtime(context: Any) -> Any:
+    context = context or function_cache.FunctionContext()
+    return context._replace(context=(context.context, xla.is_compiled_by_xla()))
+
+
+class _TiedFunction(ConcreteFunction):
+    """A trace that ties its callers too. If a user holds it, the other runtime may call it."""
+
+    def _call_flat(self, tensor_inputs: list[tf.Tensor], captured_inputs: list[tf.Tensor]) -> Any:
+        own = self.graph.memsaver_tie
+        if not tf.executing_eagerly():
+            tie(tf.compat.v1.get_default_graph(), own.substitute)
+        # Whoever passes other captures, as a SavedModel's export does, wants this very graph.
+        if own.is_compiled == xla.is_compiled_by_xla() or not self._has(captured_inputs):
+            return super()._call_flat(tensor_inputs, captured_inputs)
+        if own.other is None:
+            as_traced = weakref.WeakMethod(self._call_as_traced)
+            own.other = own.substitute(self.graph, lambda inputs: as_traced()(inputs), own.retrace)
+        return own.other(tensor_inputs)
+
+    def _call_as_traced(self, inputs: list[tf.Tensor]) -> Any:
+        return super()._call_flat(inputs, self.captured_inputs)
+
+    def _has(self, captures: list[tf.Tensor]) -> bool:
+        own = self.graph.external_captures  # those that are read at each call come after these
+        return all(first is second for first, second in zip(own, captures, strict=False))
