@@ -37,7 +37,7 @@ def inherited(base: type, derive: Derive, name: str) -> Callable[..., Any]:
     return method
 
 
-def subclass(base: Any, derive: Derive, namespace: dict[str, Any]) -> type:
+def subclass(base: Any, derive: Derive, namespace: dict[str, Any], **keywords: Any) -> type:
     """The class that `derive` returns for `base`. Its instances can be pickled."""
 
     def reduce(self: Any, protocol: int) -> Any:
@@ -50,7 +50,8 @@ def subclass(base: Any, derive: Derive, namespace: dict[str, Any]) -> type:
         return (rebuild, args, *rest)
 
     own = {"__module__": base.__module__, "__doc__": base.__doc__, "__reduce_ex__": reduce}
-    cls = type(base)(base.__name__, (base, _Derived), {"__slots__": (), **own, **namespace})
+    namespace = {"__slots__": (), **own, **namespace}
+    cls = type(base)(base.__name__, (base, _Derived), namespace, **keywords)
     return cls
 
 

@@ -27,6 +27,7 @@ def checkpointed(fn_or_layer: F) -> F:
             which is changed in place and returned, so that it keeps them, its name and its weights
             files: a layer or a model of Keras 3 or Keras 2, a `tf.Module` or a loaded SavedModel.
             A layer is still checkpointed when a process that has imported memsaver loads it.
+            A module of Flax or Equinox, or any other callable pytree, is returned as one too.
 
     >>> @memsaver.checkpointed
     ... def block(x):
@@ -50,6 +51,11 @@ def checkpointed(fn_or_layer: F) -> F:
 
         if owns_variables(fn_or_layer):
             return checkpoint_module(fn_or_layer)
+    if frameworks.has_usable_jax():
+        from memsaver.jax import modules
+
+        if modules.holds_weights(fn_or_layer):
+            return modules.checkpoint_module(fn_or_layer)
     return cast(F, _as_block(fn_or_layer))
 
 
@@ -62,18 +68,20 @@ def _as_block(fn: Callable[..., Any]) -> Callable[..., Any]:
 
         return as_block(fn, like=fn)
 
-    def on_jax(*args: Any, **kwargs: Any) -> Any:
-        if versions.is_on_jax():
-            from memsaver.keras.jax_blocks import recomputed
-        else:
-            from memsaver.jax.blocks import recomputed  # type: ignore[assignment]
+    @functools.cache
+    def on_jax() -> Callable[..., Any]:
+        from memsaver.jax import blocks
 
-        return recomputed(lambda: fn(*args, **kwargs))
+        if not versions.is_on_jax():
+            return blocks.as_block(fn)
+        from memsaver.keras import jax_blocks
+
+        return blocks.as_block(fn, jax_blocks.recomputed)
 
     @frameworks.unconverted
     def for_this_call() -> Callable[..., Any]:
         if frameworks.is_jax_tracing():
-            return on_jax
+            return on_jax()
         return on_tensorflow() if "tensorflow" in sys.modules else fn
 
     def block(*args: Any, **kwargs: Any) -> Any:
@@ -94,6 +102,12 @@ def _check_is_a_block(fn: object) -> None:
             hint = "Wrap each one, or make one block of them with keras.Sequential."
         raise TypeError(
             f"checkpointed() takes a function or a layer, got {type(fn).__name__}. {hint}"
+        )
+    torch = sys.modules.get("torch")
+    if torch and isinstance(fn, torch.nn.Module) and not versions.keras_of(fn):
+        raise TypeError(
+            "checkpointed() cannot take a PyTorch module: it would recompute nothing, and hide "
+            "the module's weights. Use torch.utils.checkpoint."
         )
     kinds = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
     if any(is_kind(fn) for is_kind in kinds):

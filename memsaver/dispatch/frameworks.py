@@ -14,6 +14,15 @@ def unconverted(function: T) -> T:
     return function
 
 
+def has_usable_jax() -> bool:
+    """Whether JAX is imported and recent enough. TensorFlow imports any that is installed."""
+    if "jax" not in sys.modules:
+        return False
+    from memsaver.jax import private
+
+    return private.IS_SUPPORTED
+
+
 def is_jax_tracing() -> bool:
     if "jax" not in sys.modules:
         return False

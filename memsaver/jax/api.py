@@ -81,12 +81,13 @@ def value_and_grad(
     return _planned_gradient(jax.value_and_grad(fun, argnums, *args, **grad_keywords), request)
 
 
-def _planned_gradient(plain: Callable[..., Any], request: Request) -> Callable[..., Any]:
+def _planned_gradient(plain: Any, request: Request) -> Callable[..., Any]:
     options = Options(request)
 
     @functools.wraps(plain)
     def planned(*args: Any, **kwargs: Any) -> Any:
-        return call_planned(functools.partial(plain, *args, **kwargs), options)
+        call = functools.partial(plain, *args, **kwargs)
+        return call_planned(call, options, roots=[plain.__wrapped__, args, kwargs])
 
     vars(planned)["_memsaver_jax"] = options
     _plain_gradients[planned] = plain

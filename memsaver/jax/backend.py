@@ -1,15 +1,17 @@
 """JAX's `Backend`: one program, for one set of shapes and shardings."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from typing import Any
 
 from memsaver.core.loops import LoopChoice, LoopOffer
-from memsaver.jax import compiler, scans
+from memsaver.jax import devices, scans
 from memsaver.jax.bodies import bodies_of, holds_a_step, operands_of, with_bodies
 from memsaver.jax.extract import Extracted, Setting, cost_of_caller, extract
 from memsaver.jax.offer import offer_of
 from memsaver.jax.program import Op, Program
+from memsaver.jax.races import with_races_kept
 from memsaver.jax.splitting import with_loops
 from memsaver.jax.stages import enforce
 from memsaver.machine.costs import Cost
@@ -24,7 +26,10 @@ _OVERHEAD_IN_A_SCAN = 0.08  # for "auto", since replaying the scan has taken its
 
 
 class ProgramBackend:
-    """`compiled_peak` judges a program. Once a plan is applied, `planned` is the one to run."""
+    """`compiled_peak` judges a program, and `runs_on` has its JAX devices.
+
+    Once a plan is applied, `planned` is the program to run.
+    """
 
     def __init__(
         self,
@@ -32,8 +37,11 @@ class ProgramBackend:
         setting: Setting,
         request: Request,
         compiled_peak: Callable[[Program], int | None] | None = None,
+        runs_on: Collection[Any] = (),
     ) -> None:
+        program = with_races_kept(program, setting.target.is_gpu)
         self.program, self.setting, self.request = program, setting, request
+        self._runs_on = runs_on
         self.planned, self.cost = program, Cost(0.0)
         self._compiled_peak = compiled_peak
         self.reuses_what_it_checks = setting.is_whole
@@ -56,7 +64,7 @@ class ProgramBackend:
         self.cost = Cost(planned[0].timeline.seconds, planned[0].timeline.peak_bytes)
 
     def free_bytes(self, device: str) -> int:
-        return compiler.free_bytes(device)
+        return devices.free_bytes(self._runs_on)
 
     def _enforce(self, planned: Planned) -> Program:
         """The same program for the same question, so that what was checked compiles once."""

@@ -11,11 +11,12 @@ from jax.extend.core import jaxprs_in_params
 from memsaver.core.graph import Reason
 from memsaver.jax import private
 from memsaver.jax.program import BARRIER, Op, Program, flatten
+from memsaver.jax.races import with_races_kept
 
 
 def bodies_of(op: Op) -> list[Program]:
     """Of an op that is not opened. A `while` has its condition first."""
-    if op.run or not op.kept_because:
+    if op.run or op.kept_because in (None, Reason.UNREPEATABLE):
         return []
     if op.kind == "while":
         return [flatten(op.params["cond_jaxpr"]), flatten(op.params["body_jaxpr"])]
@@ -32,10 +33,11 @@ def operands_of(op: Op) -> tuple[int, ...]:
     return op.inputs if op.kind in ("scan", "cond") else ()
 
 
-def is_repeatable(op: Op) -> bool:
+def is_repeatable(op: Op, on_accelerator: bool) -> bool:
     if op.has_effects or op.kept_because not in (Reason.LOOP, Reason.CONDITIONAL):
         return op.kept_because is None or op.kind == BARRIER
-    return all(is_repeatable(inner) for body in bodies_of(op) for inner in body.ops)
+    bodies = (with_races_kept(body, on_accelerator) for body in bodies_of(op))
+    return all(is_repeatable(inner, on_accelerator) for body in bodies for inner in body.ops)
 
 
 def holds_a_step(op: Op) -> bool:

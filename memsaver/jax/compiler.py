@@ -7,8 +7,6 @@ from typing import Any
 import jax
 
 from memsaver.core.errors import NothingSavedWarning
-from memsaver.machine import host
-from memsaver.machine.devices import usable_bytes
 
 _DISABLED = "xla_disable_hlo_passes"
 _EXPANDER = "cse_barrier_expander"
@@ -45,19 +43,16 @@ def peak_bytes(compiled: Any) -> int:
     return memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
 
 
+def peak_if_it_compiles(lowered: Any, options: dict[str, Any] | None = None) -> int | None:
+    """`None` if XLA runs out of memory, as a TPU's compiler and a GPU's autotuner can."""
+    try:
+        return peak_bytes(lowered.compile(options))
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        return None
+
+
 def name_of(platform: str) -> str:
     """A platform's first device, as a plan names it."""
     return "GPU:0" if platform in ("cuda", "rocm") else f"{platform.upper()}:0"
-
-
-def free_bytes(device: str) -> int:
-    """What a step may allocate on the fullest of this process's devices of that kind."""
-    platform = device.partition(":")[0].lower()
-    if platform == "cpu":
-        free = min(host.free_by_each_limit()) // jax.local_device_count("cpu")
-    elif platform != jax.default_backend():
-        raise ValueError('budget="device" needs the device, and there is no GPU: give a size')
-    else:
-        statistics = [each.memory_stats() for each in jax.local_devices()]
-        free = min(each["bytes_limit"] - each["bytes_in_use"] for each in statistics)
-    return usable_bytes(free)

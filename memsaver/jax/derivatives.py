@@ -1,86 +1,122 @@
 """Running a planned program where it may yet be differentiated.
 
-Opening a jaxpr's calls drops the user's `custom_jvp` and `custom_vjp` rules. So a derivative of
-the program is taken of the jaxpr instead.
+A program has lost the jaxpr's `stop_gradient`s, and its `custom_jvp` and `custom_vjp` rules. So a
+derivative of the program is taken of the original jaxpr instead.
 """
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import subjaxprs
-from jax.interpreters import ad
+from jax.extend.core import Primitive, jaxpr_as_fun, subjaxprs
+from jax.interpreters import ad, batching, mlir
 
-from memsaver.jax.program import Program
+from memsaver.jax import private
 
-Arrays = dict[int, Any]  # by position among the inputs
-Function = Callable[[Arrays], list[Any]]
-
-
-def run_with_plain_derivatives(program: Program, jaxpr: Any) -> Sequence[Any]:
-    """The program's inputs are the constants of the jaxpr."""
-
-    def inputs_with(arrays: Arrays) -> list[Any]:
-        return [arrays.get(index, given) for index, given in enumerate(jaxpr.consts)]
-
-    def planned(arrays: Arrays) -> list[Any]:
-        return program(*inputs_with(arrays))
-
-    def plain(arrays: Arrays) -> list[Any]:
-        return jax.core.eval_jaxpr(jaxpr.jaxpr, inputs_with(arrays))
-
-    arrays = {i: jaxpr.consts[i] for i, v in enumerate(program.inputs) if program.is_array(v)}
-    if any(isinstance(kind, jax.ref.AbstractRef) for kind in program.types):
-        return planned(_never_differentiated(arrays))  # JAX takes no reference in a custom rule
-    with_rule = _with_reverse_rule if _has_custom_vjp(jaxpr.jaxpr) else _with_forward_rule
-    return with_rule(planned, plain)(arrays)
+Function = Callable[..., Sequence[Any]]
 
 
-def _has_custom_vjp(jaxpr: Any) -> bool:
-    """JAX cannot batch a forward derivative of one."""
-    names = (eqn.primitive.name for eqn in jaxpr.eqns)
-    return "custom_vjp_call" in names or any(map(_has_custom_vjp, subjaxprs(jaxpr)))
+def run_with_plain_derivatives(
+    planned: Function, plain: Function, jaxpr: Any, inputs: Sequence[Any]
+) -> Sequence[Any]:
+    """`planned(*inputs)`, with the derivatives of `plain(*inputs)`. Both compute the jaxpr."""
+    if any(map(is_reference, inputs)):
+        return _run_on_contents(planned, plain, jaxpr, inputs)
+    names = {eqn.primitive.name for eqn in _equations(jaxpr)}
+    # JAX rewrites references and `checkify`'s checks only inside the primitives that it knows.
+    if "custom_vjp_call" in names and names.isdisjoint({"get", "swap", "addupdate", "check"}):
+        closed = (jax.make_jaxpr(function)(*inputs) for function in (planned, plain))
+        return _planned_call.bind(*inputs, jaxpr=next(closed), plain=next(closed))
 
+    def derivative(primals: tuple, tangents: tuple) -> Any:
+        given = [None if isinstance(tangent, SymbolicZero) else tangent for tangent in tangents]
+        return _jvp(jax.make_jaxpr(plain)(*primals), primals, given, SymbolicZero)
 
-def _with_forward_rule(planned: Function, plain: Function) -> Function:
-    def derivative(primals: tuple[Arrays], tangents: tuple[Arrays]) -> Any:
-        moving = {i: t for i, t in tangents[0].items() if not isinstance(t, SymbolicZero)}
-        at = {index: primals[0][index] for index in moving}
-        return jax.jvp(lambda changed: plain(primals[0] | changed), [at], [moving])
-
-    function = jax.custom_jvp(planned)
+    function = jax.custom_jvp(lambda *args: list(planned(*args)))
     function.defjvp(derivative, symbolic_zeros=True)
-    return function
+    return function(*inputs)
 
 
-def _with_reverse_rule(planned: Function, plain: Function) -> Function:
-    def forward(primals: Arrays) -> Any:
-        arrays = {index: primal.value for index, primal in primals.items()}
-        at = {index: arrays[index] for index, primal in primals.items() if primal.perturbed}
-        found, pull_back = jax.vjp(lambda changed: plain(arrays | changed), at)
-        return found, (pull_back, dict.fromkeys(arrays))
-
-    def backward(saved: tuple, cotangents: list[Any]) -> tuple[Arrays]:
-        pull_back, zeros = saved
-        given = [
-            ad.zeros_like_aval(c.aval) if isinstance(c, SymbolicZero) else c for c in cotangents
-        ]
-        return (zeros | pull_back(given)[0],)
-
-    function = jax.custom_vjp(planned)
-    function.defvjp(forward, backward, symbolic_zeros=True)
-    return function
+def is_reference(value: Any) -> bool:
+    return isinstance(jax.typeof(value), jax.ref.AbstractRef)
 
 
-@jax.custom_jvp
-def _never_differentiated(arrays: Arrays) -> Arrays:
-    return arrays
-
-
-@_never_differentiated.defjvp
-def _refuse(primals: Any, tangents: Any) -> Any:
-    raise NotImplementedError(
-        "memsaver cannot differentiate a planned function that uses a jax.Ref. Plan the outermost "
-        "derivative only, and use plain jax.grad or jax.jit inside it."
+def has_a_rule_on_a_reference(jaxpr: Any) -> bool:
+    """Such a rule may write to the reference in a later backward pass, which no copy would see."""
+    return any(
+        isinstance(atom.aval, jax.ref.AbstractRef)
+        for eqn in _equations(jaxpr)
+        if eqn.primitive.name == "custom_vjp_call"
+        for atom in eqn.invars
     )
+
+
+def _equations(jaxpr: Any) -> Iterator[Any]:
+    pending = [jaxpr]
+    while pending:
+        yield from (current := pending.pop()).eqns
+        pending += subjaxprs(current)
+
+
+def _jvp(
+    jaxpr: Any, primals: Sequence[Any], tangents: Sequence[Any], zero: Callable[[Any], Any]
+) -> tuple[list[Any], list[Any]]:
+    """A tangent of `None` is zero. A result that no tangent reaches gets `zero` of its type, so
+    that what reads it need not be differentiable."""
+    both, has_tangent = private.jvp_of(jaxpr, [tangent is not None for tangent in tangents])
+    found = jaxpr_as_fun(both)(*primals, *(t for t in tangents if t is not None))
+    results, moving = list(found[: len(has_tangent)]), iter(found[len(has_tangent) :])
+    return results, [
+        next(moving) if has else zero(jax.typeof(result).to_tangent_aval())
+        for result, has in zip(results, has_tangent, strict=True)
+    ]
+
+
+def _run_on_contents(
+    planned: Function, plain: Function, jaxpr: Any, inputs: Sequence[Any]
+) -> Sequence[Any]:
+    """A custom rule takes no `jax.Ref`. So it gets their contents, which are written back after."""
+    references = [index for index, given in enumerate(inputs) if is_reference(given)]
+
+    def on_contents(function: Function, *args: Any) -> list[Any]:
+        own = {index: jax.new_ref(args[index]) for index in references}
+        results = function(*(own.get(index, arg) for index, arg in enumerate(args)))
+        return [*map(jax.freeze, own.values()), *results]
+
+    contents = [given[...] if is_reference(given) else given for given in inputs]
+    functions = (functools.partial(on_contents, function) for function in (planned, plain))
+    found = run_with_plain_derivatives(next(functions), next(functions), jaxpr, contents)
+    for index, after in zip(references, found, strict=False):
+        inputs[index][...] = after
+    return found[len(references) :]
+
+
+# Around a `custom_vjp`, neither of JAX's custom rules will do. `jax.custom_vjp` forbids forward
+# mode, also where no tangent reaches the user's rule. `jax.custom_jvp` fails under `vmap`, which
+# cannot batch the derivative of that rule. This primitive batches first, and differentiates then.
+_planned_call = Primitive("memsaver_planned_call")
+_planned_call.multiple_results = True
+
+
+def _run(*inputs: Any, jaxpr: Any, plain: Any) -> Sequence[Any]:
+    return jaxpr_as_fun(jaxpr)(*inputs)
+
+
+def _differentiate(primals: Any, tangents: Any, *, jaxpr: Any, plain: Any) -> Any:
+    given = [None if isinstance(tangent, ad.Zero) else tangent for tangent in tangents]
+    return _jvp(plain, primals, given, ad.Zero)
+
+
+def _batch(axis_data: Any, inputs: Any, axes: Any, *, jaxpr: Any, plain: Any) -> Any:
+    jaxpr, out_axes = private.batched(jaxpr, axis_data, axes)
+    plain, _ = private.batched(plain, axis_data, axes, out_axes)
+    return _planned_call.bind(*inputs, jaxpr=jaxpr, plain=plain), out_axes
+
+
+_planned_call.def_impl(_run)
+_planned_call.def_effectful_abstract_eval(lambda *_, jaxpr, plain: (jaxpr.out_avals, jaxpr.effects))
+mlir.register_lowering(_planned_call, mlir.lower_fun(_run))
+ad.primitive_jvps[_planned_call] = _differentiate
+batching.fancy_primitive_batchers[_planned_call] = _batch

@@ -184,7 +184,7 @@ class _Extractor:
         elif op.kind == "dynamic_update_slice":
             moved_bytes -= 2 * self.bytes(op.outputs[0])
         cost = estimate(self._work(op, max(moved_bytes, 0)), target)
-        seconds = cost.seconds
+        seconds = cost.seconds + kernels.serial_seconds(program, op, target)
         for inner in self.fusion.ops_behind(op.inputs):
             work = self._work(inner, 0)
             seconds += estimate(work, target).seconds
@@ -200,7 +200,7 @@ class _Extractor:
             return Work(kind, moved_bytes, amount // parts)
         operands = (self.program.types[value].dtype for value in op.inputs[:2])
         widest = max(operands, key=lambda dtype: dtype.itemsize)
-        multiplied = devices.multiplied_in(widest, op.params.get("precision"), self.setting.device)
+        multiplied = devices.multiplied_in(widest, kernels.precision_asked(op), self.setting.device)
         return Work(kind, moved_bytes, amount // parts, *multiplied)
 
     def _landmarks(self) -> dict[int, str]:

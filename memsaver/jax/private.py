@@ -1,12 +1,18 @@
-"""All that memsaver uses of JAX beyond its public and `jax.extend` names.
+"""All that memsaver uses of JAX and Flax beyond their public names and `jax.extend`.
 
 Any JAX that happens to be installed beside TensorFlow must be able to import this.
 """
 
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from jax._src import core, sharding_impls, source_info_util
+import jax
+from jax._src import config, core, sharding_impls, source_info_util, tree_util
+from jax._src.interpreters import ad, batching, partial_eval
+from jax._src.lib import pytree
+
+IS_SUPPORTED = jax.__version_info__ >= (0, 10, 2)
 
 
 def is_tracing() -> bool:
@@ -47,3 +53,87 @@ def argument_keywords(fn: Any) -> dict[str, Any]:
     """Which arguments a `jax.jit` takes as static and as donated. Empty for another function."""
     names = ("static_argnums", "static_argnames", "donate_argnums", "donate_argnames")
     return {name: getattr(fn._jit_info, name) for name in names} if hasattr(fn, "_jit_info") else {}
+
+
+def is_being_staged() -> bool:
+    """Whether the caller's ops go into a jaxpr, as under `jit`, and do not run one by one."""
+    trace = core.trace_ctx.trace
+    while trace is not None and not isinstance(trace, partial_eval.DynamicJaxprTrace):
+        trace = getattr(trace, "parent_trace", None)
+    return trace is not None
+
+
+def is_jit_disabled() -> bool:
+    return config.disable_jit.value
+
+
+def checks_for_nans_or_infs() -> bool:
+    return config.debug_nans.value or config.debug_infs.value
+
+
+def is_of_the_current_trace(value: Any) -> bool:
+    """Whether it is a tracer that becomes invalid when the innermost trace ends."""
+    return isinstance(value, core.Tracer) and value._trace is core.trace_ctx.trace
+
+
+def has_side_effects(eqn: Any) -> bool:
+    """JAX also counts the use of a named axis as an effect, though it may well be repeated."""
+    return not all(isinstance(effect, core.NamedAxisEffect) for effect in eqn.effects)
+
+
+def with_constants_as_inputs(jaxpr: Any) -> tuple[Any, list[Any]]:
+    """A closed jaxpr that holds no array, and the arrays to call it with."""
+    return partial_eval.separate_consts(jaxpr)
+
+
+def jvp_of(jaxpr: Any, has_tangent: Sequence[bool]) -> tuple[Any, list[bool]]:
+    """The jaxpr of the forward derivative, and which of the results have a tangent."""
+    return ad.jvp_jaxpr(jaxpr, has_tangent, False)
+
+
+def batched(jaxpr: Any, axis_data: Any, in_axes: Any, out_axes: Any = None) -> tuple[Any, Any]:
+    """The jaxpr under `vmap`, and the axis along which each of its results is mapped."""
+    if out_axes is None:
+        return batching.batch_jaxpr2(jaxpr, axis_data, tuple(in_axes))
+    return batching.batch_jaxpr_axes(jaxpr, axis_data, tuple(in_axes), out_axes)[0], out_axes
+
+
+def router(like: Any, choose: Callable[[tuple, dict[str, Any]], tuple[Any, Any]]) -> Any:
+    """A function that runs the `jax.jit` that `choose(args, kwargs)` gives, at that one's speed.
+
+    `choose` also gives a label, a pytree without leaves, and a call returns the label and the
+    results. JAX's C++ dispatch asks only once for each set of types, shardings and static
+    arguments. `like` is a `jax.jit` with the same static and donated arguments.
+    """
+
+    def on_cache_miss(*args: Any, **kwargs: Any) -> tuple:
+        jitted, label = choose(args, kwargs)
+        results, fast_path, *rest = jitted._cache_miss(*args, **kwargs)
+        if fast_path is not None:
+            registry = tree_util.dispatch_registry
+            both = [registry.flatten(label)[1], fast_path.out_pytree_def]
+            fast_path = fast_path._replace(out_pytree_def=pytree.treedef_tuple(registry, both))
+        return (label, results), fast_path, *rest
+
+    state = like.__getstate__()
+    found = like.__new__(like.__class__)
+    found.__setstate__(state | {"cache_miss": on_cache_miss, "cache": type(state["cache"])()})
+    found._fun = like._fun  # `debug_nans` runs it op by op, to find where a NaN comes from
+    return found
+
+
+def linen_modules_in_use() -> list[Any]:
+    """The Flax Linen modules whose methods are running."""
+    module = sys.modules.get("flax.linen.module")
+    return list(module._context.module_stack) if module else []
+
+
+def is_nnx_trace_guard(value: Any) -> bool:
+    """Whether it is the object by which Flax NNX forbids writes from inside another trace."""
+    module = sys.modules.get("flax.nnx.tracers")
+    return module is not None and isinstance(value, module.TraceState)
+
+
+def move_nnx_guard_here(guard: Any) -> None:
+    """Let the guard's owner be written under the current trace."""
+    guard.__init__()

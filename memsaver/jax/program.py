@@ -21,7 +21,7 @@ from memsaver.machine.costs import Cost
 KEEP = "memsaver.keep"  # the `checkpoint_name` that `keep` gives
 BARRIER = "optimization_barrier"
 
-if jax.__version_info__ < (0, 10, 2):
+if not private.IS_SUPPORTED:
     raise ImportError(f"memsaver needs JAX 0.10.2 or later, and this is {jax.__version__}")
 
 
@@ -85,6 +85,12 @@ class Program:
             for value in dict.fromkeys(op.inputs):
                 found[value].append(op)
         return found
+
+    @property
+    def has_symbolic_sizes(self) -> bool:
+        """Whether a size is a variable, as `jax.export` allows."""
+        sizes = (size for value in range(len(self.types)) for size in self.shape(value))
+        return any(map(jax.export.is_symbolic_dim, sizes))
 
     def is_array(self, value: int) -> bool:
         """Not a reference, a token, or the empty gradient of an integer."""
@@ -182,14 +188,15 @@ def _barrier(*values: Any) -> list[Any]:
     return [found[index] for index in range(len(values))]
 
 
-def flatten(traced: Any, *, takes_constants: bool = False) -> Program:
+def flatten(traced: Any, *, takes_constants: bool = False, keeps_rules: bool = False) -> Program:
     """The program of a jaxpr, open or closed. It has lost its custom derivative rules.
 
-    With `takes_constants`, the jaxpr's constants are its first inputs.
+    With `takes_constants`, the jaxpr's constants are its first inputs. With `keeps_rules` it has
+    the jaxpr's derivatives: only the calls of `jit` that hold an effect are opened.
     """
     jaxpr, constants = _parts(traced)
     jaxpr, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
-    flat = _Flattener()
+    flat = _Flattener(keeps_rules)
     variables = [*jaxpr.constvars, *jaxpr.invars] if takes_constants else jaxpr.invars
     inputs = tuple(flat.new(variable.aval) for variable in variables)
     results = flat.add(
@@ -209,7 +216,8 @@ def _parts(traced: Any) -> tuple[Any, Sequence[Any]]:
 
 
 class _Flattener:
-    def __init__(self) -> None:
+    def __init__(self, keeps_rules: bool) -> None:
+        self._keeps_rules = keeps_rules
         self.ops: list[Op] = []
         self.types: list[Any] = []
         self.constants: dict[int, Any] = {}
@@ -243,13 +251,17 @@ class _Flattener:
 
     def _add_equation(self, eqn: JaxprEqn, inputs: list[int], scope: Any) -> Sequence[int]:
         kind = eqn.primitive.name
+        if self._keeps_rules and not (kind == "jit" and private.has_side_effects(eqn)):
+            outputs = tuple(self.new(variable.aval) for variable in eqn.outvars)
+            return self._append(Op(kind, tuple(inputs), outputs, eqn, scope))
         if kind in primitives.IDENTITIES:
             if eqn.params.get("name") == KEEP:
                 self.marked.update(inputs)
             return inputs
         # JAX leaves the mark off some of the ops that it transposes.
         backward = "transpose(" in str(scope) or not self._backward.isdisjoint(inputs)
-        op = Op(kind, tuple(inputs), (), eqn, scope, backward, primitives.reason_to_keep(kind))
+        reason = primitives.reason_to_keep(kind, eqn.params)
+        op = Op(kind, tuple(inputs), (), eqn, scope, backward, reason)
         if kind in primitives.CALLS and not _places_values(eqn):
             if eqn.params.get("differentiated"):
                 inputs = self._guard_recomputation(op)

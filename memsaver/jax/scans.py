@@ -18,6 +18,7 @@ from memsaver.core.loops import LoopSizes
 from memsaver.jax.bodies import Arity, bodies_of, is_repeatable, scan_like
 from memsaver.jax.extract import Setting, cost_of
 from memsaver.jax.program import Op, Program, joined, zeros_after
+from memsaver.jax.races import with_races_kept
 from memsaver.machine.costs import Cost
 from memsaver.search.loop_spacing import Layout, square_root
 
@@ -69,15 +70,17 @@ def _pair(
     program: Program, setting: Setting, forward: Op, backward: Op, saved: list[int]
 ) -> Pair | None:
     (body,), arity, length = bodies_of(forward), Arity.of(forward), forward.params["length"]
+    body = with_races_kept(body, setting.target.is_gpu)
+    kept = [op for op in body.ops if not is_repeatable(op, setting.target.is_gpu)]
     inside = dict(zip(forward.outputs, body.results, strict=True))
     carry = body.results[: arity.carries]
     replay = replace(
         body,
-        ops=[op for op in body.ops if is_repeatable(op)],
+        ops=[op for op in body.ops if op not in kept],
         results=(*carry, *(inside[value] for value in saved)),
     ).pruned()
     needed = {*replay.results, *(value for op in replay.ops for value in op.inputs)}
-    stored = [v for op in body.ops if not is_repeatable(op) for v in op.outputs if v in needed]
+    stored = [v for op in kept for v in op.outputs if v in needed]
     if not all(map(body.is_array, stored)):
         return None
     others = [inside[value] for value in forward.outputs if value not in saved]

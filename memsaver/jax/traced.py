@@ -1,21 +1,32 @@
-"""Planning a function that is being traced as a part of someone else's `jit`."""
+"""Planning a function that runs as a part of someone else's `jit`, or outside any."""
 
-import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
+from jax.extend.core import jaxpr_as_fun
 
-from memsaver.jax import compiler, private, shards
+from memsaver.jax import compiler, devices, private, shards
 from memsaver.jax.backend import ProgramBackend
-from memsaver.jax.derivatives import run_with_plain_derivatives
+from memsaver.jax.derivatives import has_a_rule_on_a_reference, run_with_plain_derivatives
 from memsaver.jax.extract import Setting
 from memsaver.jax.program import Program, flatten
+from memsaver.jax.staging import CannotBeTraced, Notices, stage
 from memsaver.planning import Plan, plan_and_apply
 from memsaver.planning.request import Request
 
 inside_a_plan = jax.make_user_context(False)  # part of the key of JAX's caches of traces
+
+_JIT_IS_DISABLED = "jax.disable_jit is in force."
+SIZES_ARE_SYMBOLIC = (
+    "it has a symbolic size, and a plan is for known ones. Export it for each size."
+)
+_CHECKS_EACH_OP = (
+    "outside jax.jit, debug_nans and debug_infs check each op of a plan, also those that JAX's own "
+    "functions hide. Put the step under memsaver.jax.jit."
+)
+_RULE_TAKES_A_REFERENCE = "a custom_vjp takes a jax.Ref. Make the outermost jit a memsaver.jax.jit."
 
 
 @dataclass
@@ -24,48 +35,65 @@ class Options:
 
     request: Request
     latest_plan: Plan | None = None
+    notices: Notices = field(default_factory=Notices)
 
 
-def call_planned(call: Callable[[], Any], options: Options) -> Any:
-    """What `call()` returns, computed under a plan. Inside a planned step, that one's will do."""
+def call_planned(call: Callable[[], Any], options: Options, roots: Iterable[Any] = ()) -> Any:
+    """What `call()` returns, computed under a plan. Inside a planned step, that one's will do.
+
+    The call may store arrays in what can be reached from `roots`.
+    """
     if inside_a_plan.value and not options.request.has_goal:
         return call()
-    return through(functools.partial(_run_planned, options), call)
-
-
-def through(transform: Callable[[Callable[[], list]], Sequence], call: Callable[[], Any]) -> Any:
-    """What `call()` returns, with `transform` tracing it. It sees only the traced leaves."""
-    returned: list[Any] = []
-
-    def traced_leaves() -> list[Any]:
-        returned[:] = jax.tree.flatten(call())
-        return [leaf for leaf in returned[0] if isinstance(leaf, jax.core.Tracer)]
-
-    found = iter(transform(traced_leaves))
-    leaves, structure = returned
-    leaves = [next(found) if isinstance(leaf, jax.core.Tracer) else leaf for leaf in leaves]
-    return jax.tree.unflatten(structure, leaves)
+    if not (because := _why_not_traced()):
+        try:
+            with inside_a_plan(True):
+                staged = stage(call, roots)
+        except CannotBeTraced as failure:
+            because = str(failure)
+        else:
+            return staged.finish(_run_planned(options, staged.jaxpr, staged.inputs))
+    returned = call()  # an error that is the function's own is raised again here
+    options.notices.runs_plain(because)
+    return returned
 
 
 def warn_if_barriers_are_dropped() -> None:
     device = compiler.name_of(jax.default_backend())
-    if not inside_a_plan.value and private.is_tracing() and compiler.drops_barriers(device):
+    if not inside_a_plan.value and private.is_being_staged() and compiler.drops_barriers(device):
         compiler.warn_of_dropped_barriers()
 
 
-def _run_planned(options: Options, call: Callable[[], list[Any]]) -> Sequence[Any]:
-    device, request = compiler.name_of(jax.default_backend()), options.request
+def _why_not_traced() -> str | None:
+    if private.is_jit_disabled():
+        return _JIT_IS_DISABLED
+    is_checked = private.checks_for_nans_or_infs()
+    return _CHECKS_EACH_OP if is_checked and not private.is_being_staged() else None
+
+
+def _run_planned(options: Options, jaxpr: Any, inputs: Sequence[Any]) -> Sequence[Any]:
+    program, plain = flatten(jaxpr), jaxpr_as_fun(jaxpr)
+    if (is_symbolic := program.has_symbolic_sizes) or has_a_rule_on_a_reference(jaxpr.jaxpr):
+        options.notices.runs_plain(SIZES_ARE_SYMBOLIC if is_symbolic else _RULE_TAKES_A_REFERENCE)
+        return plain(*inputs)
     warn_if_barriers_are_dropped()
-    with inside_a_plan(True):
-        jaxpr = jax.make_jaxpr(call)()
-    program = flatten(jaxpr, takes_constants=True)
+    device, request = compiler.name_of(jax.default_backend()), options.request
     if shards.are_hidden(program):
         request = replace(request, split=False)
     setting = Setting(device, spreads=shards.follow(program, {}))
-    judge = _compiled_alone(device) if _stands_alone(program) else None
-    backend = ProgramBackend(program, setting, request, judge)
+    is_judged = private.is_being_staged() or request.has_limit_in_bytes or request.budget
+    judge = _compiled_alone(device) if is_judged and _stands_alone(program) else None
+    backend = ProgramBackend(program, setting, request, judge, _devices_under(program, device))
     options.latest_plan = plan_and_apply(backend, request)
-    return run_with_plain_derivatives(backend.planned, jaxpr)
+    return run_with_plain_derivatives(backend.planned.__call__, plain, jaxpr.jaxpr, inputs)
+
+
+def _devices_under(program: Program, device: str) -> Sequence[Any]:
+    """A trace does not say which devices it runs on, only how many its mesh has."""
+    meshes = [program.types[v].sharding.mesh for v in filter(program.is_array, program.inputs)]
+    count = max(mesh.size for mesh in [jax.sharding.get_abstract_mesh(), *meshes])
+    is_one = count <= 1 and not private.has_named_axes()
+    return devices.local_devices(device)[:1] if is_one else jax.devices()
 
 
 def _stands_alone(program: Program) -> bool:
@@ -76,11 +104,11 @@ def _stands_alone(program: Program) -> bool:
     )
 
 
-def _compiled_alone(device: str) -> Callable[[Program], int]:
-    def peak_bytes(program: Program) -> int:
+def _compiled_alone(device: str) -> Callable[[Program], int | None]:
+    def peak_bytes(program: Program) -> int | None:
         kinds = (program.types[value] for value in program.inputs)
         args = [jax.ShapeDtypeStruct(k.shape, k.dtype, weak_type=k.weak_type) for k in kinds]
         lowered = jax.jit(program.__call__).lower(*args)
-        return compiler.peak_bytes(lowered.compile(compiler.options_for(device, None)))
+        return compiler.peak_if_it_compiles(lowered, compiler.options_for(device, None))
 
     return peak_bytes

@@ -2,20 +2,31 @@
 
 import functools
 import types
-from collections.abc import Callable
-from dataclasses import replace
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+from jax.extend.core import jaxpr_as_fun
 
 from memsaver.core.shapes import Shape, is_within
-from memsaver.jax import compiler, private, shards
+from memsaver.jax import compiler, devices, private, shards
 from memsaver.jax.backend import ProgramBackend
+from memsaver.jax.derivatives import Function, is_reference, run_with_plain_derivatives
 from memsaver.jax.extract import Setting
 from memsaver.jax.program import Program, flatten
-from memsaver.jax.traced import Options, call_planned, inside_a_plan
+from memsaver.jax.traced import SIZES_ARE_SYMBOLIC, Options, call_planned, inside_a_plan
 from memsaver.planning import Plan, budget_of, plan_and_apply, plan_only
 from memsaver.planning.request import Request
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True, eq=False)
+class _Label:
+    """Comes back from a call beside its results, and says which plan that call has run."""
+
+    plan: Plan | None
 
 
 class PlannedJit:
@@ -26,8 +37,9 @@ class PlannedJit:
         self.fn, self.request, self.keywords = fn, request, keywords
         self._memsaver_jax = options = Options(request)
         self._plain: Any = jax.jit(fn, **keywords)
-        self._planned: dict[tuple, tuple[Any, Plan]] = {}
+        self._planned: dict[tuple, tuple[Any, _Label]] = {}
         self._largest: tuple[list[Shape], Plan] | None = None
+        self._router = self._new_router()
 
         @functools.wraps(fn)
         def as_a_part(*args: Any, **kwargs: Any) -> Any:
@@ -36,13 +48,28 @@ class PlannedJit:
         self._as_a_part: Any = jax.jit(as_a_part, **keywords)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._jitted(args, kwargs)(*args, **kwargs)
+        if private.is_tracing() or private.is_jit_disabled():
+            return self._as_a_part(*args, **kwargs)
+        label, results = self._router(*args, **kwargs)
+        self._memsaver_jax.latest_plan = label.plan
+        return results
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "PlannedJit":
+        """A copy of a `jax.jit` calls the very same function too, and shares its executables."""
+        return self
+
+    def __reduce__(self) -> tuple:
+        return PlannedJit, (self.fn, self.request, self.keywords)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
     def trace(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._jitted(args, kwargs).trace(*args, **kwargs)
+        if private.is_tracing():
+            return self._as_a_part.trace(*args, **kwargs)
+        jitted, label = self._jitted(args, kwargs)
+        self._memsaver_jax.latest_plan = label.plan
+        return jitted.trace(*args, **kwargs)
 
     def lower(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.trace(*args, **kwargs).lower()
@@ -52,7 +79,7 @@ class PlannedJit:
 
     def clear_cache(self) -> None:
         self._planned.clear()
-        self._largest = None
+        self._largest, self._router = None, self._new_router()
         self._plain.clear_cache()
         self._as_a_part.clear_cache()
 
@@ -62,42 +89,66 @@ class PlannedJit:
 
     def plan(self, args: tuple, request: Request, device: str | None = None) -> Plan:
         """A plan that is not applied. Only a device that is here has a compiler to check it."""
-        backend, _ = self._backend(self.trace_plain(*args), args, {}, request, device)
+        traced = self.trace_plain(*args)
+        if (program := flatten(traced.jaxpr)).has_symbolic_sizes:
+            raise ValueError("JAX plans for known sizes: give a number for each symbolic one")
+        backend, _ = self._backend(traced, program, args, {}, request, device)
         return plan_only(backend, request)
 
-    def _jitted(self, args: tuple, kwargs: dict[str, Any]) -> Any:
-        if private.is_tracing():
-            return self._as_a_part
+    def _new_router(self) -> Any:
+        # A strong reference would keep the executables until the next garbage collection.
+        choose: Any = weakref.WeakMethod(self._jitted)
+        return private.router(self._plain, lambda args, kwargs: choose()(args, kwargs))
+
+    def _jitted(self, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, _Label]:
         traced = self.trace_plain(*args, **kwargs)  # from JAX's cache, after the first time
         key = (traced.jaxpr, private.input_shardings(traced))
         if key not in self._planned:
             self._planned[key] = self._plan_and_jit(traced, args, kwargs)
-        found, self._memsaver_jax.latest_plan = self._planned[key]
-        return found
+        return self._planned[key]
 
-    def _plan_and_jit(self, traced: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, Plan]:
+    def _plan_and_jit(self, traced: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, _Label]:
         """A short last batch is planned on the terms of the full one, whose plan stands for it."""
+        if (program := flatten(traced.jaxpr)).has_symbolic_sizes:
+            self._memsaver_jax.notices.runs_plain(SIZES_ARE_SYMBOLIC)
+            return self._jit_of(traced, jaxpr_as_fun(traced.jaxpr)), _Label(None)
         shapes = [getattr(kind, "shape", ()) for kind in traced.jaxpr.in_avals]
         request, full = self.request, None
         if self._largest and shapes != self._largest[0] and is_within(shapes, self._largest[0]):
             full = self._largest[1]
             request = replace(request.without_saved_plan(), budget=budget_of(full))
-        backend, jitted = self._backend(traced, args, kwargs, request)
+        backend, jitted = self._backend(traced, program, args, kwargs, request)
         plan = plan_and_apply(backend, request, quietly=full is not None)
         if full is None:
             self._largest = shapes, plan
-        return jitted(backend.planned), full or plan
+        return jitted(backend.planned), _Label(full or plan)
+
+    def _jit_of(self, traced: Any, function: Function, **keywords: Any) -> Any:
+        """A `jax.jit` with the user's signature around a function of the trace's arrays."""
+        fn, out_tree = self.fn, traced.out_tree
+
+        @functools.wraps(fn)  # for the names of static and donated arguments
+        def run(*args: Any, **kwargs: Any) -> Any:
+            if not private.is_tracing():  # `debug_nans` is looking for the op that made a NaN
+                return fn(*args, **kwargs)
+            leaves = jax.tree.leaves((args, kwargs))
+            found = function(*(leaf for leaf in leaves if isinstance(leaf, jax.core.Tracer)))
+            return jax.tree.unflatten(out_tree, found)
+
+        return jax.jit(run, **(self.keywords | keywords))
 
     def _backend(
         self,
         traced: Any,
+        program: Program,
         args: tuple,
         kwargs: dict[str, Any],
         request: Request,
         device: str | None = None,
     ) -> tuple[ProgramBackend, Callable[[Program], Any]]:
-        program, shardings = flatten(traced.jaxpr), private.input_shardings(traced)
-        here = _device_of(shardings)
+        shardings = private.input_shardings(traced)
+        runs_on = _devices_of([*shardings, *jax.tree.leaves(self.keywords.get("out_shardings"))])
+        here = compiler.name_of(runs_on[0].platform)
         infos = zip(program.inputs, jax.tree.leaves(traced.args_info), strict=True)
         given = {
             value: shards.spread_of(sharding, program.shape(value))
@@ -113,24 +164,33 @@ class PlannedJit:
 
         @functools.cache
         def jitted(program: Program) -> Any:
-            @functools.wraps(self.fn)  # for the names of static and donated arguments
-            def run(*args: Any, **kwargs: Any) -> Any:
-                leaves = jax.tree.leaves((args, kwargs))
-                found = program(*(leaf for leaf in leaves if isinstance(leaf, jax.core.Tracer)))
-                return jax.tree.unflatten(traced.out_tree, found)
+            function = functools.partial(_run, program, traced.jaxpr)
+            return self._jit_of(traced, function, compiler_options=options)
 
-            keywords: dict[str, Any] = self.keywords | {"compiler_options": options}
-            return jax.jit(run, **keywords)
+        def compiled_peak(program: Program) -> int | None:
+            return compiler.peak_if_it_compiles(jitted(program).lower(*args, **kwargs))
 
-        def compiled_peak(program: Program) -> int:
-            return compiler.peak_bytes(jitted(program).lower(*args, **kwargs).compile())
-
-        is_here = setting.device.partition(":")[0] == here.partition(":")[0]
-        return ProgramBackend(program, setting, request, compiled_peak if is_here else None), jitted
+        if setting.device.partition(":")[0] != here.partition(":")[0]:
+            others = devices.local_devices(setting.device)[:1]
+            return ProgramBackend(program, setting, request, runs_on=others), jitted
+        return ProgramBackend(program, setting, request, compiled_peak, runs_on), jitted
 
 
-def _device_of(shardings: tuple[Any, ...]) -> str:
-    for sharding in shardings:
-        if sharding and not isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
-            return compiler.name_of(next(iter(sharding.device_set)).platform)
-    return compiler.name_of(jax.default_backend())
+def _run(program: Program, jaxpr: Any, *inputs: Any) -> Sequence[Any]:
+    """A whole step can still be differentiated once `jax.export` has it, unless it has a `Ref`."""
+    if any(map(is_reference, [*jaxpr.consts, *inputs])):
+        return program(*inputs)
+    return run_with_plain_derivatives(program.__call__, jaxpr_as_fun(jaxpr), jaxpr.jaxpr, inputs)
+
+
+def _devices_of(shardings: Sequence[Any]) -> list[Any]:
+    """The devices that a step runs on, by the shardings of its arguments and results."""
+    real = [
+        sharding.device_set
+        for sharding in shardings
+        if isinstance(sharding, jax.sharding.Sharding)
+        and not isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh)
+    ]
+    if not (mesh := jax.sharding.get_mesh()).empty:
+        real.append(set(mesh.devices.flat))
+    return list(max(real, key=len, default=jax.local_devices()[:1]))

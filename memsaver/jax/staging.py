@@ -1,0 +1,98 @@
+"""Tracing a Python call into a jaxpr, so that memsaver can run something else in its place."""
+
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from memsaver.core.errors import NothingSavedWarning
+from memsaver.jax import private
+from memsaver.jax.python_state import PythonState, Slot
+
+_TRACED = object()  # stands for a result of the jaxpr, whose tracer must not outlive the trace
+
+
+class CannotBeTraced(Exception):
+    """The call failed while it was traced. What it wrote has been undone."""
+
+
+@dataclass
+class Notices:
+    """Tells the user why one function runs without a saving, once for each reason."""
+
+    said: set[str] = field(default_factory=set)
+
+    def runs_plain(self, because: str) -> None:
+        if because not in self.said:
+            self.said.add(because)
+            message = f"memsaver saves nothing here, and runs the function as it is: {because}"
+            warnings.warn(message, NothingSavedWarning, stacklevel=3)
+
+
+@dataclass(frozen=True)
+class Staged:
+    """A call as a jaxpr, and the arrays that the call has read."""
+
+    jaxpr: Any
+    inputs: list[Any]
+    _leaves: list[Any]
+    _structure: Any
+    _slots: list[Slot]
+
+    def finish(self, results: Sequence[Any]) -> Any:
+        """What the call returns, given the jaxpr's results. Also stores what the call stored."""
+        arrays = map(_as_array, results)
+        leaves = [next(arrays) if leaf is _TRACED else leaf for leaf in self._leaves]
+        returned, stored = jax.tree.unflatten(self._structure, leaves)
+        for slot, value in zip(self._slots, stored, strict=True):
+            slot.set(value)
+        return returned
+
+
+def stage(call: Callable[[], Any], roots: Iterable[Any] = ()) -> Staged:
+    """Run the Python of `call()` once. Unlike under `jit`, it may return any Python value, and
+    store arrays in the objects that can be reached from `roots`."""
+    state, found = PythonState(roots), []
+
+    def traced_leaves() -> list[Any]:
+        state.enter_trace()
+        returned_leaves, returned = jax.tree.flatten(call())
+        slots, stored = state.take_tracers()
+        stored_leaves, tuples = jax.tree.flatten(stored, lambda x: not _is_rebuilt(x, stored))
+        leaves = returned_leaves + stored_leaves
+        marked = [_TRACED if isinstance(leaf, jax.core.Tracer) else leaf for leaf in leaves]
+        found.extend([marked, jax.tree_util.treedef_tuple([returned, tuples]), slots])
+        return [leaf for leaf in leaves if isinstance(leaf, jax.core.Tracer)]
+
+    try:
+        return Staged(*private.with_constants_as_inputs(jax.make_jaxpr(traced_leaves)()), *found)
+    except Exception as error:
+        state.restore()
+        raise CannotBeTraced(_why(error)) from error
+    finally:
+        state.enter_trace()
+
+
+def _is_rebuilt(value: Any, stored: list[Any]) -> bool:
+    """Other containers inside a stored tuple stay the same objects."""
+    return value is stored or isinstance(value, tuple)
+
+
+def _why(error: Exception) -> str:
+    first_line = next(filter(str.strip, str(error).splitlines()), "")
+    raised = f"{type(error).__name__}: {first_line:.200}"
+    if not isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError):
+        return f"it cannot be traced ({raised}). Write it so that jax.jit takes it."
+    return (
+        f"it needs the values of its arrays ({raised}). "
+        "Write it so that jax.jit takes it, with jnp.where or lax.cond."
+    )
+
+
+def _as_array(result: Any) -> Any:
+    """A constant result is a NumPy value or a Python number in the jaxpr."""
+    is_literal = not isinstance(result, jax.Array) and jax.typeof(result).dtype != jax.dtypes.float0
+    return jnp.asarray(result) if is_literal else result
