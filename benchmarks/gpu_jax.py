@@ -1,247 +1,232 @@
 """Train in bfloat16 with Adam on JAX: plain, under `jax.checkpoint` and under `memsaver.jax.jit`.
 
-    python benchmarks/gpu_jax.py --json gpu.json      # on a GPU
+    python benchmarks/gpu_jax.py --json gpu.json      # on a GPU, for nine minutes at most
     python benchmarks/gpu_jax.py --on h100            # compiled and not run: requirements-jax.txt
     python benchmarks/gpu_jax.py --on cpu --size small --memory 64MiB
 
-First the peak and the step time of each method, then the largest batch and length that fit.
+It takes the peak and the step time of each method, and the largest batch and length that fit. Each
+method has a process and a deadline of its own, and each result is printed and saved as it comes.
+Plain and memsaver go first on every model. For rows that were not reached, pass more --minutes, or
+fewer --models. A time is of a call of the jitted function, as users make it.
+
+On a GPU every method, "plain" included, has XLA's own rematerialization pass. That acts only on a
+step that would nearly fill the card, so it counts mostly towards the largest sizes. The column "XLA
+recomputes" gives the ops that it copied. JAX_COMPILER_ENABLE_REMAT_PASS=false turns it off.
+
 Needs JAX, NumPy, Numba, networkx, rich and psutil, and memsaver need not be installed.
 """
 
 import argparse
-import contextlib
-import functools
+import json
 import os
+import subprocess
 import sys
+import tempfile
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
 sys.path.append(str(Path(__file__).parents[1]))
-os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.95")
 
 import h100
-import jax
-import jax_models
+import jax_trial
 import options
 import results
-from jax_models import SIZES, Model
-from results import OUT_OF_MEMORY, Result, Row
+from jax_models import SIZES, WITH_ATTENTION
+from jax_trial import MOST_GROWTH, POLICIES, TOLERANCE, WITH_CUDNN, Trial
+from results import Result, Row
 
-import memsaver
 from memsaver.core.units import format_bytes, parse_bytes
-from memsaver.jax import compiler
-from memsaver.tools.max_batch import largest_within
 
-POLICIES = {  # of a `jax.checkpoint` around each block
-    "checkpoint": None,
-    "checkpoint, dots": jax.checkpoint_policies.dots_saveable,
-    "checkpoint, unbatched dots": jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
-}
-METHODS = ("plain", *POLICIES, "memsaver")
-_SEARCHED = ("plain", "checkpoint", "memsaver")  # a policy only keeps more
-_MOST_GROWTH = {"batch": 32, "length": 8}  # beyond it, one step takes too long
-_LENGTH_UNITS = 8  # a length is tried in steps of an eighth of the first
-_TOLERANCE = 0.1
-
-_tracing = threading.Lock()  # only the compiler runs side by side
-
-
-class Stop(Exception):
-    """Ends a search, and says why."""
-
-
-@dataclass
-class Step:
-    model: Model
-    compiled: Any
-    plan: memsaver.Plan | None
-
-    @property
-    def peak_bytes(self) -> int:
-        return compiler.peak_bytes(self.compiled)
-
-    @property
-    def resident_bytes(self) -> int:
-        return self.compiled.memory_analysis().argument_size_in_bytes
+# In the order in which they are tried, since the time may run out.
+METHODS = ("plain", "memsaver", f"plain{WITH_CUDNN}", f"memsaver{WITH_CUDNN}", *POLICIES)
+_FIRST = METHODS[:2]
+_SEARCHED = (*_FIRST, "checkpoint")  # a policy only keeps more
+_DEADLINES_OF_A_SEARCH = 2  # it compiles several times
+_CORES_OF_A_SEARCH = 3
+_TIME_WAS_UP = "the time was up"
+_ON_REMATERIALIZATION = (
+    " XLA's own rematerialization, if enabled, is part of every row, plain included: see the column"
+    ' "XLA recomputes".'
+)
 
 
 class Bench:
-    def __init__(self, args: argparse.Namespace) -> None:
-        self.deadline = time.monotonic() + 60 * args.minutes
-        self.runs, self.rounds = args.on != "h100", args.rounds
-        self.device = jax.devices(args.on)[0] if self.runs else h100.device()
-        self.is_gpu = args.on != "cpu"
-        self.machine = results.describe_machine(self.device.device_kind if self.is_gpu else None)
-        source = "the allocator" if self.is_gpu else "XLA's buffer assignment"
-        run = f"Run by JAX on {results.device_in_words(self.machine)}; peaks from {source}."
-        self.route = run if self.runs else h100.ROUTE
-        self.memory_bytes = args.memory or int(0.95 * h100.MEMORY_BYTES)
-        if args.on == "gpu" and not args.memory:
-            self.memory_bytes = self.device.memory_stats()["bytes_limit"]
+    """Starts the trials. It never opens the device itself, whose memory each of them needs."""
 
-    def compile(self, model: Model, method: str, tuned: bool) -> Step:
-        def wrap(block: Any) -> Any:
-            return jax.checkpoint(block, policy=POLICIES[method]) if method in POLICIES else block
+    def __init__(self, args: argparse.Namespace, folder: Path) -> None:
+        self.args, self.folder, self.ends_at = args, folder, time.monotonic() + 60 * args.minutes
+        self.found: dict[tuple[str, str], Result] = {}  # by the model and the dimension searched
+        self._reporting = threading.Lock()
+        device, failure = self.start(Trial("describe", args.on), 60 * args.minutes)
+        if failure:
+            sys.exit(f"JAX cannot open the device ({failure}). Try --on h100, or --on cpu.")
+        self.machine = results.describe_machine(device["gpu"])
+        self.memory_bytes = args.memory or device["memory_bytes"]
 
-        def train_step(state: Any, x: jax.Array, y: jax.Array) -> Any:
-            return model.train_step(wrap, state, x, y)
-
-        settings = None if tuned and self.runs else h100.NO_AUTOTUNING
-        if not self.is_gpu:  # or `jax.checkpoint` saves nothing on an older JAX
-            settings = compiler.options_for("CPU:0", None) if method in POLICIES else None
-        jit = memsaver.jax.jit if method == "memsaver" else jax.jit
-        step = jit(train_step, donate_argnums=0, compiler_options=settings)
-        sharding = jax.sharding.SingleDeviceSharding(self.device)
-        with _tracing:
-            shapes = jax.tree.map(
-                lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
-                jax.eval_shape(model.arguments),
+    def start(self, trial: Trial, seconds: float) -> tuple[dict, str | None]:
+        """Run a trial. Returns what it wrote last, and why it did not finish, if it did not."""
+        if (seconds := min(seconds, self.ends_at - time.monotonic())) <= 0:
+            return {}, _TIME_WAS_UP
+        path = Path(tempfile.mkdtemp(dir=self.folder), "found.json")
+        command = [sys.executable, jax_trial.__file__, json.dumps(asdict(trial)), path]
+        try:
+            done = subprocess.run(
+                command, env=self._environment(trial), stderr=subprocess.PIPE, timeout=seconds
             )
-            lowered = step.lower(*shapes)
-        plan = memsaver.plan_of(step) if method == "memsaver" else None
-        return Step(model, lowered.compile(), plan)
+            failure = _failure_of(done)
+        except subprocess.TimeoutExpired:
+            failure = f"{_TIME_WAS_UP} after {seconds:.0f} s"
+        return json.loads(path.read_text()) if path.exists() else {}, failure
 
-    def compare(self, pool: ThreadPoolExecutor, model: Model, methods: list[str]) -> list[Row]:
-        compiled = pool.map(functools.partial(self.compile, model, tuned=True), methods)
-        pairs = [(Row(method), step) for method, step in zip(methods, compiled, strict=True)]
-        for row, step in sorted(pairs, key=lambda pair: pair[1].peak_bytes):
-            row.peak_bytes, row.resident_bytes = step.peak_bytes, step.resident_bytes
-            if step.plan:
-                row.predicted_peak_bytes = step.plan.peak_bytes
-                row.predicted_time_ratio = 1 + step.plan.overhead
-            if self.runs:
-                self.train(step, row, steps=3, reads_allocator=self.is_gpu)
-        if running := [(row, step) for row, step in pairs if row.losses]:
-            state, *batch = model.arguments()
-            for _ in range(self.rounds):  # interleaved, so that all meet the same conditions
-                for row, step in running:
-                    jax.block_until_ready((state, batch))
-                    began = time.perf_counter()
-                    state, _ = jax.block_until_ready(step.compiled(state, *batch))
-                    row.round_seconds.append(time.perf_counter() - began)
-            for row, _ in running:
-                row.set_times(row.round_seconds, pairs[0][0])
-        return [row for row, _ in pairs]
+    def _environment(self, trial: Trial) -> dict[str, str]:
+        """A shared cache spares later trials the autotuning, and a run its search's compilation."""
+        defaults = {"JAX_TRACEBACK_FILTERING": "off"}  # or an error's last line is a note on that
+        if trial.on != "gpu":
+            return defaults | os.environ | {"JAX_PLATFORMS": "cpu"}
+        defaults["JAX_COMPILATION_CACHE_DIR"] = str(self.folder / "compiled")
+        if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:  # JAX refuses both names at once
+            defaults["XLA_CLIENT_MEM_FRACTION"] = "0.95"
+        shares_the_card = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+        return defaults | os.environ | (shares_the_card if trial.task == "search" else {})
 
-    def train(self, step: Step, row: Row, steps: int, reads_allocator: bool = False) -> None:
-        """From the same weights for every method, so that the losses can be compared."""
-        try:
-            state, *batch = jax.block_until_ready(step.model.arguments())
-            with self.reading_peak(row) if reads_allocator else contextlib.nullcontext():
-                for _ in range(steps):
-                    state, loss = step.compiled(state, *batch)
-                    row.losses.append(float(loss))
-        except (jax.errors.JaxRuntimeError, ValueError) as error:
-            if "RESOURCE_EXHAUSTED" not in str(error):
-                raise
-            row.failure, row.losses = OUT_OF_MEMORY, []
+    def time(self, trial: Trial) -> None:
+        found, failure = self.start(trial, self.args.deadline)
+        row = Row(**found or {"method": trial.method})
+        self.report(trial, replace(row, failure=failure or row.failure))
 
-    @contextlib.contextmanager
-    def reading_peak(self, row: Row) -> Any:
-        """JAX cannot reset the allocator's peak, so ballast makes the step pass the old one."""
-        before = self.device.memory_stats()
-        gap = before["peak_bytes_in_use"] - before["bytes_in_use"] - int(0.9 * row.peak_bytes)
-        has_room = before["peak_bytes_in_use"] + 0.1 * row.peak_bytes < 0.9 * before["bytes_limit"]
-        shape = (max(gap, 0) // 2**20 * has_room, 2**20)
-        ballast = jax.block_until_ready(jax.numpy.zeros(shape, "uint8"))
-        before = self.device.memory_stats()
-        yield
-        ballast.delete()
-        if (peak := self.device.memory_stats()["peak_bytes_in_use"]) > before["peak_bytes_in_use"]:
-            row.peak_bytes = peak - before["bytes_in_use"]
-        else:
-            row.failure = "the peak is XLA's buffer assignment"
+    def search(self, trial: Trial) -> Row:
+        found, failure = self.start(trial, _DEADLINES_OF_A_SEARCH * self.args.deadline)
+        row = Row(**found or {"method": trial.method})
+        if failure:
+            row.failure = f"or more: {failure}" if row.largest else failure
+        self.report(trial, row)
+        return row
 
-    def search(
-        self, name: str, sizes: dict[str, int], dimension: str, method: str
-    ) -> tuple[Row, Step | None]:
-        """By the buffer assignment. Returns the largest step that fits, to be run."""
-        unit = sizes[dimension] // _LENGTH_UNITS if dimension == "length" else 1
-        most, row, best = _MOST_GROWTH[dimension] * sizes[dimension], Row(method), None
+    def run_largest(self, search: Trial, row: Row) -> None:
+        trial = replace(search, task="run", sizes=search.sizes | {search.dimension: row.largest})
+        found, failure = self.start(trial, self.args.deadline)
+        failure = f"not run: {failure}" if failure else found["failure"]
+        notes = "; ".join(filter(None, (row.failure, failure)))
+        self.report(search, replace(row, losses=found.get("losses", []), failure=notes or None))
 
-        def total_bytes(units: int) -> int:
-            nonlocal best
-            if time.monotonic() > self.deadline:
-                raise Stop("the time was up")
-            size = min(units * unit, most)
-            step = self.compile(jax_models.build(name, sizes | {dimension: size}), method, False)
-            total = step.peak_bytes + step.resident_bytes
-            if total <= self.memory_bytes and size > (row.largest or 0):
-                best, row.largest = step, size
-                row.peak_bytes, row.resident_bytes = step.peak_bytes, step.resident_bytes
-            if row.largest == most:
-                raise Stop("the search stops here")
-            return total
+    def report(self, trial: Trial, row: Row) -> None:
+        """Put the row in its table, save all tables, and say so in one line."""
+        with self._reporting:
+            result = self.found.setdefault((trial.model, trial.dimension), self._new_result(trial))
+            rows = {each.method: each for each in (*result.rows, row)}
+            result.rows = [rows[method] for method in METHODS if method in rows]
+            if row.round_seconds:
+                row.set_times(row.round_seconds, rows["plain"])
+            results.save(self.tables(), self.args.json)
+            print(_in_one_line(trial, row), flush=True)
 
-        try:
-            if not largest_within(
-                total_bytes, self.memory_bytes, sizes[dimension] // unit, _TOLERANCE
-            ):
-                row.failure = OUT_OF_MEMORY
-        except (Stop, jax.errors.JaxRuntimeError) as error:
-            row.failure = ("or more: " if best else "") + str(error).partition("\n")[0]
-        return row, best
+    def tables(self) -> list[Result]:
+        """The comparisons, and then the searches."""
+        return [self.found[key] for key in sorted(self.found, key=lambda key: (key[1], key[0]))]
+
+    def _new_result(self, trial: Trial) -> Result:
+        by_allocator = trial.on == "gpu" and trial.task == "time"
+        source = "the allocator" if by_allocator else "XLA's buffer assignment"
+        route = f"Run by JAX on {results.device_in_words(self.machine)}; peaks from {source}."
+        route = h100.ROUTE if trial.on == "h100" else route
+        if trial.dimension:
+            memory = format_bytes(trial.memory_bytes)
+            route += f" The largest {trial.dimension} in {memory}, to {TOLERANCE:.0%}."
+        route += "" if trial.on == "cpu" else _ON_REMATERIALIZATION
+        sizes = {name: size for name, size in trial.sizes.items() if name != trial.dimension}
+        return Result(trial.model, sizes, True, route, self.machine, [])
+
+
+def _failure_of(done: subprocess.CompletedProcess) -> str | None:
+    """The last line of a failed process's errors, all of which are passed on."""
+    if not done.returncode:
+        return None
+    errors = done.stderr.decode(errors="replace").strip()
+    print(errors, file=sys.stderr, flush=True)
+    if done.returncode < 0 or not errors:
+        return f"ended with status {done.returncode}"
+    return errors.splitlines()[-1][:200]
+
+
+def _in_one_line(trial: Trial, row: Row) -> str:
+    figures = (
+        row.largest and f"largest {trial.dimension} {row.largest}",
+        row.peak_bytes and f"peak {format_bytes(row.peak_bytes)}",
+        row.seconds and f"step {row.seconds:.3f} s",
+        row.losses and f"loss {row.losses[-1]:.4f}",
+        row.failure,
+    )
+    return f"{trial.model}, {trial.method}: {', '.join(filter(None, figures))}"
+
+
+def trials_of(args: argparse.Namespace, memory_bytes: int) -> tuple[list[Trial], list[Trial]]:
+    """The comparisons and the searches, each with the most telling first."""
+    timed = [
+        Trial("time", args.on, model, SIZES[model][args.size], method, args.rounds)
+        for model in args.models
+        for method in METHODS
+        if method in ("plain", *args.methods)
+        and (model in WITH_ATTENTION or not method.endswith(WITH_CUDNN))
+    ]
+    timed.sort(key=lambda trial: 0 if trial.method in _FIRST else METHODS.index(trial.method))
+    searches = [
+        replace(trial, task="search", dimension=dimension, memory_bytes=memory_bytes)
+        for trial in timed
+        for dimension in args.largest
+        if trial.method in _SEARCHED and dimension in trial.sizes
+    ]
+    return timed, searches
 
 
 def read_arguments(argv: list[str] | None) -> argparse.Namespace:
     parser = options.new_parser(__doc__)
     add = parser.add_argument
     add("--models", nargs="+", choices=SIZES, default=list(SIZES))
-    add("--methods", nargs="+", choices=METHODS[1:], default=METHODS[1:], help="beside plain")
+    add(
+        "--methods", nargs="+", choices=METHODS[1:], help="beside plain (default: all that can run)"
+    )
     add("--on", choices=["gpu", "h100", "cpu"], default="gpu", help="default: gpu")
     add("--size", choices=["small", "large"], default="large", help="default: large")
-    add("--largest", nargs="*", choices=_MOST_GROWTH, default=list(_MOST_GROWTH), help="or none")
+    add("--largest", nargs="*", choices=MOST_GROWTH, default=list(MOST_GROWTH), help="or none")
     add("--memory", type=parse_bytes, metavar="SIZE", help="to fit in (default: the card's)")
-    add("--minutes", type=float, default=6, help="no search goes on after them (default: 6)")
+    add("--minutes", type=float, help="for everything (default: 9 on a GPU, else 120)")
+    add("--deadline", type=float, help="seconds for one method (default: a third of the time)")
     options.add_rounds(parser)
     options.add_json(parser)
     args = parser.parse_args(argv)
     if args.on == "cpu" and args.largest and not args.memory:
         parser.error("a search on the CPU would take all the host's memory: pass --memory")
-    if args.on != "gpu":
-        jax.config.update("jax_platforms", "cpu")
-    elif jax.default_backend() != "gpu":
-        parser.error("JAX sees no GPU. Pass --on h100 to compile for one, or --on cpu.")
+    if args.minutes is None:
+        args.minutes = 9 if args.on == "gpu" else 120
+    if args.deadline is None:
+        args.deadline = 60 * args.minutes / 3
+    if args.methods is None:  # JAX traces cuDNN's attention only where it has a GPU
+        args.methods = [m for m in METHODS if args.on == "gpu" or not m.endswith(WITH_CUDNN)]
     return args
 
 
 def main(argv: list[str] | None = None) -> None:
     args = read_arguments(argv)
-    bench, methods, found = Bench(args), ["plain", *args.methods], []
+    with tempfile.TemporaryDirectory() as folder:
+        bench = Bench(args, Path(folder))
+        timed, searches = trials_of(args, bench.memory_bytes)
+        with ThreadPoolExecutor(max(bench.machine["cores"] // _CORES_OF_A_SEARCH, 1)) as pool:
 
-    def report(name: str, sizes: dict[str, int], route: str, rows: list[Row]) -> None:
-        found.append(Result(name, sizes, True, route, bench.machine, rows))
-        print(results.table(found[-1]), flush=True)
-        results.save(found, args.json)
+            def start_searches() -> list[Future]:
+                return [pool.submit(bench.search, trial) for trial in searches]
 
-    with ThreadPoolExecutor(max(bench.machine["cores"] // 2, 1)) as pool:
-        for name in args.models:
-            sizes = SIZES[name][args.size]
-            rows = bench.compare(pool, jax_models.build(name, sizes), methods)
-            report(name, sizes, bench.route, rows)
-        searches = {
-            (name, dimension): [
-                pool.submit(bench.search, name, SIZES[name][args.size], dimension, method)
-                for method in methods
-                if method in _SEARCHED
-            ]
-            for name in args.models
-            for dimension in args.largest
-            if dimension in SIZES[name][args.size]
-        }
-        for (name, dimension), futures in searches.items():
-            pairs = [future.result() for future in futures]
-            for row, step in pairs:
-                if step and bench.runs:
-                    bench.train(step, row, steps=1)
-            route = bench.route.replace("the allocator", "XLA's buffer assignment")
-            route += f" The largest {dimension} in {format_bytes(bench.memory_bytes)}, to"
-            sizes = {key: size for key, size in SIZES[name][args.size].items() if key != dimension}
-            report(name, sizes, f"{route} {_TOLERANCE:.0%}.", [row for row, _ in pairs])
+            # A search only compiles, so it disturbs no step but one that runs on the CPU.
+            started = start_searches() if args.on != "cpu" else []
+            for trial in timed:
+                bench.time(trial)
+            largest = [future.result() for future in started or start_searches()]
+        for trial, row in zip(searches, largest, strict=True):
+            if row.largest and args.on != "h100":
+                bench.run_largest(trial, row)
+    print("", *map(results.table, bench.tables()), sep="\n")
 
 
 if __name__ == "__main__":

@@ -25,6 +25,7 @@ SIZES: dict[str, dict[str, dict[str, int]]] = {
         "large": dict(batch=1, length=8192, depth=6, width=2048, heads=16, vocabulary=128256),
     },
 }
+WITH_ATTENTION = ("gpt2", "llama")
 _QUERIES_PER_KEY = 4
 _RESNET50_BLOCKS = (3, 4, 6, 3)
 
@@ -74,11 +75,17 @@ class Model:
         return (weights, means, squares, jnp.zeros(())), data(self.x, 1), data(self.y, 2)
 
 
-def build(name: str, sizes: dict[str, int]) -> Model:
-    return {"gpt2": gpt2, "llama": llama, "resnet50": resnet50}[name](**sizes)
+def build(name: str, sizes: dict[str, int], attention: str | None = None) -> Model:
+    """`attention` is JAX's `implementation`: "cudnn", or `None`, which makes the scores whole."""
+    if name == "resnet50":
+        return resnet50(**sizes)
+    attend = functools.partial(_attention, attention)
+    return {"gpt2": gpt2, "llama": llama}[name](attend, **sizes)
 
 
-def gpt2(batch: int, length: int, depth: int, width: int, heads: int, vocabulary: int) -> Model:
+def gpt2(
+    attend: Callable, batch: int, length: int, depth: int, width: int, heads: int, vocabulary: int
+) -> Model:
     def dense(inputs: int, outputs: int) -> list:
         return [(inputs, outputs), (outputs,)]
 
@@ -87,7 +94,7 @@ def gpt2(batch: int, length: int, depth: int, width: int, heads: int, vocabulary
 
     def block(w: dict, x: jax.Array) -> jax.Array:
         parts = jnp.split(apply(w["qkv"], _standardized(w["norm1"], x, -1)), 3, -1)
-        attended = _attention(*(part.reshape(batch, length, heads, -1) for part in parts))
+        attended = attend(*(part.reshape(batch, length, heads, -1) for part in parts))
         x += apply(w["out"], attended)
         return x + apply(w["down"], jax.nn.gelu(apply(w["up"], _standardized(w["norm2"], x, -1))))
 
@@ -105,7 +112,9 @@ def gpt2(batch: int, length: int, depth: int, width: int, heads: int, vocabulary
     return Model(weights | {"blocks": [each] * depth}, tokens, tokens, vocabulary, logits)
 
 
-def llama(batch: int, length: int, depth: int, width: int, heads: int, vocabulary: int) -> Model:
+def llama(
+    attend: Callable, batch: int, length: int, depth: int, width: int, heads: int, vocabulary: int
+) -> Model:
     """Rotary positions, grouped queries, RMS norms and a gated MLP."""
 
     def normed(scale: jax.Array, x: jax.Array) -> jax.Array:
@@ -124,7 +133,7 @@ def llama(batch: int, length: int, depth: int, width: int, heads: int, vocabular
         h = normed(w["norm1"], x)
         q, k, v = ((h @ w[name]).reshape(batch, length, -1, width // heads) for name in "qkv")
         k, v = (jnp.repeat(part, _QUERIES_PER_KEY, 2) for part in (rotated(k), v))
-        x += _attention(rotated(q), k, v) @ w["out"]
+        x += attend(rotated(q), k, v) @ w["out"]
         h = normed(w["norm2"], x)
         return x + (jax.nn.silu(h @ w["gate"]) * (h @ w["up"])) @ w["down"]
 
@@ -182,6 +191,6 @@ def _standardized(w: list, x: jax.Array, axes: Any) -> jax.Array:
     return jax.nn.standardize(x.astype(jnp.float32), axes).astype(x.dtype) * w[0] + w[1]
 
 
-def _attention(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-    """Causal, by JAX's default implementation, which makes the scores whole."""
-    return jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(*q.shape[:2], -1)
+def _attention(implementation: Any, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+    attended = jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation=implementation)
+    return attended.reshape(*q.shape[:2], -1)

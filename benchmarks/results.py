@@ -40,6 +40,7 @@ class Row:
     predicted_time_ratio: float | None = None
     losses: list[float] = field(default_factory=list)
     largest: int | None = None  # the size that a search found
+    ops_recomputed_by_xla: int | None = None  # by its own rematerialization pass
 
     def set_times(self, seconds: Sequence[float], plain: "Row | None" = None) -> None:
         """The ratio is taken round by round, so that drift in the machine's speed cancels."""
@@ -119,6 +120,7 @@ def table(result: Result) -> str:
         ("less by", "peak_bytes", lambda size: f"{plain_bytes / size:.1f}x" if plain_bytes else ""),
         ("temporaries MiB", "temporary_bytes", mib),
         ("resident MiB", "resident_bytes", mib),
+        ("XLA recomputes", "ops_recomputed_by_xla", str),
         ("step s", "seconds", "{:.3f}".format),
         ("time", "time_ratio", "{:.2f}x".format),
         ("predicted", "predicted_time_ratio", "{:.2f}x".format),

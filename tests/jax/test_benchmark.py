@@ -1,6 +1,8 @@
 """benchmarks/gpu_jax.py at a small size on the CPU, judged by what it reports."""
 
 import math
+import os
+import shlex
 import subprocess
 import sys
 
@@ -12,17 +14,21 @@ import results
 
 from tests.helpers import ROOT
 
-_WITH_JAX_ALONE = """
-import runpy, sys
-sys.modules.update(dict.fromkeys(["tensorflow", "keras", "flax", "optax", "toposort"]))
-sys.path.insert(0, "benchmarks")
-runpy.run_path("benchmarks/gpu_jax.py", run_name="__main__")
-"""
+
+def start(line, tmp_path):
+    """With JAX alone: in the script and in its trials, the other packages fail to import."""
+    for package in ("tensorflow", "keras", "flax", "optax", "toposort"):
+        (tmp_path / f"{package}.py").write_text("raise ImportError")
+    arguments = shlex.split(f"--on cpu --size small --rounds 2 {line} --json")
+    command = [sys.executable, ROOT / "benchmarks/gpu_jax.py", *arguments, tmp_path / "run.json"]
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
 
 
 def benchmark(line, tmp_path):
-    arguments = [*f"--on cpu --size small --rounds 2 {line} --json".split(), tmp_path / "run.json"]
-    subprocess.run([sys.executable, "-c", _WITH_JAX_ALONE, *arguments], cwd=ROOT, check=True)
+    with start(line, tmp_path) as process:
+        process.communicate()
+    assert process.returncode == 0
     return results.load(tmp_path / "run.json")
 
 
@@ -31,6 +37,24 @@ def test_a_model_has_the_parameters_of_its_namesake(name, millions):
     weights = jax_models.build(name, jax_models.SIZES[name]["large"]).weights
     shapes = jax.tree.leaves(weights, is_leaf=lambda leaf: isinstance(leaf, tuple))
     assert round(sum(map(math.prod, shapes)) / 1e6, 1) == millions
+
+
+def test_a_method_that_passes_its_deadline_is_ended_and_the_next_is_tried(tmp_path):
+    (result,) = benchmark("--models gpt2 --methods memsaver --deadline 0.01 --largest", tmp_path)
+    assert [row.method for row in result.rows] == ["plain", "memsaver"]
+    assert all("the time was up" in row.failure for row in result.rows)
+
+
+@pytest.mark.slow
+def test_each_row_is_saved_as_it_comes_and_an_error_stays_in_its_row(tmp_path):
+    line = "--models llama --methods 'plain, cuDNN attention' checkpoint --largest"
+    with start(line, tmp_path) as process:
+        assert process.stdout.readline().startswith("llama, plain: peak")
+        assert results.load(tmp_path / "run.json")[0].row("plain").seconds
+        process.communicate()
+    (result,) = results.load(tmp_path / "run.json")
+    assert "cuDNN" in result.row("plain, cuDNN attention").failure
+    assert result.row("checkpoint").time_ratio
 
 
 @pytest.mark.slow
