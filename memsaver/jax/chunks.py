@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from memsaver.jax import draws
+from memsaver.jax import cudnn, draws
 from memsaver.jax.extract import Extracted
 from memsaver.jax.offer import operand_labels, stored_labels
 from memsaver.jax.program import Op, Program
@@ -17,7 +17,14 @@ from memsaver.jax.rules import params_for, rule_of
 from memsaver.machine.splittable import Combine, Cut, Labels, Way
 from memsaver.search.split_loops import SUM_ITEM_BYTES, Loop
 
-_COMBINING = {Combine.SUM: jnp.add, Combine.MAX: jnp.maximum, Combine.MIN: jnp.minimum}
+_COMBINING = {
+    Combine.SUM: jnp.add,
+    Combine.MAX: jnp.maximum,
+    Combine.MIN: jnp.minimum,
+    Combine.OR: jnp.bitwise_or,
+    Combine.AND: jnp.bitwise_and,
+}
+_WIDE = jnp.dtype("float32")
 
 
 @dataclass(frozen=True)
@@ -70,9 +77,21 @@ def _grouped(x: Any, cut: Cut) -> Any:
 def total_type(program: Program, loop: Loop, value: int) -> Any:
     """Of what a loop holds for an output. A narrow float is summed in a wider one."""
     kind = program.types[value]
-    is_narrow = jnp.issubdtype(kind.dtype, jnp.floating) and kind.dtype.itemsize < SUM_ITEM_BYTES
-    is_widened = is_narrow and loop.made_as(value) is Combine.SUM
-    return kind.update(dtype=jnp.dtype("float32") if is_widened else kind.dtype, weak_type=False)
+    is_widened = _is_narrow(kind) and loop.made_as(value) is Combine.SUM
+    return kind.update(dtype=_WIDE if is_widened else kind.dtype, weak_type=False)
+
+
+def as_output(total: Any, kind: Any) -> Any:
+    """Converts a finished total to the unsplit op's type. A weak type decides later promotions."""
+    if (total.dtype, jax.typeof(total).weak_type) == (kind.dtype, kind.weak_type):
+        return total
+    return jax.lax.convert_element_type_p.bind(
+        total, new_dtype=kind.dtype, weak_type=kind.weak_type, sharding=None
+    )
+
+
+def _is_narrow(kind: Any) -> bool:
+    return jnp.issubdtype(kind.dtype, jnp.floating) and kind.dtype.itemsize < SUM_ITEM_BYTES
 
 
 class Body:
@@ -86,7 +105,11 @@ class Body:
         self._types: list[Any] = [jax.core.ShapedArray((), jnp.dtype("int32"))]
         self._start = 0
         self.origin: dict[int, int] = {}
-        self.given = [value for value in loop.inputs if value not in self._step.constants]
+        self.given = [
+            value
+            for value in loop.inputs
+            if value not in self._step.constants and not cudnn.is_reserve(self._step, value)
+        ]
         self._parts: dict[tuple[int, Cut | Combine | None], int] = {}
         for value in loop.inputs:
             self._parts[value, None] = self._new(value, None)
@@ -128,22 +151,37 @@ class Body:
         inputs = tuple(self._part(op, v, cut) for v, cut in zip(op.inputs, cuts, strict=True))
         outputs = tuple(self._new(v, cut) for v, cut in zip(op.outputs, made, strict=True))
         self._parts.update(zip(zip(op.outputs, made, strict=True), outputs, strict=True))
-        added = replace(op, inputs=inputs, outputs=outputs, kept_because=None)
+        added = replace(op, inputs=inputs, outputs=outputs)
         if isinstance(cut := made[0], Cut):
             kind, whole = self._types[outputs[0]], self._step.shape(op.outputs[0])
-            if op.kind in ("iota", "random_bits"):
+            if op.kind == "iota" or (op.kind == "random_bits" and not any(cuts)):
                 run = functools.partial(_by_position, op, self._chunk, whole, cut, kind)
                 added = replace(added, inputs=(self._start, *inputs), run=run)
             else:
                 added = replace(
                     added, eqn=op.eqn.replace(params=params_for(op, kind.shape, cut.axis))
                 )
+        elif cut is Combine.SUM and "preferred_element_type" in op.params:
+            added = self._with_wide_term(added)
         self._ops.append(added)
+
+    def _with_wide_term(self, op: Op) -> Op:
+        """Makes a product or a convolution give its term of a sum in float32, in which its kernel
+        adds. In float16 or float8, a chunk's term can overflow where the whole sum does not."""
+        kind = self._types[term := op.outputs[0]]
+        # bfloat16 has the range, and a GPU would convolve float32 copies of the operands.
+        if not _is_narrow(kind) or (op.kind, kind.dtype) == ("conv_general_dilated", jnp.bfloat16):
+            return op
+        self._types[term] = kind.update(dtype=_WIDE)
+        params = op.params | {"preferred_element_type": _WIDE}
+        return replace(op, eqn=op.eqn.replace(params=params))
 
     def _part(self, reader: Op, value: int, cut: Cut | None) -> int:
         if (value, cut) in self._parts:
             return self._parts[value, cut]
-        if value in self._extracted.fusion.inside:
+        if cudnn.is_reserve(self._step, value):
+            self._add_forward_again(reader, cut)
+        elif value in self._extracted.fusion.inside:
             op = self._step.producer[value]
             cuts: list[Cut | None] = [None] * len(op.inputs)
             if cut and (rule := rule_of(self._step, op)):
@@ -156,6 +194,15 @@ class Body:
             inputs = self._start, self._parts[value, None]
             self._add_own(reader, "dynamic_slice", take, inputs, self._parts[value, cut])
         return self._parts[value, cut]
+
+    def _add_forward_again(self, backward: Op, cut: Cut | None) -> None:
+        forward = cudnn.forward_again(self._step, backward)
+        rule = rule_of(self._step, forward)
+        assert rule and cut
+        label = rule.outputs[-1][cut.axis]
+        self._add(
+            forward, *(_cuts(each, label, cut.groups) for each in (rule.inputs, rule.outputs))
+        )
 
     def _add_to_total(self, op: Op, value: int, total: int) -> int:
         made, after = self._loop.made_as(value), self._new(value, None, self._types[total])
@@ -181,7 +228,7 @@ def _cuts(operands: Sequence[Labels], label: Hashable, groups: int) -> list[Cut 
 
 
 def _combined(combine: Combine, start: Any, total: Any, term: Any) -> Any:
-    """A total starts as zeros, so the first term of a maximum or a minimum takes its place."""
+    """A total starts as zeros, so unless it is a sum, the first term takes its place."""
     combined = _COMBINING[combine](total, term.astype(total.dtype))
     return combined if combine is Combine.SUM else jnp.where(start == 0, term, combined)
 

@@ -22,8 +22,8 @@ def has_parts(op: Op) -> bool:
     """A trial on a few elements decides, as JAX's settings and releases differ in their bits."""
     key: Any = op.eqn.invars[0].aval
     made: Any = op.eqn.outvars[0].aval
-    is_threefry = key.dtype == jax.eval_shape(_trial_key).dtype and not key.shape
-    if not is_threefry or len(op.outputs) > 1 or math.prod(made.shape) > 2**32:
+    is_threefry = key.dtype == jax.eval_shape(_trial_key).dtype
+    if not is_threefry or len(op.outputs) > 1 or math.prod(made.shape[key.ndim :]) > 2**32:
         return False
     with op.eqn.ctx.manager:
         settings = (made.dtype, jax.threefry_partitionable.value)
@@ -33,7 +33,10 @@ def has_parts(op: Op) -> bool:
 
 
 def part(key: Any, shape: Sequence[int], indices: Sequence[Any], dtype: Any) -> Any:
-    """Of a draw of this shape, the elements at these indices along each axis."""
+    """Of a draw of this shape, the elements at these indices along each axis.
+
+    The first axes are those of `key`, as under `vmap`, and each of its keys counts from zero.
+    """
     sizes = tuple(len(along) for along in indices)
     counts = functools.reduce(
         jnp.add,
@@ -44,13 +47,19 @@ def part(key: Any, shape: Sequence[int], indices: Sequence[Any], dtype: Any) -> 
                 (axis,),
             )
             for axis, along in enumerate(indices)
+            if axis >= key.ndim
         ),
     )
-    words = jax.random.key_data(key)
+    data, axes = jax.random.key_data(key), tuple(range(key.ndim))
+    words = [data[..., index] for index in range(2)]
+    if axes:
+        words = [jax.lax.broadcast_in_dim(word, sizes, axes) for word in words]
     # The sums give all four operands one type, also inside `shard_map`.
     high, low = threefry2x32_p.bind(
         words[0], words[1], 0 * words[0] + 0 * counts, 0 * words[0] + counts
     )
+    if jnp.dtype(dtype).itemsize == 8:
+        return high.astype(dtype) << 32 | low.astype(dtype)
     return (high ^ low).astype(dtype)
 
 

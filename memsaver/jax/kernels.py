@@ -4,9 +4,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from memsaver.jax import primitives
+from jax import lax
+
+from memsaver.jax import cudnn, primitives
 from memsaver.jax.program import Op, Program
-from memsaver.machine.costs import Kind, Target
+from memsaver.machine.costs import Kind, Target, Work, estimate
 
 _KINDS = {
     **dict.fromkeys(primitives.CHEAP | primitives.SPREADS | primitives.RESHAPES, Kind.ELEMENTWISE),
@@ -36,12 +38,29 @@ def arithmetic(program: Program, op: Op) -> tuple[Kind, int]:
         features = program.shape(op.inputs[1])[op.params["dimension_numbers"].rhs_spec[0]]
         patch = program.elements(op.inputs[1]) // max(features, 1)
         return Kind.CONVOLUTION, 2 * made * patch // math.prod(op.params["lhs_dilation"])
+    if op.kind in primitives.CUDNN:
+        return Kind.BATCHED_PRODUCT, cudnn.operations(program, op)
     kind = _KINDS.get(op.kind, Kind.OTHER)
     return kind, made if kind is Kind.COPY else max(made, 0, *map(program.elements, op.inputs))
 
 
+def precision_asked(op: Op) -> Any:
+    """The `precision` of a product, as `jax.lax.dot_general` takes it."""
+    if op.kind in primitives.CUDNN_LSTM and not op.params["cudnn_allow_tf32"]:
+        return lax.Precision.HIGHEST
+    return op.params.get("precision")
+
+
+def serial_seconds(program: Program, op: Op, target: Target) -> float:
+    """The time to launch an op's kernels after the first, as for each time step of an LSTM."""
+    later = cudnn.launches(program, op) - 1
+    return later and later * estimate(Work(Kind.ELEMENTWISE, 0, 0), target).seconds
+
+
 def scratch_bytes(program: Program, op: Op, bytes_of: Callable[[int], int], target: Target) -> int:
-    """The buffers that XLA adds around an op on a CPU."""
+    """cuDNN's workspace, or the buffers that XLA adds around an op on a CPU."""
+    if op.kind in primitives.CUDNN:
+        return cudnn.workspace_bytes(program, op, bytes_of)
     if target.is_gpu:
         return 0
     if op.kind in primitives.DRAWS:

@@ -4,6 +4,7 @@ from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from memsaver.core.graph import Reason
+from memsaver.jax import cudnn
 from memsaver.jax.extract import Extracted
 from memsaver.jax.program import Op
 from memsaver.jax.rules import rule_of
@@ -24,7 +25,9 @@ def offer_of(extracted: Extracted) -> Offer:
     program, graph = extracted.program, extracted.step.graph
     rules, nodes = {}, list(graph.nodes)
     for index, op in enumerate(extracted.ops, start=1):
-        if nodes[index].kept_because not in (None, Reason.RESULT):
+        # `rnn_bwd` is kept for its reserve space, and in a loop each chunk has one of its own.
+        has_own_reserve = op.kind == "rnn_bwd" and op.kept_because is Reason.UNREPEATABLE
+        if nodes[index].kept_because not in (None, Reason.RESULT) and not has_own_reserve:
             continue
         nodes[index] = replace(nodes[index], after=())  # on donated inputs, found again afterwards
         if found := node_rule(extracted, op):
@@ -35,7 +38,7 @@ def offer_of(extracted: Extracted) -> Offer:
     return Offer(
         replace(graph, nodes=tuple(nodes), results=tuple(sorted(results))),
         rules,
-        [*map(program.shape, values), *[()] * extra],
+        [cudnn.offered_shape(program, value) for value in values] + [()] * extra,
         [program.bytes(v) // max(program.elements(v), 1) for v in values] + [0] * extra,
         extracted.setting.target,
         device_bytes={value: extracted.bytes(value) for value in values},

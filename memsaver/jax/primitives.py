@@ -1,5 +1,8 @@
 """What memsaver knows of JAX's primitives, by name. One that is not listed here is kept."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from memsaver.core.graph import Reason
 from memsaver.machine.races import Race
 
@@ -26,8 +29,9 @@ CHEAP = _names(
 )
 SQUASHING = _names("div logistic polynomial rem rsqrt sqrt tanh")
 TRANSCENDENTAL = _names(
-    "acos acosh asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt cos cosh digamma erf "
-    "erf_inv erfc exp exp2 expm1 lgamma log log1p log2 pow sin sinh tan"
+    "acos acosh acospi asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e bessel_i1e "
+    "cbrt cos cosh cospi digamma erf erf_inv erfc exp exp2 exp2m1 expm1 lgamma log log1p log2 "
+    "log2p1 pow sin sinh sinpi tan tanpi"
 )
 ELEMENTWISE = CHEAP | SQUASHING | TRANSCENDENTAL
 
@@ -38,11 +42,24 @@ REDUCTIONS = _names(
 )
 CUMULATIVE = _names("cumlogsumexp cummax cummin cumprod cumsum")
 WINDOWS = _names("reduce_window_max reduce_window_min reduce_window_sum select_and_gather_add")
-UPDATES = _names("dynamic_update_slice scatter scatter-add scatter-max scatter-min scatter-mul")
+UPDATES = _names(
+    "dynamic_update_slice scatter scatter-add scatter-max scatter-min scatter-mul scatter-sub"
+)
 DRAWS = _names("random_bits threefry2x32")
 
-# What the threads of an accelerator race for, where two indices are equal.
-RACES = {"scatter": Race.VALUE, "scatter-add": Race.ROUNDING, "scatter-mul": Race.ROUNDING}
+CUDNN_ATTENTION = _names("dot_product_attention_fwd_wrapper dot_product_attention_bwd_wrapper")
+CUDNN_LSTM = _names("rnn_fwd rnn_bwd")
+CUDNN = _names("dot_product_attention_fp8_fwd_wrapper dot_product_attention_fp8_bwd_wrapper").union(
+    CUDNN_ATTENTION, CUDNN_LSTM
+)
+
+# What the threads of an accelerator race for: in a scatter where two indices are equal, and in
+# cuDNN's attention where they add up the query's gradient.
+RACES = {
+    "scatter": Race.VALUE,
+    **dict.fromkeys(_names("scatter-add scatter-mul scatter-sub"), Race.ROUNDING),
+    **{kind: Race.ROUNDING for kind in CUDNN - CUDNN_LSTM if "bwd" in kind},
+}
 RANKINGS = _names("approx_top_k argmax argmin sort top_k")  # rounding can change their answer
 
 _REPEATABLE = _names(
@@ -50,7 +67,7 @@ _REPEATABLE = _names(
     "random_split random_unwrap random_wrap select_and_scatter_add sort top_k"
 ).union(
     *(IDENTITIES, RESHAPES, PLACEMENTS, ELEMENTWISE, SPREADS, MOVES),
-    *(REDUCTIONS, CUMULATIVE, WINDOWS, UPDATES, DRAWS),
+    *(REDUCTIONS, CUMULATIVE, WINDOWS, UPDATES, DRAWS, CUDNN - {"rnn_bwd"}),
 )
 _COLLECTIVES = ("all_gather", "all_to_all", "pmax", "pmin", "ppermute", "psum", "reduce_scatter")
 _REASONS = {
@@ -60,10 +77,19 @@ _REASONS = {
     **dict.fromkeys(CALLS | {"shard_map"}, Reason.CALL),
     "cond": Reason.CONDITIONAL,
     "optimization_barrier": Reason.REQUESTED,
+    "rnn_bwd": Reason.UNREPEATABLE,  # it writes over the reserve space that it reads
 }
 
 
-def reason_to_keep(kind: str) -> Reason | None:
+def draws_unseen(kind: str, params: Mapping[str, Any]) -> bool:
+    """Whether it is a cuDNN kernel with dropout. That takes no key: each kernel counts its own
+    runs, and an element's mask follows its place in the whole operand."""
+    return kind in CUDNN and bool(params.get("dropout_rate") or params.get("dropout"))
+
+
+def reason_to_keep(kind: str, params: Mapping[str, Any] | None = None) -> Reason | None:
+    if params and draws_unseen(kind, params):
+        return Reason.STATEFUL
     if kind in _REPEATABLE:
         return None
     return (

@@ -4,7 +4,9 @@ import math
 from collections.abc import Callable, Collection
 from typing import Any
 
-from memsaver.jax import draws, primitives
+import jax.numpy as jnp
+
+from memsaver.jax import cudnn, draws, primitives
 from memsaver.jax.program import Op, Program
 from memsaver.machine.splittable import Combine, Labels, Rule
 
@@ -12,18 +14,23 @@ Shape = tuple[int, ...]
 _COMBINES = {
     "reduce_sum": Combine.SUM,
     "reduce_max": Combine.MAX,
-    "reduce_or": Combine.MAX,
     "reduce_min": Combine.MIN,
-    "reduce_and": Combine.MIN,
+    "reduce_or": Combine.OR,
+    "reduce_and": Combine.AND,
 }
 
 
 def rule_of(program: Program, op: Op) -> Rule | None:
     """With a label for each of the op's own operands."""
-    if op.run or op.has_effects or op.kind not in _RULES:
+    if op.run or op.has_effects or primitives.draws_unseen(op.kind, op.params):
+        return None
+    if op.kind in primitives.CUDNN_LSTM:
+        return cudnn.lstm_rule(program, op)
+    if op.kind not in _RULES:
         return None
     inputs, outputs = ([program.shape(v) for v in values] for values in (op.inputs, op.outputs))
-    if not all(map(program.is_array, op.inputs + op.outputs)) or 0 in map(math.prod, inputs):
+    used = inputs[:3] if op.kind in primitives.CUDNN_ATTENTION else inputs
+    if not all(map(program.is_array, op.inputs + op.outputs)) or 0 in map(math.prod, used):
         return None
     return _RULES[op.kind](op, inputs, outputs)
 
@@ -124,7 +131,24 @@ def _stack(op: Op, inputs: list[Shape], outputs: list[Shape]) -> Rule:
     return Rule((whole,), (each,) * len(outputs))
 
 
-def _product(op: Op, inputs: list[Shape], outputs: list[Shape]) -> Rule:
+def _drops_digits(op: Op) -> bool:
+    """Whether a product's result is of a lower kind than an operand, as an integer is to a float.
+    Each term of a sum would then be cut off by itself."""
+    kinds = (jnp.number, jnp.inexact, jnp.complexfloating)
+    *operands, result = (
+        sum(jnp.issubdtype(dtype, kind) for kind in kinds) for dtype in _dtypes(op)
+    )
+    return result < max(operands)
+
+
+def _dtypes(op: Op) -> list[Any]:
+    variables: list[Any] = [*op.eqn.invars, *op.eqn.outvars]
+    return [variable.aval.dtype for variable in variables]
+
+
+def _product(op: Op, inputs: list[Shape], outputs: list[Shape]) -> Rule | None:
+    if _drops_digits(op):
+        return None
     summed, batch = op.params["dimension_numbers"]
     sides, free = [], []
     for side, shape in enumerate(inputs):
@@ -135,7 +159,9 @@ def _product(op: Op, inputs: list[Shape], outputs: list[Shape]) -> Rule:
     return Rule(tuple(sides), ((*(sides[0][axis] for axis in batch[0]), *free),), Combine.SUM)
 
 
-def _convolution(op: Op, inputs: list[Shape], outputs: list[Shape]) -> Rule:
+def _convolution(op: Op, inputs: list[Shape], outputs: list[Shape]) -> Rule | None:
+    if _drops_digits(op):
+        return None
     batch = "batch" if op.params["batch_group_count"] == 1 else None
     summed = "sum" if op.params["feature_group_count"] == 1 else None
     features = "features" if batch and summed else None
@@ -145,7 +171,9 @@ def _convolution(op: Op, inputs: list[Shape], outputs: list[Shape]) -> Rule:
 
     images, kernel, result = op.params["dimension_numbers"]
     operands = labels(images, batch, summed), labels(kernel, features, summed)
-    return Rule(operands, (labels(result, batch, features),), Combine.SUM)
+    # Integers may be convolved as floats, so that a sum saturates where its terms would wrap.
+    combine = Combine.SUM if jnp.issubdtype(_dtypes(op)[-1], jnp.inexact) else None
+    return Rule(operands, (labels(result, batch, features),), combine)
 
 
 def _indexed(operand: Shape, batched: Collection[tuple[int, int]]) -> Labels:
@@ -177,7 +205,7 @@ def _scatter(op: Op, inputs: list[Shape], outputs: list[Shape]) -> Rule:
 
 
 def _draw(op: Op, inputs: list[Shape], outputs: list[Shape]) -> Rule | None:
-    return Rule(((),), (_all_but(outputs[0]),)) if draws.has_parts(op) else None
+    return Rule((_all_but(inputs[0]),), (_all_but(outputs[0]),)) if draws.has_parts(op) else None
 
 
 _RULES: dict[str, Callable[[Op, list[Shape], list[Shape]], Rule | None]] = {
@@ -190,6 +218,7 @@ _RULES: dict[str, Callable[[Op, list[Shape], list[Shape]], Rule | None]] = {
     **dict.fromkeys(("slice", "dynamic_slice", "dynamic_update_slice"), _along(_resized)),
     **dict.fromkeys(primitives.UPDATES - {"dynamic_update_slice"}, _scatter),
     **dict.fromkeys(("stack", "unstack"), _stack),
+    **dict.fromkeys(primitives.CUDNN_ATTENTION, cudnn.attention_rule),
     "concatenate": _along(lambda op, *_: [op.params["dimension"]]),
     "conv_general_dilated": _convolution,
     "dot_general": _product,

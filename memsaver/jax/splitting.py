@@ -11,7 +11,8 @@ import jax.numpy as jnp
 
 from memsaver.core.graph import Reason
 from memsaver.core.order import topological_order
-from memsaver.jax.chunks import Body, total_type
+from memsaver.jax import cudnn
+from memsaver.jax.chunks import Body, as_output, total_type
 from memsaver.jax.extract import Extracted, Setting, extract
 from memsaver.jax.program import Op, Program, zeros_after
 from memsaver.jax.stages import enforce
@@ -26,8 +27,13 @@ def with_loops(extracted: Extracted, layout: Layout, chunkings: Sequence[Chunkin
     # A loop stands where the last of its outputs was made.
     instead: dict[Op, list[Op]] = {extracted.ops[node - 1]: [] for node in layout.replaced}
     for loop, chunking in zip(layout.loops, chunkings, strict=True):
-        last = max(map(loop.offer.graph.producer.__getitem__, loop.outputs))
-        instead[extracted.ops[last - 1]].append(_loop_op(extracted, loop, chunking))
+        if outputs := tuple(v for v in loop.outputs if not cudnn.is_reserve(program, v)):
+            last = extracted.ops[max(map(loop.offer.graph.producer.__getitem__, outputs)) - 1]
+            instead[last].append(_loop_op(extracted, replace(loop, outputs=outputs), chunking))
+    types = list(program.types)
+    for op in program.ops:
+        if op.kind == "rnn_bwd" and op not in instead and cudnn.forward_of(program, op) in instead:
+            instead[op] = [_for_its_reserve(cudnn.forward_again(program, op), types), op]
     ops = [each for op in program.ops for each in instead.get(op, [op])]
 
     position = {value: index for index, op in enumerate(ops) for value in op.outputs}
@@ -37,7 +43,15 @@ def with_loops(extracted: Extracted, layout: Layout, chunkings: Sequence[Chunkin
         earlier[after].append(before)
     order = topological_order(earlier)
     assert len(order) == len(ops), "the layout rules out a cycle"
-    return replace(program, ops=[ops[index] for index in order]).pruned()
+    return replace(program, ops=[ops[index] for index in order], types=types).pruned()
+
+
+def _for_its_reserve(forward: Op, types: list[Any]) -> Op:
+    """An LSTM's forward op, whose other outputs become new values that nothing reads."""
+    *others, reserve = forward.outputs
+    unread = range(len(types), len(types) + len(others))
+    types += [types[value] for value in others]
+    return replace(forward, outputs=(*unread, reserve))
 
 
 def _loop_op(extracted: Extracted, loop: Loop, chunking: Chunking) -> Op:
@@ -91,4 +105,4 @@ def _run(
     totals = jax.lax.fori_loop(jnp.int32(0), jnp.int32(count), step, totals)
     for last in bodies[1:]:
         totals = last(jnp.int32(count * chunk), *given, *totals)
-    return [total.astype(kind.dtype) for total, kind in zip(totals, kinds, strict=True)]
+    return [as_output(total, kind) for total, kind in zip(totals, kinds, strict=True)]

@@ -18,11 +18,13 @@ _MOST_REAL_SIZE = 2**60
 
 
 class Combine(enum.Enum):
-    """How the results of chunks make the whole result. For booleans, `MAX` is "or"."""
+    """How the results of chunks make the whole result. For booleans, `MAX` equals `OR`."""
 
     SUM = enum.auto()
     MAX = enum.auto()
     MIN = enum.auto()
+    OR = enum.auto()  # bit by bit, as is `AND`
+    AND = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class Rule:
     combine: Combine | None = None
     reshapes: bool = False  # the first input, in row-major order, into the one output; no labels
     most_runs: int | None = None  # contiguous pieces of the output that one chunk may consist of
+    launches: int = 1  # kernels that the op runs one after another, for a chunk of any size
 
 
 class Cut(NamedTuple):

@@ -233,6 +233,7 @@ def uncut_seconds(offer: Splittable, index: int, way: Way) -> float:
     """For what a node reads or writes whole for each chunk. A lookup reads only its own rows.
 
     A product rearranges its matrices into blocks, which is slow for one that no cache holds.
+    A recurrent op launches the kernels of all its time steps again.
     """
     node, moved_bytes, shuffled = offer.graph.nodes[index], 0, 0
     for value, part in zip((*node.inputs, *node.outputs), (*way.inputs, *way.outputs), strict=True):
@@ -241,7 +242,8 @@ def uncut_seconds(offer: Splittable, index: int, way: Way) -> float:
             rearranged = offer.elements[value] * min(size / _CACHE_BYTES, 1) * node.expensive
             moved_bytes, shuffled = moved_bytes + size, shuffled + int(rearranged)
     work = Work(Kind.SHUFFLE, moved_bytes, shuffled)
-    return estimate(work, offer.target).seconds - pass_seconds(offer, 0)
+    waits = (offer.rules[index].launches - 1) * pass_seconds(offer, 0)
+    return estimate(work, offer.target).seconds - pass_seconds(offer, 0) + waits
 
 
 def pass_seconds(offer: Splittable, moved_bytes: int) -> float:
