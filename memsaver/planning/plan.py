@@ -11,7 +11,7 @@ from memsaver.core.units import format_bytes
 from memsaver.plans import file
 from memsaver.plans.record import Record
 from memsaver.plans.summary import Settings, Summary, WayOut
-from memsaver.report.advice import in_users_terms
+from memsaver.report.advice import AS_COMPILED, in_users_terms
 from memsaver.search.splitting import Split
 
 
@@ -33,14 +33,15 @@ class Plan:
     _record: Record
     _find_ways_out: Callable[[], tuple[WayOut, ...]] | None = field(default=None, compare=False)
     _find_least_limit: Callable[[], int] | None = field(default=None, compare=False)
-    _compiled: CompiledPeaks | None = field(default=None, compare=False)
 
     @functools.cached_property
     def _advised(self) -> Record:
         """The record with its advice, which takes a few searches."""
         if self._find_ways_out is None:
             return self._record
-        return replace(self._record, ways_out=self._find_ways_out())
+        # Their peaks are predicted, and the plan's may be the compiler's, which can be far lower.
+        lower = (way for way in self._find_ways_out() if way.peak_bytes < self.peak_bytes)
+        return replace(self._record, ways_out=tuple(lower))
 
     @property
     def peak_bytes(self) -> int:
@@ -135,5 +136,8 @@ def with_settings(plan: Plan, settings: Settings) -> Plan:
 
 def with_compiled_peaks(plan: Plan, peaks: CompiledPeaks) -> Plan:
     """The plan, with the compiler's figures in place of the predicted ones."""
-    record = replace(plan._record, peak_bytes=peaks.planned, baseline_bytes=peaks.plain)
-    return replace(plan, _record=record, _compiled=peaks)
+    summary = replace(summary_of(plan), device=summary_of(plan).device + AS_COMPILED)
+    record = replace(
+        plan._record, peak_bytes=peaks.planned, baseline_bytes=peaks.plain, summary=summary
+    )
+    return replace(plan, _record=record)

@@ -44,6 +44,11 @@ class Planned:
         graph = self.step.graph
         return self.step.allocator.peak_bytes(graph, self.schedule or graph.plain, self._counted)
 
+    @property
+    def likely_bytes(self) -> int:
+        """`peak_bytes`, and the small tensors in loops over chunks, which that leaves out."""
+        return self.peak_bytes + self.step.allocator.margin_bytes(self.step.graph, self.timeline, 0)
+
     @functools.cached_property
     def most_bytes(self) -> int:
         """The peak that a budget must allow for."""
@@ -53,10 +58,13 @@ class Planned:
 
     @property
     def margin_bytes(self) -> int:
-        """The part of `most_bytes` for which no budget is refused: bad luck, and the batch."""
+        """The part of `most_bytes` for which no budget is refused.
+
+        That is bad luck, the batch, and the scratch that no peak shows.
+        """
         allocator = self.step.allocator
         if not (isinstance(allocator, Replayed) and allocator.incoming):
-            return self._unlucky_bytes
+            return self._unlucky_bytes + self.timeline.peak_bytes - self._counted.peak_bytes
         alone = replace(self, step=replace(self.step, allocator=replace(allocator, incoming=())))
         return max(self.most_bytes - alone.most_bytes + alone.margin_bytes, 0)
 

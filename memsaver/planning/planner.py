@@ -77,9 +77,15 @@ class _Attempt:
         return max(self.fullness) <= 1
 
     @property
-    def fits_without_margin(self) -> bool:
+    def needed_bytes(self) -> list[int]:
+        """For each device, the least budget that is not refused. A compiler needs no margin."""
         pairs = zip(self.judged_bytes, self.devices, strict=True)
-        return all(judged - d.margin_bytes <= (d.budget_bytes or 0) for judged, d in pairs)
+        return [judged - (0 if self.by_compiler else d.margin_bytes) for judged, d in pairs]
+
+    @property
+    def fullness_without_margin(self) -> list[float]:
+        pairs = zip(self.needed_bytes, self.devices, strict=True)
+        return [needed / (device.budget_bytes or 1) for needed, device in pairs]
 
     @property
     def overhead(self) -> float:
@@ -245,36 +251,55 @@ class _Planner:
             elif is_lowest:
                 break
             limits = attempt.next_limits() if fitting or attempts_left > 1 else lowest_limits
-        if fitting:
-            return fitting
-        lowest = self._judged(self._attempt(self.request, lowest_limits))
-        others = [self._judged(as_written)]
-        if lowest.transformations.splits and all(
-            lower_bound_bytes(step.graph) < max(lowest.judged_bytes) for step in self.steps
-        ):  # a split is chosen by an estimate of its loops
-            unsplit = replace(self.request, split=False)
-            others.append(self._judged(self._attempt(unsplit, lowest_limits)))
-        return self._last_resort(lowest, *others)
+        return fitting or self._last_resort(as_written)
 
     @functools.cached_property
     def _tightest(self) -> Transformations:
         limits = dict.fromkeys(self.original, 0)
         return transforming.choose_transformations(self.steps, self.request, limits)
 
-    def _last_resort(self, *attempts: _Attempt) -> _Attempt:
-        """No attempt here depends on the budget, so the lowest of their peaks works as one."""
-        best = min(attempts, key=lambda attempt: max(attempt.fullness))
+    def _last_resort(self, as_written: _Attempt) -> _Attempt:
+        """The lowest of several attempts, or a `BudgetError`.
+
+        None of them depends on the budget, so the figure in the error works as one.
+        """
+        lowest_limits = dict.fromkeys(self.original, 0)
+        lowest = self._judged(self._attempt(self.request, lowest_limits))
+        attempts = [lowest, self._judged(as_written)]
+        if lowest.transformations.splits and all(
+            lower_bound_bytes(step.graph) < max(lowest.judged_bytes) for step in self.steps
+        ):  # a split is chosen by an estimate of its loops
+            unsplit = replace(self.request, split=False)
+            attempts.append(self._judged(self._attempt(unsplit, lowest_limits)))
+        # The search is a heuristic, so what a user gets without a budget may be lower still.
+        unbudgeted = [
+            self._judged(self._attempt(replace(self.request, mode=mode, budget=None), {}))
+            for mode in (Mode.AUTO, Mode.MEMORY)
+            if not any(attempt.fits for attempt in attempts)
+        ]
+        attempts += unbudgeted
+        if fitting := [attempt for attempt in attempts if attempt.fits]:
+            return min(fitting, key=lambda attempt: attempt.overhead)
         # A margin is no reason to refuse. The run is still judged.
-        if best.fits_without_margin or self.request.may_miss_budget:
+        best = min(attempts, key=lambda attempt: max(attempt.fullness_without_margin))
+        fullness = best.fullness_without_margin
+        if max(fullness) <= 1 or self.request.may_miss_budget:
             return best
-        fullest = best.fullness.index(max(best.fullness))
         raise describe.budget_error(
-            best.devices[fullest],
+            best.devices[fullness.index(max(fullness))],
             self.plain,
-            max(best.judged_bytes),
+            self._budget_to_offer(best, unbudgeted),
             self.request.max_overhead,
             best.by_compiler,
         )
+
+    def _budget_to_offer(self, best: _Attempt, unbudgeted: Sequence[_Attempt]) -> int:
+        """The best attempt's peak and margin, but no more than a plan without a budget takes."""
+        peaks = [max(best.judged_bytes)]
+        if not best.by_compiler:  # which leaves no margin to cut
+            factor = self.request.measured_over_predicted
+            peaks += [int(factor * max(d.likely_bytes for d in a.devices)) for a in unbudgeted]
+        return max(*best.needed_bytes, min(peaks))
 
     def _transformed(self, transformations: Transformations) -> list[Planned]:
         splits = dict(zip(self.original, transformations.splits, strict=False))
@@ -290,10 +315,10 @@ class _Planner:
 
     def _attempt(self, request: Request, limits: Limits) -> _Attempt:
         transformations = transforming.choose_transformations(self.steps, request, limits)
-        devices = [
-            _scheduled(device, request, limits.get(device.step.device, device.budget_bytes))
-            for device in self._transformed(transformations)
-        ]
+        devices = []
+        for device in self._transformed(transformations):
+            limit_bytes = limits.get(device.step.device, device.budget_bytes) if limits else None
+            devices.append(_scheduled(device, request, limit_bytes))
         return _Attempt(transformations, devices)
 
     def _compiled_peak(self, attempt: _Attempt) -> int | None:

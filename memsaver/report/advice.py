@@ -6,13 +6,19 @@ from memsaver.machine.step import OPTIMIZER
 from memsaver.plans.record import Record
 from memsaver.plans.summary import Held, Summary, Whole
 
-# Ends `Summary.device` where the machine that planned had no such device.
-ON_ANOTHER_MACHINE = " on another machine"
+# How `Summary.device` may end, which a saved plan keeps.
+ON_ANOTHER_MACHINE = " on another machine"  # the machine that planned had no such device
+AS_COMPILED = ", as XLA compiles the step"  # both peaks are the compiler's, and not the model's
 
 
 def main_cause(record: Record) -> str:
     """A clause that completes "the peak stays where it is, because ..."."""
     summary = record.summary
+    if is_best_as_compiled(record):
+        return (
+            "the plain step, as XLA compiles it, takes no more than any plan that was found, "
+            "so it runs as it is"
+        )
     if summary.kept and 3 * summary.kept[0].bytes > record.peak_bytes - summary.results_bytes:
         kept = summary.kept[0]
         more = f" and {kept.count - 1} more like it" if kept.count > 1 else ""
@@ -30,10 +36,17 @@ def main_cause(record: Record) -> str:
     return "the checkpoints or the time allowed leave nothing more to recompute"
 
 
+def is_best_as_compiled(record: Record) -> bool:
+    """Whether a plan was found, and dropped since the compiler needs no more for the plain step."""
+    is_compiled = record.summary.device.endswith(AS_COMPILED)
+    return is_compiled and record.peak_bytes == record.baseline_bytes
+
+
 def advice(record: Record) -> str:
     summary = record.summary
     in_loops = sum(kept.bytes for kept in summary.kept if kept.reason is Reason.LOOP)
-    if 3 * in_loops > record.peak_bytes - summary.results_bytes and in_loops and not record.loops:
+    is_held_by_loops = in_loops and 3 * in_loops > record.peak_bytes - summary.results_bytes
+    if is_held_by_loops and not (record.loops or is_best_as_compiled(record)):
         return "Allow more time, so that the loop can run twice, or use smaller inputs."
     if record.ways_out:
         best = record.ways_out[0]

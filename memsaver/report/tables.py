@@ -8,6 +8,7 @@ from memsaver.plans.layer_names import name_for_all, unnumbered
 from memsaver.plans.record import Record
 from memsaver.plans.summary import Curve, Held, Recomputed, Summary
 from memsaver.report.advice import (
+    AS_COMPILED,
     advice,
     in_users_terms,
     main_cause,
@@ -57,6 +58,11 @@ def _blocks(record: Record) -> Iterator[Block]:
     if note := note_on_absent_device(summary):
         yield Paragraph(note)
     yield _totals(record)
+    if summary.device.endswith(AS_COMPILED):
+        yield Paragraph(
+            "These peaks are XLA's buffer assignments. The sizes below are from memsaver's model, "
+            "which also counts tensors that XLA fuses away."
+        )
     yield _held("plain", summary.held_before, summary.before, record.baseline_bytes)
     if kinds := [m for m in summary.made_by if m.bytes >= _LISTED_SHARE * record.baseline_bytes]:
         sizes = ", ".join(f"{made.kind} {format_bytes(made.bytes)}" for made in kinds)
@@ -110,6 +116,8 @@ def _totals(record: Record) -> Table:
 
 
 def _held(which: str, groups: Sequence[Held], curve: Curve, peak_bytes: int) -> Table:
+    peak_bytes = max([peak_bytes, *curve.bytes])  # a compiler's peak may be below the model's
+
     def share(size: int) -> str:
         return f"{size / max(peak_bytes, 1):.0%}"
 
