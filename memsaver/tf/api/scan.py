@@ -61,7 +61,9 @@ def scan(fn: Body, init: Any, xs: Any, *, reverse: bool = False, budget: Any = N
     tracing.watch_variables(concrete)
     if not tapes.may_be_differentiated_twice(concrete.captured_inputs):
         pairs.checkpoint_when_differentiated(made[0], functools.partial(scan_budget.layout, parsed))
-    elif not (isinstance(parsed, units.Share) and parsed.fraction == 1):
+        return tracing.call(concrete)
+    pairs.leave_plain(made[0])
+    if not (isinstance(parsed, units.Share) and parsed.fraction == 1):
         pairs.warn_of_plain_loop("nested or persistent tapes may differentiate it more than once")
     return tracing.call(concrete)
 

@@ -14,7 +14,7 @@ from memsaver.search import loop_spacing
 from memsaver.search.loop_spacing import Layout
 from memsaver.tf.analysis.extract import Extracted
 from memsaver.tf.analysis.shapes import Shapes
-from memsaver.tf.graph import edit, functions, rules, splice
+from memsaver.tf.graph import draws, edit, functions, rules, splice
 from memsaver.tf.graph.functions import source_of
 from memsaver.tf.graph.replace import replace
 from memsaver.tf.graph.state import state_of
@@ -132,9 +132,9 @@ def checkpoint_when_differentiated(
     def gradient(op: tf.Operation, *grads: Any) -> Any:
         graph = tf.compat.v1.get_default_graph()
         first = op_facts.op_count(graph)
-        found = splice.control_flow_gradient(op, *grads)
+        found = _ordered_gradient(op, *grads)
         # This gradient reads the loop as it is left now, so no later one may rewrite it.
-        op_gradients.set_gradient(op, splice.control_flow_gradient)
+        op_gradients.set_gradient(op, _ordered_gradient)
         if type(graph) is not FuncGraph or graph is op.graph:
             warn_of_plain_loop("a planned function inlined it into a loop or a conditional")
             return found
@@ -145,6 +145,21 @@ def checkpoint_when_differentiated(
         return found
 
     op_gradients.set_gradient(loop, gradient)
+
+
+def leave_plain(loop: tf.Operation) -> None:
+    """Have a loop differentiated as TensorFlow does, but for the order of its gradient's draws."""
+    op_gradients.set_gradient(loop, _ordered_gradient)
+
+
+def _ordered_gradient(loop: tf.Operation, *grads: Any) -> Any:
+    """A custom gradient may draw random numbers though the loop itself does not."""
+    graph = tf.compat.v1.get_default_graph()
+    first = op_facts.op_count(graph)
+    found = splice.control_flow_gradient(loop, *grads)
+    for op in op_facts.ops_since(graph, first):
+        draws.keep_in_order(op)
+    return found
 
 
 def _pair_across_graphs(forward: Loop, backward: Loop) -> Pair | None:
@@ -165,6 +180,9 @@ def _pair_across_graphs(forward: Loop, backward: Loop) -> Pair | None:
 def _rewrite_across_graphs(rewrite: twins.Rewrite) -> None:
     old, graph = rewrite.refill.loop.op, rewrite.backward.op.graph
     forward, saved = twins.forward(rewrite)
+    with twins.in_place_of(old, rewrite.compiled):
+        direct, saved = saved.steady, saved.relayed()
+    relays = {id(a): b for (_, a), (_, b) in zip(direct, saved.steady, strict=True)}
     replace(graph, {rewrite.backward.op: twins.backward(rewrite, saved)})
     replace(old.graph, {old: forward})
     dropped = {accumulator.forward_slot for accumulator in rewrite.refill.accumulators}
@@ -172,21 +190,11 @@ def _rewrite_across_graphs(rewrite: twins.Rewrite) -> None:
         if tf.is_symbolic_tensor(tensor) and tensor.op is old:
             new = None
             if tensor.value_index not in dropped:
+                output = forward.outputs[tensor.value_index]
                 with twins.in_place_of(old, rewrite.compiled):
-                    new = tf.identity(forward.outputs[tensor.value_index])  # one for each capture
+                    new = tf.identity(relays.get(id(output), output))  # one for each capture
             placeholder = graph_edits.recapture(graph, tensor, new)
             edit.hide(graph, [placeholder.op] if new is None else [])
-    op_gradients.set_gradient(saved.depth.op, _refuse_gradient)
-
-
-def _refuse_gradient(op: tf.Operation, *grads: Any) -> Any:
-    # That would sum lists with and without handle data. The shape function of `AddN` throws on
-    # those while it holds the graph's lock, and the trace hangs.
-    raise NotImplementedError(
-        "memsaver.scan cannot be differentiated again once its loop is checkpointed. Open the "
-        "nested or persistent GradientTapes around the scan() call itself, in the same "
-        "tf.function, or pass budget=1.0 to keep the plain loop."
-    )
 
 
 def warn_of_plain_loop(because: str) -> None:

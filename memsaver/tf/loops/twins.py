@@ -11,6 +11,8 @@ Both are made of copies of the original ops. Nothing is differentiated or traced
 """
 
 import contextlib
+import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -60,6 +62,18 @@ class Saved:
     stack: Tensors  # a list for each slot of the carry
     stored: Tensors  # a list for each stored tensor
     steady: list[tuple[tf.Tensor, tf.Tensor]]  # tensors of the body, with their values outside
+
+    def relayed(self) -> "Saved":
+        """The same, with each list that several loops read passed through a new `Identity`.
+
+        A later gradient sums over the readers of a list. The shape function of `AddN` throws on
+        three lists that differ in their handle data, and the trace hangs. So none gets three.
+        """
+        steady = [
+            (inside, tf.identity(outside) if outside.dtype == tf.variant else outside)
+            for inside, outside in self.steady
+        ]
+        return dataclasses.replace(self, steady=steady, stored=[*map(tf.identity, self.stored)])
 
 
 def forward(rewrite: Rewrite) -> tuple[Replacement, Saved]:
@@ -136,17 +150,17 @@ def backward(rewrite: Rewrite, saved: Saved) -> Replacement:
     carry_shapes, grad_shapes = _shapes_of(refill.loop, refill.carry), _shapes_of(loop, moving)
     leaves = max(layout.leaves(steps), 1)
 
-    def replayed(carry: Tensors, also: Tensors) -> tuple[Tensors, Tensors]:
+    def replayed(saved: Saved, carry: Tensors, also: Tensors) -> tuple[Tensors, Tensors]:
         following = [refill.body.outputs[slot] for slot in refill.carry]
         given = list(zip(carried, carry, strict=True))
         found = _recompute(refill, saved, carry[COUNTER], given, [*following, *also])
         return found[: len(carry)], found[len(carry) :]
 
-    def refill_one(carry: Tensors, refilled: Tensors) -> tuple:
-        carry, values = replayed(carry, refill.refilled)
+    def refill_one(saved: Saved, carry: Tensors, refilled: Tensors) -> tuple:
+        carry, values = replayed(saved, carry, refill.refilled)
         return carry, lists.push(refilled, values)
 
-    def differentiate(grads: Tensors, refilled: Tensors, step: tf.Tensor) -> tuple:
+    def differentiate(saved: Saved, grads: Tensors, refilled: Tensors, step: tf.Tensor) -> tuple:
         step -= 1
         popped = [
             lists.pop(held, like) for held, like in zip(refilled, refill.refilled, strict=True)
@@ -167,13 +181,15 @@ def backward(rewrite: Rewrite, saved: Saved) -> Replacement:
     def reverse_leaf(grads: Tensors, stack: Tensors, depth: tf.Tensor, end: tf.Tensor) -> tuple:
         depth -= 1
         carry = [lists.get(held, depth, like) for held, like in zip(stack, carried, strict=True)]
+        in_leaf = saved.relayed()
         if isinstance(spacing, BinomialSpacing):
+            before_leaf, in_leaf = in_leaf, in_leaf.relayed()
 
             def run_ahead(carry: Tensors, stack: Tensors, depth: tf.Tensor) -> tuple:
                 stop = carry[COUNTER] + spacing.gap(end - carry[COUNTER], depth)
                 (ahead,) = _while(
                     lambda carry: carry[COUNTER] < stop,
-                    lambda carry: replayed(carry, [])[:1],
+                    lambda carry: replayed(before_leaf, carry, [])[:1],
                     (carry,),
                     carry_shapes,
                     origin=old,
@@ -193,7 +209,7 @@ def backward(rewrite: Rewrite, saved: Saved) -> Replacement:
         start = carry[COUNTER]
         _, refilled = _while(
             lambda carry, _: carry[COUNTER] < end,
-            refill_one,
+            functools.partial(refill_one, in_leaf),
             (carry, [lists.empty(tensor, spacing.longest) for tensor in refill.refilled]),
             carry_shapes,
             origin=old,
@@ -202,7 +218,7 @@ def backward(rewrite: Rewrite, saved: Saved) -> Replacement:
         )
         grads, _, end = _while(
             lambda _, __, step: step > start,
-            differentiate,
+            functools.partial(differentiate, in_leaf),
             (grads, refilled, end),
             grad_shapes,
             origin=old,

@@ -11,6 +11,7 @@ import memsaver
 from tests.helpers import HELPERS
 from tests.helpers.passes import gradient_step, normal, weight
 from tests.helpers.steps import assert_close
+from tests.helpers.tiers import slow_except
 
 WIDTH = 8
 XS = normal(30, 4, WIDTH)
@@ -174,13 +175,45 @@ def test_a_second_derivative_is_exact_and_says_that_it_saves_nothing(way):
     assert_close(got, gradient_step(penalty(unrolled), [w])(XS), tolerance=1e-4)
 
 
-def test_a_checkpointed_scan_refuses_a_second_symbolic_gradient():
-    def step(xs):
-        fn = lambda h, x: (tf.tanh(tf.sin(h) + x), None)  # noqa: E731
-        return tf.gradients(total(tf.gradients(total(memsaver.scan(fn, INIT, xs)), [xs])), [xs])
+def second_symbolic_gradient(loss, w):
+    return tf.function(lambda xs: tf.gradients(total(tf.gradients(loss(xs), [xs, w])), [xs, w]))
 
-    with pytest.raises(NotImplementedError, match=r"budget=1\.0"):
-        tf.function(step)(XS)
+
+def two_symbolic_gradients(loss, w):
+    def step(xs):
+        value = loss(xs)
+        return tf.gradients(value, [xs, w]), tf.gradients(value**2, [xs, w])
+
+    return tf.function(step)
+
+
+def tape_around_a_traced_step(loss, w):
+    step = tf.function(gradient_step(loss, [w])).get_concrete_function(XS)
+    return gradient_step(lambda xs: total(step(xs)), [w])
+
+
+AGAIN = {
+    "second": second_symbolic_gradient,
+    "two": two_symbolic_gradients,
+    "outside": tape_around_a_traced_step,
+}
+
+
+@pytest.mark.parametrize("budget", slow_except([None, 0.6], None))
+@pytest.mark.parametrize("way", slow_except(list(AGAIN), "second"))
+def test_a_checkpointed_scan_can_be_differentiated_again(way, budget):
+    def run(scan):
+        w, generator = weight(WIDTH), tf.random.Generator.from_seed(0)
+
+        def fn(h, x):
+            for _ in range(3):
+                h = tf.tanh(tf.sin(h @ w) + x)
+            return h * generator.uniform([], 0.5, 1.0), 0.1 * h
+
+        return AGAIN[way](lambda xs: 0.01 * total(scan(fn, INIT, xs, budget=budget)), w)(XS)
+
+    plain = lambda fn, init, xs, budget: memsaver.scan(fn, init, xs, budget=1.0)  # noqa: E731
+    assert_close(run(memsaver.scan), run(plain), tolerance=1e-4)
 
 
 def test_fn_is_traced_once_under_autograph_and_may_build_a_layer():
