@@ -3,6 +3,8 @@
 That is `tf.gradients` in a `tf.Graph`, and the backward function of a `tf.function`, loop body or
 branch that a tape outside it differentiates. Each op of the block gets a gradient function that
 calls the real one on copies of the block's ops, made on demand and held back by a control edge.
+XLA ignores control edges. There the copies read the block's inputs from a barrier, which the
+arriving gradient passes too.
 """
 
 import functools
@@ -15,7 +17,9 @@ from typing import Any
 import tensorflow as tf
 
 from memsaver.core.errors import NothingSavedWarning
+from memsaver.tf.analysis import devices
 from memsaver.tf.graph import edit, rules, state, views
+from memsaver.tf.passes import barriers
 from memsaver.tf.private import op_facts, op_gradients, tracing, xla
 
 _ZEROS = frozenset({"Const", "Fill", "ZerosLike"})  # the gradient of an unused output
@@ -41,7 +45,9 @@ class _Replay:
     """One recomputation of a block, which starts when the gradient `gate` has arrived."""
 
     gate: tf.Operation
+    members: list[tf.Operation] = field(default_factory=list)
     copies: dict[tf.Operation, tf.Operation] = field(default_factory=dict)
+    held_back: dict[int, tf.Tensor] | None = None  # under XLA: the block's inputs, past the barrier
 
 
 @dataclass
@@ -74,8 +80,33 @@ class _BackwardPass:
                 inside = block in self.blocks_of(member)
                 if inside and self.replays.get((depth, member)) is not replay:
                     self.replays[depth, member] = replay
+                    replay.members.append(member)
                     pending += [tensor.op for tensor in member.inputs]
         return [self.replays[depth, op] for depth in range(len(blocks))]
+
+    def behind_barriers(
+        self, op: tf.Operation, replays: Sequence[_Replay], gradient: tf.Tensor
+    ) -> tf.Tensor:
+        """Pass the gradient through a barrier with the inputs of each replay that it starts."""
+        blocks = self.blocks_of(op)
+        for depth, replay in enumerate(replays):
+            if replay.held_back is not None:
+                continue
+            copied = {member: None for member in replay.members if self._may_copy(member)}
+            read = (tensor for member in copied for tensor in member.inputs)
+            inputs = {id(t): t for t in read if t.op not in copied and _may_pass_a_barrier(t)}
+            replay.held_back = {}
+            if inputs:
+                found = [self._read(t, blocks[:depth], replays) for t in inputs.values()]
+                gradient, *found = barriers.barrier([gradient, *found], gradient.op)
+                replay.held_back = dict(zip(inputs, found, strict=True))
+        return gradient
+
+    def _read(
+        self, tensor: tf.Tensor, blocks: tuple[int, ...], replays: Sequence[_Replay]
+    ) -> tf.Tensor:
+        found = self.recomputed(tensor, blocks, replays)
+        return self._captured(tensor) if found is tensor else found
 
     def recomputed(
         self, tensor: tf.Tensor, blocks: tuple[int, ...], replays: Sequence[_Replay]
@@ -108,6 +139,8 @@ class _BackwardPass:
                 self._captured(t) if d is None else replays[d].copies[t.op].outputs[t.value_index]
                 for t, d in homes
             ]
+            if held_back := replay.held_back:
+                inputs = [held_back.get(id(t), x) for t, x in zip(op.inputs, inputs, strict=True)]
             # Without the edge the copy would run at once, or Grappler would merge it away.
             gate = [] if any(d == depth for _, d in homes) else [replay.gate]
             edit.refuse_feeds(op)
@@ -134,6 +167,13 @@ class _BackwardPass:
         return all(block in self.blocks_of(reader) for reader in readers)
 
 
+def _may_pass_a_barrier(tensor: tf.Tensor) -> bool:
+    """XLA may need small or whole numbers while it compiles, as sizes."""
+    count, dtype = tensor.shape.num_elements(), tensor.dtype
+    is_large = count is None or count > barriers.SHAPE_ELEMENTS
+    return is_large and (dtype.is_floating or dtype.is_complex) and tensor.op.type != "Const"
+
+
 def _aliases_a_reference_variable(tensor: tf.Tensor) -> bool:
     """Such a read shares the variable's buffer, which an optimizer writes in place."""
     dtype = views.buffer_of(tensor).dtype
@@ -143,10 +183,10 @@ def _aliases_a_reference_variable(tensor: tf.Tensor) -> bool:
 class _Recomputed:
     """An op as its gradient function sees it: with recomputed inputs and outputs."""
 
-    def __init__(self, op: tf.Operation, backward: _BackwardPass, gate: tf.Operation) -> None:
+    def __init__(self, op: tf.Operation, backward: _BackwardPass, replays: list[_Replay]) -> None:
         self._op = op
         self._fetch = functools.partial(
-            backward.recomputed, blocks=backward.blocks_of(op), replays=backward.enter(op, gate)
+            backward.recomputed, blocks=backward.blocks_of(op), replays=replays
         )
 
     @functools.cached_property
@@ -180,18 +220,26 @@ def _gradient(op: tf.Operation, *gradients: Any) -> Any:
     )
     if will_be_planned or op.name not in found.blocks or op_facts.in_v1_control_flow(op):
         return real(op, *gradients)
-    if xla.is_compiled_by_xla() or op.graph in _COMPILED:
+    is_compiled = xla.is_compiled_by_xla() or op.graph in _COMPILED
+    if is_compiled and target is op.graph:  # a barrier would lie outside the compiled cluster
         warnings.warn(
-            "A checkpointed block saves no memory when XLA compiles it apart from its backward "
-            "pass. Put the GradientTape inside the function that has jit_compile=True, and the "
-            "block outside any inner tf.function, loop or conditional.",
+            "A checkpointed block saves no memory in a part of a tf.Graph that XLA compiles. "
+            "Move the step into a tf.function with jit_compile=True.",
             NothingSavedWarning,
             stacklevel=1,
         )
         return real(op, *gradients)
     arrived = [g.values if isinstance(g, tf.IndexedSlices) else g for g in gradients]
-    gates = [g.op for g in arrived if tf.is_symbolic_tensor(g) and g.graph is target]
-    if not gates or op_gradients.in_control_flow_context(target):
+    gates = [g for g in arrived if tf.is_symbolic_tensor(g) and g.graph is target]
+    if not gates or (op_gradients.in_control_flow_context(target) and not is_compiled):
         return real(op, *gradients)
-    gate = next((gate for gate in gates if gate.type not in _ZEROS), gates[0])
-    return real(_Recomputed(op, _backward_pass(op, target), gate), *gradients)
+    gate = next((gate for gate in gates if gate.op.type not in _ZEROS), gates[0])
+    backward = _backward_pass(op, target)
+    replays = backward.enter(op, gate.op)
+    if is_compiled and (passed := backward.behind_barriers(op, replays, gate)) is not gate:
+        device = devices.device_of(op.device, devices.default_device())
+        barriers.warn_if_ignored(devices.target_of(device))
+        gradients = tf.nest.map_structure(
+            lambda g: passed if g is gate else g, gradients, expand_composites=True
+        )
+    return real(_Recomputed(op, backward, replays), *gradients)

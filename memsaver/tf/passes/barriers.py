@@ -12,7 +12,7 @@ from memsaver.tf.analysis.shapes import Shapes
 from memsaver.tf.graph import edit, rules
 from memsaver.tf.private import op_facts, xla
 
-_SHAPE_ELEMENTS = 64
+SHAPE_ELEMENTS = 64
 _SEED_ARGUMENTS = ("seed", "key", "counter")
 
 # Earlier, cpu_compiler.cc expands barriers ahead of its last CSE. A GPU's compiler does so last.
@@ -56,7 +56,7 @@ def passable(ops: Sequence[tf.Operation], shapes: Shapes) -> set[int]:
     sizes: set[int] = set()
     for op in reversed(ops):
         for tensor in op.outputs:
-            dtype, is_small = tensor.dtype, shapes.elements(tensor) <= _SHAPE_ELEMENTS
+            dtype, is_small = tensor.dtype, shapes.elements(tensor) <= SHAPE_ELEMENTS
             if is_small and dtype.is_integer and _is_seed(tensor):
                 found.add(id(tensor))
             elif is_small and (dtype.is_integer or id(tensor) in sizes):

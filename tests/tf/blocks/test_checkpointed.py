@@ -266,15 +266,6 @@ def test_first_and_second_order_through_a_called_function(block, x, weights):
     assert_as_plain(run, 1e-4)
 
 
-def test_xla_apart_from_its_tape_is_exact_and_says_that_it_saves_nothing(x, weights):
-    def run(wrap):
-        forward = tf.function(lambda h: chain_loss(wrap, h, weights[:1]), jit_compile=True)
-        return step_outside(forward, x, weights[:1], plain)()
-
-    with pytest.warns(memsaver.NothingSavedWarning, match="jit_compile=True"):
-        assert_as_plain(run)
-
-
 # tf.Graph
 
 
