@@ -109,6 +109,9 @@ def budget_error(
         cause += f". It is so high because {main_cause(record)}"
     if summary.stays_whole:
         cause += f". {why_whole(summary.stays_whole)}"
+    if not by_compiler and needed_bytes < planned.most_bytes:
+        roomy = format_bytes(planned.most_bytes, round_up=True)
+        cause += f". A run may take a little more, which a budget of {roomy} leaves room for"
     terms = "" if max_overhead is None else f" and {max_overhead:.0%} more time"
     smaller = "a smaller batch" if planned.original.per_example() else "smaller inputs"
     sizes = planned.budget_bytes or 0, needed_bytes, record.baseline_bytes

@@ -28,10 +28,12 @@ def refusal(*args, **options):
 
 
 def assert_offers_the_lowest_peak(*args, **options):
-    lowest = refusal(*args, **options).lowest_peak_bytes
+    error = refusal(*args, **options)
+    lowest = error.lowest_peak_bytes
     for mode in ("auto", "memory"):
         assert lowest <= memsaver.plan(*args, checkpoints=mode, **options).peak_bytes
     assert memsaver.plan(*args, budget=lowest, **options).peak_bytes <= lowest
+    return error
 
 
 @pytest.mark.parametrize("max_overhead", [None, 0.2])
@@ -42,7 +44,10 @@ def test_no_plan_of_a_bare_graph_is_below_the_figure(seed, max_overhead):
 
 def test_no_plan_of_a_volume_is_below_the_figure():
     volume = tf.TensorSpec((1, 24, 24, 24, 1))
-    assert_offers_the_lowest_peak(unet_3d(24), volume, volume, split=False)
+    error = assert_offers_the_lowest_peak(
+        unet_3d(24), volume, volume, split=False, max_overhead=0.1
+    )
+    assert "leaves room for" in str(error)
 
 
 @pytest.mark.parametrize(("batch", "advice"), [(1, "smaller inputs"), (2, "a smaller batch")])
