@@ -249,3 +249,44 @@ def test_one_hot_labels_do_not_part_the_forward_pass_from_the_backward_one():
     assert len(regions.found) == 2, "the labels' gradient is summed by itself"
     loops = lay_out(regions).loops
     assert sum(any(offer.graph.nodes[i].expensive for i in loop.ways) for loop in loops) == 1
+
+
+def test_results_of_a_planned_split_have_their_bits_and_their_weak_types():
+    def step(weight, x):
+        h = jnp.tanh(x @ weight)
+        flags = jnp.where(h > 0.5, 1 << (jnp.arange(len(x))[:, None] // 40), 0)
+        weak = jnp.where(h > 0, 1.0, 2.0)
+        reduced = lax.reduce_or(flags, (0,)), lax.reduce_and(~flags, (0,))
+        kept_weak = [
+            reduce(weak, (a,)) for reduce in (lax.reduce_max, lax.reduce_sum) for a in (0, 1)
+        ]
+        return reduced, kept_weak, jnp.mean(jax.nn.softmax(h * h) * h)
+
+    args = normal(16, 2048) / 4, normal(1031, 16, seed=1)
+    planned = memsaver.jax.jit(step)
+    assert_same_in_less(planned, jax.jit(step), args, 1 / 2)
+    assert all(result.weak_type for result in planned(*args)[1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_64_bits", [False, True])
+def test_dropout_with_a_key_for_each_example_never_exists_whole(is_64_bits):
+    def loss(weight, x, key):
+        h = jnp.tanh(x @ weight)
+        return jnp.mean(jax.nn.softmax(h * jax.random.bernoulli(key, 0.9, h.shape)) * h)
+
+    step = jax.grad(lambda *args: jax.vmap(loss, (None, 0, 0))(*args).sum())
+    args = normal(16, 1024) / 4, normal(2, 1021, 16, seed=1), jax.random.split(KEY)
+    with jax.enable_x64(is_64_bits):
+        assert_same_in_less(memsaver.jax.jit(step), jax.jit(step), args, 1 / 6)
+
+
+def test_results_of_a_checkpointed_scan_keep_their_weak_types_too():
+    def loss(weight, h, scales):
+        h, _ = lax.scan(lambda h, scale: (jnp.tanh(h @ weight) * scale, None), h, scales)
+        return h.sum()
+
+    step, args = jax.grad(loss, (0, 2)), (normal(32, 32) / 6, normal(256, 32), jnp.full(103, 1.0))
+    planned, plain = memsaver.jax.jit(step), jax.jit(step)
+    assert_same_in_less(planned, plain, args, 1 / 4)
+    assert [x.weak_type for x in planned(*args)] == [x.weak_type for x in plain(*args)]
