@@ -5,6 +5,7 @@ import random
 import numpy as np
 import tensorflow as tf
 
+from memsaver.machine.splittable import Cut, Way
 from memsaver.search.regions import Regions
 from memsaver.search.splitting import Chunking, Split, layout_for
 from memsaver.tf.analysis import input_sizes
@@ -31,6 +32,23 @@ def random_split(offer, draw, regions=4):
         for loop in layout_for(offer, least, seeds).loops
     ]
     return Split(least, tuple(seeds), tuple(chunkings)) if chunkings else None
+
+
+def ways_of(offer, index):
+    node = offer.graph.nodes[index]
+    ways = [
+        offer.way_to_read(index, slot, Cut(axis, groups))
+        for slot, value in enumerate(node.inputs)
+        for axis, size in enumerate(offer.shapes[value])
+        for groups in ((1, 2) if size == 4 else (1,))
+    ]
+    ways += [
+        offer.way_to_make(value, Cut(axis, groups))
+        for value in node.outputs
+        for axis, size in enumerate(offer.shapes[value])
+        for groups in ((1, 2) if size == 4 else (1,))
+    ]
+    return list(dict.fromkeys(way for way in ways if isinstance(way, Way)))
 
 
 def forced(step, choose, examples, *, xla=False, unknown=()):
@@ -69,6 +87,10 @@ def assert_same(got, want, tolerance=1e-4, message=""):
     for new, old in zip(*map(tf.nest.flatten, (got, want)), strict=True):
         new, old = tf.convert_to_tensor(new), tf.convert_to_tensor(old)
         assert (new.dtype, new.shape) == (old.dtype, old.shape), message
-        new, old, is_float = np.float64(new), np.float64(old), old.dtype.is_floating
-        scale = np.abs(old[np.isfinite(old)]).max(initial=1.0) if is_float else 0
+        if not (old.dtype.is_floating or old.dtype.is_complex):
+            np.testing.assert_array_equal(new, old, message)
+            continue
+        wide = np.complex128 if old.dtype.is_complex else np.float64
+        new, old = new.numpy().astype(wide), old.numpy().astype(wide)
+        scale = np.abs(old[np.isfinite(old)]).max(initial=1.0)
         np.testing.assert_allclose(new, old, rtol=0, atol=tolerance * scale, err_msg=message)

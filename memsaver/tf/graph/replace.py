@@ -1,11 +1,11 @@
 """Taking ops out of a finished graph, and handing their consumers to others."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import tensorflow as tf
 
-from memsaver.tf.graph import edit
+from memsaver.tf.graph import edit, splice
 from memsaver.tf.graph.splice import COLOCATION
 from memsaver.tf.graph.state import state_of
 from memsaver.tf.private import graph_edits, op_facts
@@ -56,7 +56,27 @@ def replace(graph: tf.Graph, replacements: Mapping[tf.Operation, Replacement]) -
         ]
         graph.control_outputs[:] = dict.fromkeys(must_run)
         _forget_colocation(present, {f"loc:@{op.name}".encode() for op in replacements})
+        _rebind_gradients(present, stand_in)
         edit.hide(graph, replacements)
+
+
+def _rebind_gradients(
+    ops: set[tf.Operation],
+    stand_in: Callable[[tf.Tensor], tf.Tensor | None],
+) -> None:
+    """A custom gradient may close over a replaced tensor, and still be asked for by a caller."""
+
+    def read(tensor: tf.Tensor) -> tf.Tensor:
+        found = splice.computed_again(tensor, stand_in)
+        if found is None:
+            raise NotImplementedError(
+                f"a custom gradient reads {tensor.name}, which memsaver has taken out of the step. "
+                "Pass it to the tf.custom_gradient function as an argument."
+            )
+        return found
+
+    for op in filter(splice.gradient_has_a_closure, ops):
+        splice.rebind_gradient(op, op, read)
 
 
 class _Awaited:

@@ -7,8 +7,8 @@ from typing import Any
 import tensorflow as tf
 
 from memsaver.tf.graph import edit, functions, rules
+from memsaver.tf.graph.backward import makes_gradient
 from memsaver.tf.graph.functions import Function
-from memsaver.tf.graph.joint import makes_gradient
 from memsaver.tf.graph.state import state_of
 from memsaver.tf.private import graph_edits, libraries, op_facts, op_gradients, tracing
 from memsaver.tf.private.op_facts import FuncGraph
@@ -17,6 +17,10 @@ COPY_SCOPE = "copy"
 COLOCATION = "_class"
 _LOCATION = b"loc:@"
 _CONTROL_FLOW = rules.LOOPS | rules.CONDITIONALS
+_GRADIENT_SCOPE = "gradients/custom"
+
+_StandIn = Callable[[tf.Tensor], tf.Tensor]
+_Lookup = Callable[[tf.Tensor], tf.Tensor | None]
 
 
 class Splice:
@@ -75,8 +79,8 @@ class Splice:
         inherited = [self.copies[before] for before in op.control_inputs if before in self.copies]
         inputs = [self[tensor] for tensor in op.inputs]
         copy = edit.copy_as(node_def, op, self.graph, inputs, [*inherited, *after])
-        if "_gradient_op_type" in node_def.attr and has_custom_gradient(op):
-            op_gradients.set_gradient(copy, self._rebound_gradient(op))
+        if gradient_has_a_closure(op):
+            rebind_gradient(copy, op, lambda tensor: self._counterpart(tensor, op.graph))
         elif op.type in _CONTROL_FLOW and not op_gradients.overrides_gradient(op):
             op_gradients.set_gradient(copy, control_flow_gradient)
         for old, new in zip(op.outputs, copy.outputs, strict=True):
@@ -104,51 +108,107 @@ class Splice:
             groups[:] = [self._names[group] for group in groups if group in self._names]
         return node_def
 
-    def _rebound_gradient(self, original: tf.Operation) -> Callable[..., Any]:
-        """A custom gradient closes over tensors of the source. This one reads their copies."""
-
-        def gradient(_: tf.Operation, *grads: Any) -> Any:
-            custom = op_gradients.gradient_function_of(original)
-            with original.graph.as_default():
-                traced = tracing.trace(
-                    "custom_gradient", lambda *given: custom(original, *given), grads
-                )
-            given = [t for t in tf.nest.flatten(grads, expand_composites=True) if t is not None]
-            closure = [self._counterpart(t, original.graph) for t in traced.external_captures]
-            inner = Splice(tf.compat.v1.get_default_graph(), f"gradients/{self.scope}")
-            inner.call(functions.whole(traced), [*given, *closure])
-            state_of(inner.graph).backward.update(op.name for op in inner.copies.values())
-            return tf.nest.map_structure(
-                lambda t: t if t is None else inner[t],
-                traced.structured_outputs,
-                expand_composites=True,
-            )
-
-        return gradient
-
     def _counterpart(self, tensor: tf.Tensor, source: FuncGraph) -> tf.Tensor:
-        tensor = next((inside for outside, inside in source.captures if outside is tensor), tensor)
-        if getattr(tensor, "graph", None) is not source:
-            return tensor
-        missing, pending = set(), [tensor]
-        while pending:  # what only the gradient reads has not been copied
-            top = pending.pop()
-            if top not in self and top.op not in missing:
-                missing.add(top.op)
-                pending += top.op.inputs
-        if self.is_partial and any(
-            op.type != "Const" and rules.reason_to_keep(op) for op in missing
-        ):
+        """What the copy of a custom gradient reads for a tensor of the source."""
+
+        def existing(each: tf.Tensor) -> tf.Tensor | None:
+            return self._tensors.get(id(each))
+
+        # What only the gradient reads has not been copied.
+        if (found := computed_again(tensor, existing)) is not None:
+            return found
+        if self.is_partial:
             raise NotImplementedError(
                 f"a custom gradient in a planned conditional reads {tensor.name}, so the step "
                 "cannot be differentiated from outside. Put the outer tape inside the step."
             )
-        self.copy_all(functions.in_order(missing))
+        self.copy_all(_ops_behind(tensor, existing)[0])
         return self[tensor]
 
 
+def gradient_has_a_closure(op: tf.Operation) -> bool:
+    """Whether the op's gradient may read tensors of its graph other than the op's own."""
+    if rules.is_chunked(op):
+        return not op_gradients.has_gradient_of_its_function(op)
+    return op.type == "IdentityN" and has_custom_gradient(op)
+
+
+def rebind_gradient(op: tf.Operation, original: tf.Operation, stand_in: _StandIn) -> None:
+    """Give an op the gradient of `original`, with stand-ins for the tensors that it reads."""
+    gradient = rebound_gradient(original, stand_in, maps_captures=op.graph is not original.graph)
+    if op.type in rules.CALLS:
+        op_gradients.set_gradient(op, gradient)
+    else:
+        op_gradients.set_custom_gradient(op, gradient)
+
+
+def rebound_gradient(
+    original: tf.Operation, stand_in: _StandIn, *, maps_captures: bool = False
+) -> op_gradients.GradientFunction:
+    """The gradient that an op has now, reading `stand_in(tensor)` for each tensor of its graph.
+
+    With `maps_captures`, so it does for what that graph has captured.
+    """
+    source, own = original.graph, op_gradients.own_gradient(original)
+
+    def read(tensor: tf.Tensor) -> tf.Tensor:
+        captures = source.captures if maps_captures else ()
+        tensor = next((inside for outside, inside in captures if outside is tensor), tensor)
+        return stand_in(tensor) if getattr(tensor, "graph", None) is source else tensor
+
+    def gradient(_: tf.Operation | None, *grads: Any) -> Any:
+        custom = op_gradients.registered_gradient(own) if isinstance(own, str) else own
+        if custom is None:
+            return [None] * len(original.inputs)
+        with source.as_default():
+            traced = tracing.trace(
+                "custom_gradient", lambda *given: custom(original, *given), grads
+            )
+        given = [t for t in tf.nest.flatten(grads, expand_composites=True) if t is not None]
+        inner = Splice(tf.compat.v1.get_default_graph(), _GRADIENT_SCOPE)
+        inner.call(functions.whole(traced), [*given, *map(read, traced.external_captures)])
+        state_of(inner.graph).backward.update(op.name for op in inner.copies.values())
+        return tf.nest.map_structure(
+            lambda t: t if t is None else inner[t],
+            traced.structured_outputs,
+            expand_composites=True,
+        )
+
+    return gradient
+
+
+def computed_again(tensor: tf.Tensor, existing: _Lookup) -> tf.Tensor | None:
+    """A tensor that a gradient reads, computed in the current graph from those that exist.
+
+    `existing` gives the stand-in of each that does. `None` if an op on the way may not run twice.
+    """
+    missing, found = _ops_behind(tensor, existing)
+    if any(op.type != "Const" and rules.reason_to_keep(op) for op in missing):
+        return None
+    copies = Splice(tf.compat.v1.get_default_graph(), _GRADIENT_SCOPE)
+    for old, new in found:
+        copies[old] = new
+    copies.copy_all(missing)
+    return copies[tensor]
+
+
+def _ops_behind(
+    tensor: tf.Tensor, existing: _Lookup
+) -> tuple[list[tf.Operation], list[tuple[tf.Tensor, tf.Tensor]]]:
+    """The ops that lead to a tensor from those that exist, and these with their stand-ins."""
+    missing, found, pending = set(), [], [tensor]
+    while pending:
+        top = pending.pop()
+        if (stand_in := existing(top)) is not None:
+            found.append((top, stand_in))
+        elif top.op not in missing:
+            missing.add(top.op)
+            pending += top.op.inputs
+    return functions.in_order(missing), found
+
+
 def has_custom_gradient(op: tf.Operation) -> bool:
-    name = op_facts.attribute(op, "_gradient_op_type", b"")
+    name = op_facts.attribute(op, op_gradients.OVERRIDE, b"")
     return name.startswith(b"CustomGradient")
 
 

@@ -1,5 +1,6 @@
 """The gradient functions of single ops."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,10 +11,15 @@ from tensorflow.python.eager.polymorphic_function import (
 from tensorflow.python.framework import (
     ops,
 )
+from tensorflow.python.ops import (
+    custom_gradient,
+)
 
 from memsaver.tf.private.op_facts import FuncGraph
 
 GradientFunction = Callable[..., Any]
+
+OVERRIDE = "_gradient_op_type"  # the attribute that names a gradient in place of the op's own
 
 
 def registered_gradient(op_type: str) -> GradientFunction | None:
@@ -26,13 +32,30 @@ def own_gradient(op: tf.Operation) -> GradientFunction | str | None:
     if op._gradient_function is not None:
         return op._gradient_function
     try:
-        return op.get_attr("_gradient_op_type").decode()
+        return op.get_attr(OVERRIDE).decode()
     except ValueError:
         return None
 
 
 def set_gradient(op: tf.Operation, function: GradientFunction | None) -> None:
     """Override the op's gradient for `tf.gradients` and backward functions, though not tapes."""
+    op._gradient_function = function
+
+
+def set_custom_gradient(op: tf.Operation, function: GradientFunction) -> None:
+    """Override the op's gradient, and register it as `tf.custom_gradient` does, to be saved.
+
+    Saving calls it with `None` for the op. The entry holds the function weakly and goes with it.
+    """
+    name, reference = custom_gradient.generate_name(), weakref.ref(function)
+
+    @tf.autograph.experimental.do_not_convert
+    def registered(*arguments: Any) -> Any:
+        return reference()(*arguments)  # type: ignore[misc]
+
+    ops.gradient_registry.register(registered, name)
+    weakref.finalize(function, ops.gradient_registry._registry.pop, name, None)
+    op._set_attr(OVERRIDE, tf.compat.v1.AttrValue(s=name.encode()))
     op._gradient_function = function
 
 

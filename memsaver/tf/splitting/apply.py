@@ -12,11 +12,11 @@ from memsaver.tf.graph import edit, functions
 from memsaver.tf.graph.replace import Replacement, replace
 from memsaver.tf.graph.state import state_of
 from memsaver.tf.private import eager, graph_edits
-from memsaver.tf.splitting.chunks import SizeTensors
 from memsaver.tf.splitting.loops import LoopBuilder
 from memsaver.tf.splitting.offer import Offer
 from memsaver.tf.splitting.placing import beside
-from memsaver.tf.splitting.sizes import all_known
+from memsaver.tf.splitting.size_tensors import SizeTensors
+from memsaver.tf.splitting.sizes import Measured, all_known
 
 
 def apply_split(extracted: Extracted, offer: Offer, split: Split) -> None:
@@ -36,7 +36,10 @@ class _Splitter:
     def run(self, split: Split) -> None:
         layout = loops_of(self.offer.splittable, split)
         dead = set(self.graph.get_operations()) - functions.live_ops(self.graph, self.graph.outputs)
-        checks = [(at, self._check(prime)) for prime, at in self.offer.assumed_at.items()]
+        checks = [
+            (at, self._check(self.ops[at], *pair))
+            for at, pair in zip(self.offer.checked_at, self.offer.sizes.checks, strict=True)
+        ]
         made: dict[int, tf.Tensor] = {}
         stands_for: dict[int, tf.Operation] = {}
         for loop, chunking in zip(layout.loops, split.chunkings, strict=True):
@@ -70,6 +73,7 @@ class _Splitter:
 
     def _read_unknown(self, prime: int) -> tf.Tensor:
         unknown = self.offer.sizes.unknown[prime]
+        assert isinstance(unknown, Measured)
         with beside(self.tensors[unknown.value].op):
             return tf.shape(self.tensors[unknown.value])[unknown.axis]
 
@@ -103,20 +107,13 @@ class _Splitter:
                 outputs.append(edit.gated_identity(new, awaited, origin=op, name="shape"))
         return Replacement(outputs, [tensor.op for tensor in outputs])
 
-    def _check(self, prime: int) -> tf.Operation:
-        """Two sizes that met in an op were taken to be equal, and not one of them to be 1."""
-        op = self.ops[self.offer.assumed_at[prime]]
+    def _check(self, op: tf.Operation, *pair: int) -> tf.Operation:
+        """Fail on two sizes that the op would refuse if it saw whole tensors."""
         with beside(op):
-            one, other = self.sizes[prime], self.sizes[self.offer.sizes.equal[prime]]
-            message = [
-                f"memsaver splits this step, and takes the sizes that meet in {op.name} to be "
-                "equal. If one is to be broadcast, give it a static size of 1, or pass "
-                "split=False. They are",
-                one,
-                other,
-            ]
+            one, other = (self.sizes[size] for size in pair)
+            message = [f"Incompatible shapes: the sizes that meet in {op.name} are", one, other]
             if self.extracted.target.compiled:  # XLA drops asserts, but refuses a negative size
-                message.append(tf.fill([-tf.abs(one - other)], 0, "sizes_differ_pass_split_false"))
+                message.append(tf.fill([-tf.abs(one - other)], 0, "incompatible_shapes"))
             return tf.raw_ops.Assert(condition=tf.equal(one, other), data=message)
 
 

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -15,58 +14,19 @@ from memsaver.tf.analysis.extract import Extracted
 from memsaver.tf.analysis.shapes import attributes
 from memsaver.tf.graph import edit
 from memsaver.tf.private import graph_edits, op_facts
+from memsaver.tf.splitting import formulas
 from memsaver.tf.splitting.einsums import Arrangement, Order
+from memsaver.tf.splitting.formulas import Size
 from memsaver.tf.splitting.offer import Offer
 from memsaver.tf.splitting.signatures import SHAPE_INPUT, VALUES_PER_COUNT
-from memsaver.tf.splitting.sizes import Dims, Sizes, all_known
-
-Size: TypeAlias = int | tf.Tensor
+from memsaver.tf.splitting.size_tensors import SizeTensors, times, vector
+from memsaver.tf.splitting.sizes import Dims, all_known
+from memsaver.tf.splitting.spans import Span, Spans
 
 # Where an op stood, what shape it had, and what a tape made of it.
 _STALE_ATTRIBUTES = ("_class", "_output_shapes", "_gradient_op_type")
 _COPIED_ELEMENTS = 64  # a larger constant is handed to the body
 _TURNED_BYTES = 2**21  # a smaller matrix stays in the cache, however it is packed
-
-
-class SizeTensors:
-    """Sizes as numbers where they are known, and else as int32 scalars of the current graph."""
-
-    def __init__(self, sizes: Sizes, read_unknown: Callable[[int], tf.Tensor]) -> None:
-        self._sizes, self._read_unknown = sizes, read_unknown
-        self._made: dict[int, Size] = {}
-
-    def __getitem__(self, size: int) -> Size:
-        if size not in self._made:
-            known, primes = self._sizes.factors(size)
-            if primes == [size]:
-                self._made[size] = self._read_unknown(size)
-            else:
-                self._made[size] = times(known, *(self[prime] for prime in primes))
-        return self._made[size]
-
-    def vector(self, dims: Sequence[int]) -> tf.Tensor:
-        return vector([self[size] for size in dims])
-
-
-def times(*sizes: Size) -> Size:
-    known = math.prod(size for size in sizes if isinstance(size, int))
-    unknown = [size for size in sizes if not isinstance(size, int)]
-    if not unknown:
-        return known
-    return math.prod(unknown[1:], start=unknown[0] if known == 1 else known * unknown[0])
-
-
-def vector(sizes: Sequence[Size], dtype: tf.DType = tf.int32) -> tf.Tensor:
-    if all(isinstance(size, int) for size in sizes):
-        return tf.constant(sizes, dtype, [len(sizes)])
-    return tf.cast(tf.stack(sizes), dtype)
-
-
-def folded(dims: Dims, cut: Cut, extent: int) -> Dims:
-    """A tensor's shape with the loop's extent as the last axis but one, so a chunk is a slice."""
-    outer = math.prod(dims[: cut.axis]) * cut.groups
-    inner = dims[cut.axis] // cut.groups // extent * math.prod(dims[cut.axis + 1 :])
-    return (extent, inner) if outer == 1 else (outer, extent, inner)
 
 
 def sum_dtype(dtype: tf.DType) -> tf.DType:
@@ -80,6 +40,7 @@ class Chunk:
     loop: Loop
     offer: Offer
     extracted: Extracted
+    spans: Spans
     sizes: SizeTensors
     capture: Callable[[int, Order], tf.Tensor]  # a whole value, as the body sees it
     start: tf.Tensor
@@ -92,14 +53,15 @@ class Chunk:
         self._vectors: dict[tuple, tf.Tensor] = {}
         self._constants: dict[tuple, tf.Tensor] = {}  # equal ones are made once
         self._captured = op_facts.captured_constants(self.extracted.ops[0].graph)
-        self._shapes = self.offer.splittable.shapes
+        self._shapes = self.offer.dims
+        self._ranges: dict[int, tuple[Size, Size]] = {1: (self.start, self.size)}  # by `is_cut`
 
     def run(self, index: int) -> None:
         """Add a node. Its outputs are then in `parts`."""
         op, way = self.extracted.ops[index], self.loop.ways[index]
         node = self.offer.splittable.graph.nodes[index]
         maker = _MAKERS.get(op.type, Chunk._copy)
-        call = _Call(self, op, way, node.inputs, node.outputs)
+        call = _Call(self, index, op, way, node.inputs, node.outputs)
         arranged = self.einsums.get(index)
         outputs = self._einsum(call, arranged) if arranged else maker(self, call)
         self.parts.update(zip(zip(node.outputs, way.outputs, strict=True), outputs, strict=True))
@@ -111,21 +73,25 @@ class Chunk:
         return self.parts[value, cut]
 
     def sliced(self, whole: tf.Tensor, dims: Dims, cut: Cut) -> tf.Tensor:
-        shape = folded(dims, cut, self.loop.extent)
-        part = tf.slice(tf.reshape(whole, self.shape(shape)), *self.window(shape))
-        return tf.reshape(part, self.shape(dims, cut))
+        folded = tf.reshape(whole, self.shape(self.spans.folded(dims, cut)))
+        return tf.reshape(tf.slice(folded, *self.window(dims, cut)), self.shape(dims, cut))
 
-    def window(self, shape: Dims) -> tuple[tf.Tensor, tf.Tensor]:
-        """The corner and the shape of the chunk in a `folded` tensor."""
-        if (key := ("corner", len(shape))) not in self._vectors:
-            self._vectors[key] = vector([*[0] * (len(shape) - 2), self.start, 0])
-        return self._vectors[key], self.shape(shape, Cut(len(shape) - 2))
+    def window(self, dims: Dims, cut: Cut) -> tuple[tf.Tensor, tf.Tensor]:
+        """The corner and the shape of the chunk in a tensor that `Spans.folded` has reshaped."""
+        span, folded = self.spans.of(dims, cut), self.spans.folded(dims, cut)
+        start, size = self._range(span)
+        *outer, _, inner = folded
+        if (corner := ("corner", len(outer), span.is_cut)) not in self._vectors:
+            self._vectors[corner] = vector([*[0] * len(outer), start, 0])
+        if (shape := ("window", folded, span.is_cut)) not in self._vectors:
+            self._vectors[shape] = vector(
+                [*(self.sizes[n] for n in outer), size, self.sizes[inner]]
+            )
+        return self._vectors[corner], self._vectors[shape]
 
     def dims(self, dims: Dims, cut: Cut | None) -> list[Size]:
         return [
-            times(self.sizes[size // self.loop.extent], self.size)
-            if cut and axis == cut.axis
-            else self.sizes[size]
+            self._length(self.spans.of(dims, cut)) if cut and axis == cut.axis else self.sizes[size]
             for axis, size in enumerate(dims)
         ]
 
@@ -133,6 +99,16 @@ class Chunk:
         if (key := (dims, cut, dtype)) not in self._vectors:
             self._vectors[key] = vector(self.dims(dims, cut), dtype)
         return self._vectors[key]
+
+    def _range(self, span: Span) -> tuple[Size, Size]:
+        """The start and the size of the chunk in a span's extent."""
+        if span.is_cut not in self._ranges:
+            is_cut = self.sizes[span.is_cut]
+            self._ranges[span.is_cut] = is_cut * self.start, formulas.either(is_cut, self.size, 1)
+        return self._ranges[span.is_cut]
+
+    def _length(self, span: Span) -> Size:
+        return times(self.sizes[span.groups * span.rest], self._range(span)[1])
 
     def _whole(self, value: int) -> tf.Tensor:
         """Axes and other small constants are made again, as kernels and XLA need them known."""
@@ -177,12 +153,22 @@ class Chunk:
         return tf.reshape(indices, [-1, *[1] * (len(call.dims) - axis - 1)])
 
     def _copy(self, call: "_Call") -> Sequence[tf.Tensor]:
-        op, shape_slot = call.op, SHAPE_INPUT.get(call.op.type)
+        if (slot := SHAPE_INPUT.get(call.op.type)) is not None:
+            return self._with_sizes(call, slot, call.dims, call.cut)
+        return _copied(call.op, list(map(call.read, range(len(call.inputs))))).outputs
+
+    def _with_sizes(
+        self, call: "_Call", slot: int, dims: Dims, cut: Cut | None
+    ) -> Sequence[tf.Tensor]:
+        """The op with a chunk's shape as one input. In int32 a GPU keeps that on the host."""
+        op = call.op
+        types = [argument.type_attr for argument in op_facts.op_definition(op.type).input_arg]
+        dtype = tf.int32 if types.count(types[slot]) == 1 else op.inputs[slot].dtype
         inputs = [
-            self.shape(call.dims, call.cut, tensor.dtype) if slot == shape_slot else call.read(slot)
-            for slot, tensor in enumerate(op.inputs)
+            self.shape(dims, cut, dtype) if s == slot else call.read(s) for s in range(len(types))
         ]
-        return _copied(op, inputs).outputs
+        attrs = {types[slot]: {"type": dtype.as_datatype_enum}} if types[slot] else {}
+        return _copied(op, inputs, **attrs).outputs
 
     def _einsum(self, call: "_Call", arranged: Arrangement) -> Sequence[tf.Tensor]:
         operands = [
@@ -202,8 +188,9 @@ class Chunk:
         may_turn = is_eigen and op.outputs[0].dtype == tf.float32 and op.get_attr("transpose_b")
         if not (may_turn and call.cut and call.cut.axis == 0):
             return self._copy(call)
-        planned, whole = self.offer.splittable.planned, call.inputs[1]
-        rows = planned(call.dims[0] // self.loop.extent) * self.stride
+        planned, whole = self.offer.sizes.planned, call.inputs[1]
+        span = self.spans.of(call.dims, call.cut)
+        rows = planned(span.groups * span.rest) * self.stride
         is_large = self.offer.splittable.whole_bytes(whole) >= _TURNED_BYTES
         if not is_large or rows >= min(map(planned, self._shapes[whole])):
             return self._copy(call)
@@ -219,15 +206,27 @@ class Chunk:
     def _tile(self, call: "_Call") -> Sequence[tf.Tensor]:
         multiples = tuple(self.offer.values[call.inputs[1]].flat)
         spreads = call.way.inputs[0] is None
-        multiples = self.shape(multiples, call.cut if spreads else None, call.op.inputs[1].dtype)
-        return _copied(call.op, [call.read(0), multiples]).outputs
+        return self._with_sizes(call, 1, multiples, call.cut if spreads else None)
+
+    def _sum(self, call: "_Call") -> Sequence[tf.Tensor]:
+        """In the gradient of a broadcast, the sizes of the run tell which axes to sum."""
+        if call.index not in self.offer.unbroadcasts:
+            return self._copy(call)
+        kept = self.dims(call.dims, call.cut)
+        if not call.op.get_attr("keep_dims"):
+            for axis in self.offer.values[call.inputs[1]].flat:
+                kept.insert(axis, 1)
+        given = self.shape(self._shapes[call.inputs[0]], call.way.inputs[0])
+        axes = tf.raw_ops.BroadcastGradientArgs(s0=given, s1=vector(kept)).r1
+        total = tf.reduce_sum(call.read(0), axes, keepdims=True)
+        return [tf.reshape(total, self.shape(call.dims, call.cut))]
 
     def _mean(self, call: "_Call") -> Sequence[tf.Tensor]:
         (mean,) = self._copy(call)
         if call.cut:
             return [mean]
         dtype = sum_dtype(mean.dtype)
-        share = tf.cast(self.size, dtype) / tf.cast(self.sizes[self.loop.extent], dtype)
+        share = tf.cast(self.size, dtype) / tf.cast(self.sizes[self.spans.extent], dtype)
         return [tf.cast(mean, dtype) * share]
 
     def _running_sum(self, call: "_Call") -> Sequence[tf.Tensor]:
@@ -258,27 +257,34 @@ class Chunk:
         """Each contiguous run of the whole draw starts at a known count of the Philox stream."""
         assert call.cut
         op, per_count = call.op, VALUES_PER_COUNT[call.op.outputs[0].dtype]
-        *outer, extent, inner = folded(call.dims, call.cut, self.loop.extent)
-        steps = (self.stride, *([extent] if outer else []))
+        span = self.spans.of(call.dims, call.cut)
+        start, size = self._range(span)
+        run_count = math.prod(call.dims[: call.cut.axis]) * call.cut.groups
+        inner = self.spans.folded(call.dims, call.cut)[-1]
+        # An axis that is not cut has no groups. Its runs then go on past the end of the draw.
+        may_overrun = span.groups != call.cut.groups
+        if may_overrun:
+            whole = math.prod(call.dims), run_count * span.extent
+            inner = self.offer.sizes.derive(formulas.rounded_up, *whole)
+        steps = (self.stride, span.extent) if run_count > 1 else (self.stride,)
         is_aligned = all(step * inner % per_count == 0 for step in steps)
-        count = times(self.sizes[inner], self.size)
-        drawn = vector([count if is_aligned else count + per_count - 1], op.inputs[0].dtype)
-        low, high = tf.unstack(tf.bitcast(call.read(2), tf.int64), 2)
-        start, extent, inner = (
-            tf.cast(size, tf.int64) if tf.is_tensor(size) else size
-            for size in (self.start, self.sizes[extent], self.sizes[inner])
-        )
+        extent, row = self.sizes[span.extent], self.sizes[inner]
+        count = times(row, size)
+        drawn = vector([count if is_aligned else count + per_count - 1])
+        first_counter, int32 = tf.bitcast(call.read(2), tf.int64), tf.int32.as_datatype_enum
         runs = []
-        for run in range(math.prod(outer)):
-            offset = (run * extent + start) * inner
-            moved = low + offset // per_count
-            carry = tf.cast((low < 0) & (moved >= 0), tf.int64)
-            counter = tf.bitcast(tf.stack([moved, high + carry]), tf.uint64)
-            values = _copied(op, [drawn, call.read(1), counter, call.read(3)]).outputs[0]
-            if not is_aligned:
-                values = tf.slice(values, [tf.cast(offset % per_count, tf.int32)], vector([count]))
+        for run in range(run_count):
+            offset = (run * _wide(extent) + _wide(start)) * _wide(row)
+            inputs = [drawn, call.read(1), _moved(first_counter, offset // per_count), call.read(3)]
+            values = _copied(op, inputs, Tshape={"type": int32}).outputs[0]
+            if not is_aligned:  # `offset % per_count` in int32, so that it stays on the host
+                skipped = (run * (extent % per_count) + start) % per_count * (row % per_count)
+                values = tf.slice(values, [skipped % per_count], vector([count]))
             runs.append(values)
-        return [tf.reshape(tf.concat(runs, 0), self.shape(call.dims, call.cut))]
+        values, shape = tf.concat(runs, 0), self.shape(call.dims, call.cut)
+        if may_overrun:
+            values = tf.slice(values, [0], [times(*self.dims(call.dims, call.cut))])
+        return [tf.reshape(values, shape)]
 
 
 @dataclass(frozen=True)
@@ -286,6 +292,7 @@ class _Call:
     """One node in the way that it runs."""
 
     chunk: Chunk
+    index: int
     op: tf.Operation
     way: Way
     inputs: tuple[int, ...]
@@ -297,7 +304,7 @@ class _Call:
     @property
     def dims(self) -> Dims:
         """Of the whole first output."""
-        return self.chunk.offer.splittable.shapes[self.outputs[0]]
+        return self.chunk.offer.dims[self.outputs[0]]
 
     @property
     def cut(self) -> Cut | None:
@@ -309,11 +316,28 @@ _MAKERS: dict[str, Callable[[Chunk, _Call], Sequence[tf.Tensor]]] = {
     **dict.fromkeys(("Reshape", "ExpandDims", "Squeeze"), Chunk._reshape),
     "MatMul": Chunk._product,
     "Tile": Chunk._tile,
+    "Sum": Chunk._sum,
     "Mean": Chunk._mean,
     "Cumsum": Chunk._running_sum,
     "MatrixBandPart": Chunk._band,
     "StatelessRandomUniformV2": Chunk._draw,
 }
+
+
+def _wide(size: Size) -> Size:
+    return tf.cast(size, tf.int64) if tf.is_tensor(size) else size
+
+
+def _moved(counter: tf.Tensor, counts: tf.Tensor) -> tf.Tensor:
+    """Philox's 128-bit counter, given as two int64, after so many more counts.
+
+    Its halves are sliced out. A GPU unstacks int64 on the host (unpack_op.cc), which would make
+    each chunk wait for the device.
+    """
+    low, high = tf.slice(counter, [0], [1]), tf.slice(counter, [1], [1])
+    moved = low + counts
+    carry = tf.cast((low < 0) & (moved >= 0), tf.int64)
+    return tf.bitcast(tf.concat([moved, high + carry], 0), tf.uint64)
 
 
 def _copied(op: tf.Operation, inputs: Sequence[tf.Tensor], **attrs: dict) -> tf.Operation:

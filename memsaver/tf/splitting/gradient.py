@@ -1,6 +1,7 @@
 """The gradient of a loop over chunks, for a step that is itself differentiated from outside."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,10 +9,14 @@ import tensorflow as tf
 
 from memsaver.search.split_loops import Loop
 from memsaver.tf.analysis.extract import Extracted
-from memsaver.tf.graph import edit
-from memsaver.tf.private import op_gradients
-from memsaver.tf.splitting.chunks import Chunk, SizeTensors
+from memsaver.tf.graph import splice
+from memsaver.tf.private import op_facts, op_gradients
+from memsaver.tf.splitting.chunks import Chunk
 from memsaver.tf.splitting.offer import Offer
+from memsaver.tf.splitting.size_tensors import SizeTensors
+from memsaver.tf.splitting.spans import Spans
+
+_Lookup = Callable[[tf.Tensor], tf.Tensor | None]
 
 
 @dataclass(frozen=True)
@@ -21,34 +26,133 @@ class WholeGradient:
     loop: Loop
     offer: Offer
     extracted: Extracted
+    spans: Spans
     values: Sequence[int]  # the call's first inputs
     unknowns: Sequence[int]  # and the sizes that follow them
 
     def __call__(self, call: tf.Operation, *gradients: Any) -> Any:
-        loop, ops = self.loop, self.extracted.ops
-        if any(op_gradients.own_gradient(ops[index]) for index in loop.ways):
-            raise ValueError(not_differentiable(call))
-        inputs = [tf.identity(tensor) for tensor in call.inputs]
+        """The gradient of the call. Here a custom gradient may read any tensor of the step."""
+
+        def stand_in(tensor: tf.Tensor, in_loop: _Lookup) -> tf.Tensor:
+            return tensor if (found := in_loop(tensor)) is None else found
+
+        return self._gradients(call.inputs, gradients, stand_in)
+
+    def for_saved_models(
+        self, arguments: Sequence[tf.Tensor], results: Sequence[tf.Tensor]
+    ) -> list[tf.Tensor]:
+        """The results of the call's function, behind an op that has this gradient.
+
+        A SavedModel loses the gradient of a call, but keeps a custom gradient inside its function.
+        """
+
+        def gradient(*gradients: Any) -> Sequence[Any]:
+            try:
+                return self._gradients(arguments, gradients, _computed_from_the_loop)
+            except (LookupError, NotImplementedError) as error:  # no reason not to save the step
+                return [_failing(argument, str(error)) for argument in arguments]
+
+        return _with_gradient(arguments, results, gradient)
+
+    def _gradients(
+        self,
+        arguments: Sequence[tf.Tensor],
+        gradients: Sequence[Any],
+        stand_in: Callable[[tf.Tensor, _Lookup], tf.Tensor],
+    ) -> list[Any]:
+        loop, tensors = self.loop, self.extracted.tensors
+        inputs = [tf.identity(tensor) for tensor in arguments]
         values = dict(zip(self.values, inputs, strict=False))
         unknowns = dict(zip(self.unknowns, inputs[len(values) :], strict=True))
         sizes = SizeTensors(self.offer.sizes, unknowns.__getitem__)
-        start, size = tf.constant(0, tf.int32), sizes[loop.extent]
-        chunk = Chunk(
-            loop, self.offer, self.extracted, sizes, lambda v, _: values[v], start, size, 1
-        )
-        for index in loop.ways:
+        start, size = tf.constant(0, tf.int32), sizes[self.spans.extent]
+        shared = loop, self.offer, self.extracted, self.spans, sizes
+        chunk = Chunk(*shared, lambda value, _: values[value], start, size, 1)
+        whole = {id(tensors[value]): tensor for value, tensor in values.items()}
+
+        def counterpart(tensor: tf.Tensor) -> tf.Tensor:
+            return stand_in(tensor, lambda each: whole.get(id(each)))
+
+        for index, way in loop.ways.items():
             chunk.run(index)
+            op, node = self.extracted.ops[index], loop.offer.graph.nodes[index]
+            keys = list(zip(node.outputs, way.outputs, strict=True))
+            made = [tf.cast(chunk.parts[key], tensors[key[0]].dtype) for key in keys]
+            if op_facts.has_attribute(op, op_gradients.OVERRIDE):
+                read = [
+                    chunk.read(value, cut) if _has_gradient(tensors[value]) else None
+                    for value, cut in zip(node.inputs, way.inputs, strict=True)
+                ]
+                custom = splice.rebound_gradient(op, counterpart)
+                made = _with_gradient(
+                    read, made, lambda *given, custom=custom: custom(None, *given)
+                )
+            chunk.parts.update(zip(keys, made, strict=True))
+            whole.update(zip(map(id, op.outputs), made, strict=True))
+        outputs = [whole[id(tensors[value])] for value in loop.outputs]
         pairs = [
-            (tf.cast(chunk.parts[value, loop.made_as(value)], output.dtype), gradient)
-            for value, output, gradient in zip(loop.outputs, call.outputs, gradients, strict=True)
-            if gradient is not None and output.dtype.is_floating
+            (output, _fitted(gradient, output))
+            for output, gradient in zip(outputs, gradients, strict=True)
+            if gradient is not None and _has_gradient(output)
         ]
         return tf.gradients([y for y, _ in pairs], inputs, [gradient for _, gradient in pairs])
 
 
-def not_differentiable(op: tf.Operation) -> str:
-    return (
-        f"memsaver runs {edit.origin_of(op)} in chunks, and cannot differentiate that from outside "
-        "the step once it is saved, or with a custom gradient in it. Put the tape inside the step, "
-        "or pass split=False."
-    )
+def _has_gradient(tensor: tf.Tensor | None) -> bool:
+    return tensor is not None and (tensor.dtype.is_floating or tensor.dtype.is_complex)
+
+
+def _fitted(gradient: Any, output: tf.Tensor) -> Any:
+    """For an unused output, a loaded model passes zeros with 1 for each unknown size."""
+    if isinstance(gradient, tf.IndexedSlices) or gradient.shape.is_fully_defined():
+        return gradient
+    return tf.broadcast_to(gradient, tf.shape(output))
+
+
+def _with_gradient(
+    inputs: Sequence[tf.Tensor | None], outputs: Sequence[tf.Tensor], gradient: Callable[..., Any]
+) -> list[tf.Tensor]:
+    """The outputs with a custom gradient, which maps those of the outputs to those of the inputs.
+
+    Unlike `tf.custom_gradient`, this does not keep the graph alive for good.
+    """
+    ends = [slot for slot, tensor in enumerate(outputs) if _has_gradient(tensor)]
+    starts = [slot for slot, tensor in enumerate(inputs) if _has_gradient(tensor)]
+    if not ends:
+        return list(outputs)
+
+    def of_the_identity(_: tf.Operation | None, *gradients: Any) -> list[Any]:
+        given = dict(zip(ends, gradients, strict=False))
+        found = gradient(*map(given.get, range(len(outputs))))
+        found = found if isinstance(found, list | tuple) else [found]
+        return [*[None] * len(ends), *(found[slot] for slot in starts)]
+
+    passed = tf.identity_n([*(outputs[s] for s in ends), *(inputs[s] for s in starts)])
+    op_gradients.set_custom_gradient(passed[0].op, of_the_identity)
+    new = dict(zip(ends, passed, strict=False))
+    return [new.get(slot, tensor) for slot, tensor in enumerate(outputs)]
+
+
+def _computed_from_the_loop(tensor: tf.Tensor, in_loop: _Lookup) -> tf.Tensor:
+    """What a saved gradient reads for a tensor of the step: it sees only its own function."""
+    captured = {id(inner): outer for outer, inner in tensor.graph.captures}
+
+    def existing(each: tf.Tensor) -> tf.Tensor | None:
+        found, outer = in_loop(each), captured.get(id(each))
+        return outer if found is None and not tf.is_symbolic_tensor(outer) else found
+
+    if (found := splice.computed_again(tensor, existing)) is None:
+        raise NotImplementedError(
+            f"a custom gradient reads {tensor.name}, which memsaver's loop over chunks does not. "
+            "Pass it to the tf.custom_gradient function as an argument, or save with split=False."
+        )
+    return found
+
+
+def _failing(like: tf.Tensor, reason: str) -> tf.Tensor | None:
+    """A gradient that fails when it runs. XLA drops the assertion, and gives NaN."""
+    if not _has_gradient(like):
+        return None
+    message = [f"This saved step cannot be differentiated: {reason}"]
+    with tf.control_dependencies([tf.raw_ops.Assert(condition=False, data=message)]):
+        return like * math.nan

@@ -25,11 +25,15 @@ from memsaver.tf.passes import barriers
 from memsaver.tf.passes.rewrite import rewrite
 from memsaver.tf.private import graph_edits, libraries, op_facts, op_gradients, xla
 from memsaver.tf.private.op_facts import FuncGraph
-from memsaver.tf.splitting.chunks import Chunk, Size, SizeTensors, folded, sum_dtype
+from memsaver.tf.splitting import stores
+from memsaver.tf.splitting.chunks import Chunk, sum_dtype
 from memsaver.tf.splitting.einsums import Order, arrangements
-from memsaver.tf.splitting.gradient import WholeGradient, not_differentiable
+from memsaver.tf.splitting.formulas import Size
+from memsaver.tf.splitting.gradient import WholeGradient
 from memsaver.tf.splitting.offer import Offer
+from memsaver.tf.splitting.size_tensors import SizeTensors
 from memsaver.tf.splitting.sizes import Dims, is_known
+from memsaver.tf.splitting.spans import Spans
 
 AttrValue = tf.compat.v1.AttrValue
 
@@ -48,9 +52,11 @@ class LoopBuilder:
         self.loop, self.chunking, self.offer = loop, chunking, offer
         self.extracted, self.origin = extracted, origin
         self.compiled = extracted.target.compiled
-        self.shapes, self.planned = offer.splittable.shapes, offer.splittable.planned
+        self.shapes, self.planned = offer.dims, offer.sizes.planned
         self.chunk = min(chunking.chunk, self.planned(loop.extent))
-        self.is_even = self.chunk == 1 or (is_known(loop.extent) and loop.extent % self.chunk == 0)
+        self.spans = spans = Spans(loop, offer, self.chunk)
+        divides = self.chunk == 1 or (is_known(spans.extent) and spans.extent % self.chunk == 0)
+        self.is_even = divides and spans.chunk == self.chunk
         self.einsums = arrangements(loop, extracted, self.chunk)
         self.turned = {
             loop.offer.graph.nodes[index].outputs[0]: arranged.result
@@ -59,18 +65,24 @@ class LoopBuilder:
         }
         self.values: dict[tuple[int, Order], tf.Tensor] = {}  # the whole ones that the body reads
         self.unknowns: dict[int, tf.Tensor] = {}
+        self.is_convertible = False  # whether the body's last argument chooses how it stores
         self.wrapper = _function_in(origin.graph, "split")
         self.body = _function_in(self.wrapper, "split_body")
 
     def build(self, outer_sizes: SizeTensors) -> tf.Operation:
         """The call, whose outputs are the loop's."""
         with self.body.as_default(), tf.device(self.origin.device):
-            planned = self._plan_body(self._fill_body())
+            updated = self._fill_body()
+            planned = self._plan_body(updated)
+            self._make_convertible(updated)
         values = list(dict.fromkeys(value for value, _ in self.values))
         with self.wrapper.as_default(), tf.device(self.origin.device):
-            unknowns = self._fill_wrapper(values)
+            gradient = self._fill_wrapper(values)
         tensors = self.extracted.tensors
-        inputs = [*(tensors[value] for value in values), *(outer_sizes[p] for p in unknowns)]
+        inputs = [
+            *(tensors[value] for value in values),
+            *(outer_sizes[p] for p in gradient.unknowns),
+        ]
         seconds = loop_seconds(self.loop, self.chunk, planned.overhead)
         attrs = {
             "f": AttrValue(func={"name": libraries.register(self.wrapper)}),
@@ -84,20 +96,21 @@ class LoopBuilder:
         call = edit.make_op("PartitionedCall", inputs, attrs, origin=self.origin, name=name)
         for value, output in zip(self.loop.outputs, call.outputs, strict=True):
             output.set_shape(tensors[value].shape)
-        gradient = WholeGradient(self.loop, self.offer, self.extracted, values, unknowns)
         op_gradients.set_gradient(call, gradient)
         return call
 
     def _scratch_bytes(self, body: Planned) -> int:
         size = self.loop.offer.whole_bytes
         during = body.timeline.peak_bytes + sum(size(v) for v, order in self.values if order)
-        return max(during, sum(map(size, self.turned))) + wide_sums_bytes(self.loop)
+        dtypes = {value: self.extracted.tensors[value].dtype for value in self.loop.outputs}
+        widened = sum(2 * size(v) for v, dtype in dtypes.items() if _stored_dtype(dtype) != dtype)
+        return max(during, sum(map(size, self.turned))) + wide_sums_bytes(self.loop) + widened
 
     def _result(self, value: int) -> tuple[Dims, tf.DType]:
         """The shape and the type in which the loop holds an output."""
         made, dtype = self.loop.made_as(value), self.extracted.tensors[value].dtype
         if isinstance(made, Cut):
-            return folded(self.shapes[value], made, self.loop.extent), dtype
+            return self.spans.folded(self.shapes[value], made), _stored_dtype(dtype)
         dims = _in_order(self.shapes[value], self.turned.get(value, ()))
         return dims, sum_dtype(dtype) if made is Combine.SUM else dtype
 
@@ -117,12 +130,13 @@ class LoopBuilder:
                 self.values[value, order] = _argument(tensor.dtype, shape)
             return self.values[value, order]
 
-        sizes = SizeTensors(self.offer.sizes, _arguments_into(self.unknowns))
+        sizes = SizeTensors(self.offer.sizes, _arguments_into(self.unknowns), derives=False)
         own_size = self.chunk if self.is_even else size
         chunk = Chunk(
             loop,
             self.offer,
             self.extracted,
+            self.spans,
             sizes,
             capture,
             start,
@@ -150,23 +164,25 @@ class LoopBuilder:
         made = self.loop.made_as(value)
         part = chunk.parts[value, made]
         if isinstance(made, Cut):
-            corner, shape = chunk.window(self._result(value)[0])
-            part = tf.reshape(part, shape)
+            corner, shape = chunk.window(self.shapes[value], made)
+            part = tf.cast(tf.reshape(part, shape), result.dtype)
             if self.compiled:
                 return xla.dynamic_update_slice(result, part, corner)
-            # `TensorScatterUpdate` is faster, but was measured to copy the whole result.
-            return tf.raw_ops.TensorStridedSliceUpdate(
-                input=result,
-                begin=corner,
-                end=corner + shape,
-                strides=[1] * shape.shape[0],
-                value=part,
-            )
+            strides = tf.constant([1] * shape.shape[0])
+            return stores.stored_in_place(result, corner, corner + shape, strides, part)
         if made is Combine.SUM:
             return result + tf.cast(part, result.dtype)
         if result.dtype.is_bool:
             return result | part if made is Combine.MAX else result & part
         return (tf.maximum if made is Combine.MAX else tf.minimum)(result, part)
+
+    def _make_convertible(self, updated: list[tf.Tensor]) -> None:
+        """After the body is planned, so that the plan sees each store as the one op that runs."""
+        if in_place := [tensor.op for tensor in updated if tensor.op.type == stores.IN_PLACE]:
+            self.is_convertible, in_tensorflow = True, _argument(tf.bool, ())
+            self.body.inputs.append(in_tensorflow)
+            self.body.outputs.append(in_tensorflow)
+            stores.make_convertible(in_place, in_tensorflow)
 
     def _plan_body(self, updated: list[tf.Tensor]) -> Planned:
         body, original = self.body, self.extracted
@@ -177,7 +193,7 @@ class LoopBuilder:
         for value, result in zip(self.loop.outputs, body.inputs[3:], strict=False):
             given[result.op] = tuple(map(self.planned, self._result(value)[0]))
         values = {new.op: np.int32(self.planned(prime)) for prime, new in self.unknowns.items()}
-        values[body.inputs[2].op] = np.int32(self.chunk)
+        values[body.inputs[2].op] = np.int32(self.planned(self.spans.chunk))
         joint = finished_joint(body)
         (extracted,) = extract(
             joint,
@@ -203,8 +219,8 @@ class LoopBuilder:
         rewrite(replace(extracted, step=step), planned)
         return planned
 
-    def _fill_wrapper(self, taken: list[int]) -> list[int]:
-        """Returns the unknown sizes that it takes, after the values."""
+    def _fill_wrapper(self, taken: list[int]) -> WholeGradient:
+        """Returns its gradient, which lists the unknown sizes that it takes after the values."""
         wrapper, loop = self.wrapper, self.loop
         tensors = self.extracted.tensors
         values = {value: _argument(tensors[value].dtype, tensors[value].shape) for value in taken}
@@ -218,42 +234,42 @@ class LoopBuilder:
                 tf.transpose(values[v], order) if order else values[v] for v, order in self.values
             ]
         read += [sizes[prime] for prime in self.unknowns]
+        if self.is_convertible:
+            read.append(stores.is_run_by_tensorflow(self.extracted.step.device))
         functions = libraries.register(self._condition()), libraries.register(self.body)
         earlier = gate
-        for bounds in self._stretches(sizes[loop.extent]):
+        for bounds in self._stretches(sizes):
             # A body starts on its counters alone, and would hold its first chunk from then on.
             with tf.control_dependencies([] if self.compiled else earlier):
                 counters = [tf.identity(tf.convert_to_tensor(n, tf.int32)) for n in bounds]
             outputs = self._while(*functions, [*counters, *results, *read]).outputs
             results, earlier = outputs[3 : 3 + len(results)], [outputs[0].op]
-        wrapper.outputs = [
+        returned = [
             self._returned(*pair, sizes) for pair in zip(loop.outputs, results, strict=True)
         ]
-        message = not_differentiable(self.origin)  # a SavedModel loses the call's own gradient
-        wrapper.outputs = [
-            tf.raw_ops.PreventGradient(input=t, message=message) if t.dtype.is_floating else t
-            for t in wrapper.outputs
-        ]
         wrapper.inputs = [*values.values(), *unknowns.values()]
+        gradient = WholeGradient(loop, self.offer, self.extracted, self.spans, taken, [*unknowns])
+        wrapper.outputs = gradient.for_saved_models(wrapper.inputs, returned)
         with tf.control_dependencies([outputs[0], *wrapper.outputs]):
             wrapper.control_outputs = [tf.no_op("done")]  # what a control edge from the call means
-        return list(unknowns)
+        return gradient
 
     def _returned(self, value: int, result: tf.Tensor, sizes: SizeTensors) -> tf.Tensor:
         if order := self.turned.get(value):
             result = tf.transpose(result, np.argsort(order))
         elif isinstance(self.loop.made_as(value), Cut):
             result = tf.reshape(result, sizes.vector(self.shapes[value]))
-        elif self.extracted.tensors[value].op.type == "Mean" and not is_known(self.loop.extent):
+        elif self.extracted.tensors[value].op.type == "Mean" and not is_known(self.spans.extent):
             # The mean of nothing is NaN, but no chunk has run.
-            result /= tf.cast(tf.minimum(sizes[self.loop.extent], 1), result.dtype)
+            result /= tf.cast(tf.minimum(sizes[self.spans.extent], 1), result.dtype)
         return tf.cast(result, self.extracted.tensors[value].dtype)
 
-    def _stretches(self, extent: Size) -> list[tuple[Size, Size, Size]]:
+    def _stretches(self, sizes: SizeTensors) -> list[tuple[Size, Size, Size]]:
         """The start, the end and the size of the chunks. Within a loop, XLA needs one size."""
+        extent = sizes[self.spans.extent]
         if self.is_even:
             return [(0, extent, self.chunk)]
-        size = tf.clip_by_value(extent, 1, self.chunk)
+        size = tf.maximum(tf.minimum(extent, sizes[self.spans.chunk]), 1)
         last = tf.maximum(extent - 1, 0) // size * size
         return [(0, last, size), (last, extent, tf.maximum(extent - last, 1))]
 
@@ -302,6 +318,11 @@ class LoopBuilder:
             attr=attrs,
         )
         return graph_edits.create_op(self.wrapper, node_def, inputs, stack_of=self.origin)
+
+
+def _stored_dtype(dtype: tf.DType) -> tf.DType:
+    """TensorFlow cannot fill a tensor of 8-bit floats. float16 holds each of their values."""
+    return tf.float16 if dtype.is_floating and dtype.size == 1 else dtype
 
 
 def _function_in(outer: tf.Graph, stem: str) -> FuncGraph:

@@ -13,11 +13,18 @@ from memsaver.tf.analysis import kernels
 from memsaver.tf.analysis.extract import Extracted
 from memsaver.tf.analysis.shapes import Shape
 from memsaver.tf.graph import edit, rules
-from memsaver.tf.graph.joint import makes_gradient
+from memsaver.tf.graph.backward import makes_gradient
+from memsaver.tf.splitting.arithmetic import Arithmetic
 from memsaver.tf.splitting.signatures import SIGNATURES, NoRule, Operands, Signature
-from memsaver.tf.splitting.sizes import Arithmetic, Dims, Sizes, Unknown
+from memsaver.tf.splitting.sizes import Dims, Measured, Sizes, is_known
 
 _SIZE_ELEMENTS = 64  # of a tensor that may carry sizes
+# Those that TensorFlow has the kernels to slice, store and combine.
+_PLAIN_DTYPES = {
+    *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+    *("float8_e4m3fn", "float8_e5m2", "float16", "bfloat16", "float32", "float64"),
+    *("complex64", "complex128"),
+}
 
 
 @dataclass(frozen=True)
@@ -26,10 +33,12 @@ class Offer:
 
     splittable: Splittable
     sizes: Sizes
+    dims: list[Dims]  # by value. `splittable` has the nominal sizes of these
     planned_shapes: list[Shape]  # by value
     values: dict[int, np.ndarray]  # of small integer tensors
     shape_readers: list[int]  # nodes that give way to their values, so as to wait for no loop
-    assumed_at: dict[int, int]  # the node that first takes each of `sizes.equal` to hold
+    checked_at: list[int]  # the node that needs each of `sizes.checks`
+    unbroadcasts: set[int]  # nodes that sum a gradient over the axes that the run has broadcast
     hints: dict[int, set[int]]  # by node, those that it waits for only to save memory
 
 
@@ -75,28 +84,27 @@ class _Reader:
         self.values: dict[int, np.ndarray] = {}
         self.rules: dict[int, Rule] = {}
         self.shape_readers: dict[int, list[int]] = {}  # with the values that they read
-        self.assumed_at: dict[int, int] = {}
+        self.checked_at: list[int] = []
+        self.unbroadcasts: set[int] = set()
         self.data_dependent = set(self.shapes.estimated)
         self.hints = _hints_of(extracted)
 
     def run(self) -> Offer:
         for index, op in enumerate(self.extracted.ops):
             self._visit(index, op)
-            for unknown in list(self.sizes.equal)[len(self.assumed_at) :]:
-                self.assumed_at[unknown] = index
-        shapes = [self._resolved(dims) or () for dims in self.dims]
-        resolve = np.frompyfunc(self.sizes.resolved, 1, 1)
-        values = self.values
-        if self.sizes.equal:
-            values = {value: np.array(resolve(array), object) for value, array in values.items()}
-        nodes = tuple(self._node(index, shapes) for index in self.graph.plain)
+            self.checked_at += [index] * (len(self.sizes.checks) - len(self.checked_at))
+        dims = [self._resolved(each) or () for each in self.dims]
+        shapes = [tuple(map(self.sizes.nominal, each)) for each in dims]
+        values = {value: self._resolved_array(array) for value, array in self.values.items()}
+        self._narrow_rules(dims, shapes)
+        nodes = tuple(self._node(index, dims, shapes) for index in self.graph.plain)
         splittable = Splittable(
             replace(self.graph, nodes=nodes),
             self.rules,
             shapes,
             [tensor.dtype.size if _is_plain(tensor) else 0 for tensor in self.extracted.tensors],
             self.extracted.target,
-            {prime: unknown.planned for prime, unknown in self.sizes.unknown.items()},
+            {p: self.sizes.planned(p) for p in self.sizes.unknown if self.sizes.nominal(p) == p},
         )
         planned = list(map(self.shapes.of, self.extracted.tensors))
         readers = list(self.shape_readers)
@@ -106,23 +114,51 @@ class _Reader:
             for op, each in self.hints.items()
             if (here := {node_of[before] for before in each if before in node_of})
         }
-        return Offer(splittable, self.sizes, planned, values, readers, self.assumed_at, hints)
+        return Offer(
+            splittable,
+            self.sizes,
+            dims,
+            planned,
+            values,
+            readers,
+            self.checked_at,
+            self.unbroadcasts,
+            hints,
+        )
 
     def _resolved(self, dims: Dims | None) -> Dims | None:
-        return tuple(map(self.sizes.resolved, dims)) if dims and self.sizes.equal else dims
+        return tuple(map(self.sizes.resolved, dims)) if dims and self.sizes.checks else dims
+
+    def _resolved_array(self, sizes: np.ndarray) -> np.ndarray:
+        if not self.sizes.checks:
+            return sizes
+        return np.array(np.frompyfunc(self.sizes.resolved, 1, 1)(sizes), object)
+
+    def _narrow_rules(self, dims: list[Dims], nominal: list[Dims]) -> None:
+        """Take away the cuts that the nominal sizes allow, and the real ones do not."""
+        planned = self.sizes.planned
+        for index, rule in list(self.rules.items()) if dims != nominal else ():
+            outputs = self.graph.nodes[index].outputs
+            if any([*map(planned, dims[v])] != [*map(planned, nominal[v])] for v in outputs):
+                del self.rules[index]  # the planned call broadcasts its result
+            elif rule.most_runs:  # the number of runs must be known while tracing
+                own, (labels,) = dims[outputs[0]], rule.outputs
+                kept = (k if all(map(is_known, own[:a])) else None for a, k in enumerate(labels))
+                self.rules[index] = replace(rule, outputs=(tuple(kept),))
 
     def _visit(self, index: int, op: tf.Operation) -> None:
         node = self.graph.nodes[index]
         inputs = [self.value_of.get(id(tensor)) for tensor in op.inputs]
         dims = [None if value is None else self._resolved(self.dims[value]) for value in inputs]
         values = [None if value is None else self.values.get(value) for value in inputs]
-        if self.sizes.equal:
-            resolve = np.frompyfunc(self.sizes.resolved, 1, 1)
-            values = [v if v is None else np.array(resolve(v), object) for v in values]
+        values = [value if value is None else self._resolved_array(value) for value in values]
+        stretched = self.arithmetic.stretched.get(id(op.inputs[1]), {}) if op.type == "Sum" else {}
+        if stretched:
+            self.unbroadcasts.add(index)
         try:
             if op.type not in SIGNATURES or None in inputs or len(inputs) != len(node.inputs):
                 raise NoRule
-            signature = SIGNATURES[op.type](Operands(op, dims, values, self.sizes.planned))
+            signature = SIGNATURES[op.type](Operands(op, dims, values, self.sizes, stretched))
             rule, made = self._solved(op, signature, dims)
             is_free = not node.kept_because and index >= self.graph.fixed_count
             if is_free and any(made) | any(dims) and all(map(_is_plain, (*op.inputs, *op.outputs))):
@@ -167,7 +203,7 @@ class _Reader:
         if tensor.shape.rank != len(planned) or is_padded or not _is_plain(tensor):
             return None
         return tuple(
-            self.sizes.new(Unknown(value, axis, planned[axis])) if size is None else size
+            self.sizes.new(Measured(value, axis), planned[axis]) if size is None else size
             for axis, size in enumerate(tensor.shape.as_list())
         )
 
@@ -183,13 +219,17 @@ class _Reader:
             for label, size in zip(labels, own or (), strict=False):
                 if label is None:
                     continue
-                if sizes.get(label, 1) == 1:
+                if label in signature.broadcasts:
+                    if (both := self.sizes.broadcast(sizes.get(label, 1), size)) is None:
+                        raise NoRule
+                    sizes[label] = signature.sizes.get(label, both)
+                elif sizes.get(label, 1) == 1:
                     sizes[label] = size
                 elif size != 1 and not self.sizes.equate(size, sizes[label]):
                     raise NoRule
         made = [
-            self._output_dims(tensor, labels, sizes)
-            for tensor, labels in zip(op.outputs, signature.outputs, strict=True)
+            (dims[slot] or ()) if signature.hands_on else self._output_dims(tensor, labels, sizes)
+            for slot, (tensor, labels) in enumerate(zip(op.outputs, signature.outputs, strict=True))
         ]
         if signature.reshapes:
             if not self.sizes.equate(math.prod(dims[0] or ()), math.prod(made[0])):
@@ -221,7 +261,7 @@ class _Reader:
             raise NoRule
         return tuple(found)
 
-    def _node(self, index: int, shapes: list[Dims]) -> Node:
+    def _node(self, index: int, dims: list[Dims], nominal: list[Dims]) -> Node:
         """Less the orderings that a split drops, and after the tensors that tell its sizes."""
         node, ops = self.graph.nodes[index], self.extracted.ops
         op, after = ops[index], set(node.after)
@@ -237,11 +277,10 @@ class _Reader:
         if index in self.rules:
             sized = [*node.inputs, *node.outputs]
         if self.sizes.unknown:
-            sizes = [size for value in sized for size in shapes[value]]
-            assumed = [prime for prime, at in self.assumed_at.items() if at == index]
-            sizes += [prime * self.sizes.equal[prime] for prime in assumed]
-            primes = {prime for size in sizes for prime in self.sizes.factors(size)[1]}
-            after.update(self.graph.producer[self.sizes.unknown[p].value] for p in primes)
+            sizes = {size for value in sized for size in (*dims[value], *nominal[value])}
+            checks = zip(self.sizes.checks, self.checked_at, strict=True)
+            sizes.update(size for pair, at in checks if at == index for size in pair)
+            after.update(self.graph.producer[v] for n in sizes for v in self.sizes.sources(n))
         inputs = () if index in self.shape_readers else node.inputs
         if (inputs, after) == (node.inputs, set(node.after)):
             return node
@@ -249,4 +288,4 @@ class _Reader:
 
 
 def _is_plain(tensor: tf.Tensor) -> bool:
-    return tensor.dtype.is_floating or tensor.dtype.is_integer or tensor.dtype.is_bool
+    return tensor.dtype.name in _PLAIN_DTYPES

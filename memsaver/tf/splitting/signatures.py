@@ -8,8 +8,9 @@ import numpy as np
 import tensorflow as tf
 
 from memsaver.machine.splittable import Combine, Labels
-from memsaver.tf.private.op_facts import captured_constants
-from memsaver.tf.splitting.sizes import Dims, all_known, is_known
+from memsaver.tf.private.op_facts import attribute, captured_constants
+from memsaver.tf.splitting.arithmetic import Stretched
+from memsaver.tf.splitting.sizes import Dims, Sizes, all_known, is_known
 
 # The Philox counter moves on by one for this many uniform values (random_distributions.h).
 VALUES_PER_COUNT = {tf.float16: 4, tf.bfloat16: 4, tf.float32: 4, tf.float64: 2}
@@ -29,7 +30,8 @@ class Operands:
     op: tf.Operation
     all_dims: Sequence[Dims | None]
     values: Sequence[np.ndarray | None]
-    planned: Callable[[int], int]
+    unknowns: Sizes
+    stretched: Stretched  # for the `Sum` that ends the gradient of a broadcast
 
     def dims(self, slot: int) -> Dims:
         if (dims := self.all_dims[slot]) is None:
@@ -66,6 +68,8 @@ class Signature:
     sizes: Mapping[Hashable, int] = field(default_factory=dict)  # that no input tells
     reshapes: bool = False
     most_runs: int | None = None
+    broadcasts: Collection[Hashable] = ()  # labels whose size may be 1 on some of the tensors
+    hands_on: bool = False  # each output has the sizes of its own input
 
 
 SIGNATURES: dict[str, Callable[[Operands], Signature]] = {}
@@ -109,23 +113,23 @@ _ELEMENTWISE_NAMES = (
     "SqrtGrad RsqrtGrad ReciprocalGrad InvGrad Add AddV2 AddN Sub Mul MulNoNan Div RealDiv "
     "DivNoNan FloorDiv FloorMod Pow Atan2 Xlogy Xlog1py Xdivy Maximum Minimum SquaredDifference "
     "Greater GreaterEqual Less LessEqual Equal NotEqual LogicalAnd LogicalOr BitwiseAnd BitwiseOr "
-    "BitwiseXor LeftShift RightShift SelectV2 ClipByValue"
+    "BitwiseXor LeftShift RightShift SelectV2 ClipByValue Real Imag Conj Angle ComplexAbs Complex"
 )
 ELEMENTWISE = frozenset(_ELEMENTWISE_NAMES.split())
 
 
 @_rule_of(_ELEMENTWISE_NAMES)
 def _elementwise(given: Operands) -> Signature:
-    if given.op.type.endswith("Equal") and "incompatible_shape_error" in given.op.node_def.attr:
-        _require(given.op.get_attr("incompatible_shape_error") or _broadcast_for_sure(given))
+    op = given.op
+    # `==` on shapes that do not match gives a scalar, where other ops fail.
+    if not attribute(op, "incompatible_shape_error", True):
+        for a, b in zip(given.dims(0)[::-1], given.dims(1)[::-1], strict=False):
+            _require(given.unknowns.broadcast(a, b) is not None)
+            given.unknowns.check_broadcast(a, b)
     inputs = [_from_the_right(len(given.dims(slot))) for slot in range(len(given.all_dims))]
-    return Signature(inputs, [max(inputs, key=len)])
-
-
-def _broadcast_for_sure(given: Operands) -> bool:
-    """`==` on shapes that do not match gives a scalar, where other ops fail."""
-    pairs = zip(given.dims(0)[::-1], given.dims(1)[::-1], strict=False)
-    return all(1 in (a, b) or given.planned(a) == given.planned(b) for a, b in pairs)
+    output = max(inputs, key=len)
+    takes_one_shape = op.type.endswith("Grad") or op.type in ("AddN", "ClipByValue")
+    return Signature(inputs, [output], broadcasts=() if takes_one_shape else output)
 
 
 def _require(condition: object) -> None:
@@ -147,11 +151,13 @@ def _select(given: Operands) -> Signature:
 @_rule_of("IdentityN")
 def _identities(given: Operands) -> Signature:
     """What a custom gradient leaves. Tensors of another shape than the first are not cut."""
+    shapes = [[*map(given.unknowns.nominal, given.dims(s))] for s in range(len(given.all_dims))]
     labels = [
-        tuple(a if dims == given.dims(0) else (slot, a) for a in given.axes(slot))
-        for slot, dims in enumerate(given.all_dims)
+        tuple(a if shape == shapes[0] else (slot, a) for a in given.axes(slot))
+        for slot, shape in enumerate(shapes)
     ]
-    return Signature(labels, labels, uncut={k for each in labels for k in each} - {*labels[0]})
+    uncut = {label for each in labels for label in each} - {*labels[0]}
+    return Signature(labels, labels, uncut=uncut, broadcasts=labels[0], hands_on=True)
 
 
 def _channels(given: Operands) -> int:
@@ -180,7 +186,7 @@ def _reduction(given: Operands) -> Signature:
     reduced = {axis % len(axes) for axis in given.numbers(1)}
     combine = {
         "Sum": Combine.SUM,
-        "Mean": Combine.SUM if op.outputs[0].dtype.is_floating else None,
+        "Mean": None if op.outputs[0].dtype.is_integer else Combine.SUM,
         "Max": Combine.MAX,
         "Any": Combine.MAX,
         "Min": Combine.MIN,
@@ -188,7 +194,12 @@ def _reduction(given: Operands) -> Signature:
     }.get(op.type)
     keeps = not op.type.startswith("Arg") and op.get_attr("keep_dims")
     output = tuple("one" if a in reduced else a for a in axes if keeps or a not in reduced)
-    return Signature([axes], [output], combine, {"one", *([] if combine else reduced)}, {"one": 1})
+    sizes: dict[Hashable, int] = {"one": 1}
+    for axis, (own, broadcast) in given.stretched.items():
+        _require(axis in axes and given.unknowns.equate(given.dims(0)[axis], broadcast))
+        sizes[axis] = own
+    uncut = {"one", *([] if combine else reduced)}
+    return Signature([axes], [output], combine, uncut, sizes, broadcasts=given.stretched)
 
 
 @_rule_of("Softmax LogSoftmax")
@@ -198,8 +209,9 @@ def _softmax(given: Operands) -> Signature:
 
 @_rule_of("SparseSoftmaxCrossEntropyWithLogits SoftmaxCrossEntropyWithLogits")
 def _cross_entropy(given: Operands) -> Signature:
-    labels = (0,) if given.op.type.startswith("Sparse") else (0, 1)
-    return Signature([(0, 1), labels], [(0,), (0, 1)], uncut=[1])
+    if given.op.type.startswith("Sparse"):
+        return Signature([(0, 1), (0,)], [(0,), (0, 1)], uncut=[1])
+    return Signature([(0, 1), (0, 1)], [(0,), (0, 1)], uncut=[1], broadcasts=(0, 1))
 
 
 @_rule_of("TopKV2")
@@ -221,7 +233,9 @@ def _product(given: Operands) -> Signature:
         (*batch, *(labels[::-1] if given.op.get_attr(name) else labels))
         for batch, labels, name in zip(batches, ("ik", "kj"), names, strict=True)
     ]
-    return Signature(inputs, [(*max(batches, key=len), "i", "j")], Combine.SUM)
+    batch = max(batches, key=len)
+    broadcasts = () if given.op.type == "BatchMatMul" else batch
+    return Signature(inputs, [(*batch, "i", "j")], Combine.SUM, broadcasts=broadcasts)
 
 
 @_rule_of("Einsum")
@@ -236,7 +250,7 @@ def _einsum(given: Operands) -> Signature:
     hidden = [len(given.dims(slot)) - len(t.replace("...", "")) for slot, t in enumerate(terms)]
     inputs, output = list(map(spelled_out, terms, hidden)), spelled_out(result, max(hidden))
     _require(all(len(set(labels)) == len(labels) for labels in (*inputs, output)))  # no diagonals
-    return Signature(inputs, [output], Combine.SUM)
+    return Signature(inputs, [output], Combine.SUM, broadcasts=_from_the_right(max(hidden)))
 
 
 @_rule_of("Transpose")
@@ -259,8 +273,9 @@ def _reshape(given: Operands) -> Signature:
         total, dims = math.prod(dims), given.sizes(1)
         if -1 in dims:
             rest = -math.prod(dims)
-            _require(rest > 0 and total % rest == 0)
-            dims[dims.index(-1)] = total // rest
+            if rest <= 0 or (size := given.unknowns.quotient(total, rest)) is None:
+                raise NoRule
+            dims[dims.index(-1)] = size
     return Signature([], [tuple(range(len(dims)))], sizes=dict(enumerate(dims)), reshapes=True)
 
 
@@ -278,7 +293,8 @@ def _tile(given: Operands) -> Signature:
 
 def _of_shape(given: Operands, slot: int, inputs: Sequence[Labels], runs: int | None) -> Signature:
     labels = _from_the_right(len(dims := given.sizes(slot)))
-    return Signature(inputs, [labels], sizes=dict(zip(labels, dims, strict=True)), most_runs=runs)
+    sizes: dict[Hashable, int] = dict(zip(labels, dims, strict=True))
+    return Signature(inputs, [labels], sizes=sizes, most_runs=runs, broadcasts=labels)
 
 
 @_rule_of("BroadcastTo")
@@ -309,7 +325,7 @@ def _running_sum(given: Operands) -> Signature:
     """A running sum of ones counts positions, which a chunk knows without the others."""
     op, axes = given.op, given.axes(0)
     axis = given.axis(1, len(axes))
-    counts = given.planned(given.dims(0)[axis]) < _EXACT_COUNTS.get(op.outputs[0].dtype, 0)
+    counts = given.unknowns.planned(given.dims(0)[axis]) < _EXACT_COUNTS.get(op.outputs[0].dtype, 0)
     counts = counts and not op.get_attr("reverse") and _is_all_ones(op.inputs[0])
     return Signature([axes], [axes], uncut=[] if counts else [axis])
 

@@ -1,4 +1,4 @@
-"""Seeded random programs give the plain results through every entry point.
+"""Seeded random programs give the plain results through every entry point, in no more memory.
 
 A long run gives each program one entry point, in turn:
 
@@ -15,10 +15,13 @@ import tensorflow as tf
 import memsaver
 from memsaver.search import anneal
 from tests import conftest  # noqa: F401 (sets TensorFlow's environment when this runs as a script)
+from tests.helpers.peaks import assert_no_higher_peak
 from tests.helpers.steps import assert_close
+from tests.helpers.tiers import slow_except
 
-SHAPE = (64, 8)
-X = tf.random.stateless_normal(SHAPE, (3, 4), dtype=tf.float64)
+X = tf.random.stateless_normal((64, 8), (3, 4), dtype=tf.float64)
+LARGE_X = tf.tile(X, [64, 1])  # so that a tensor stands out from shapes, seeds and weights
+SLACK_BYTES = LARGE_X.numpy().nbytes // 2
 WEIGHT = tf.Variable(X[:8] / 3)
 SCALE = tf.Variable(1.0, dtype=tf.float64, trainable=False)
 SEED = tf.Variable([0, 0], trainable=False)
@@ -30,7 +33,7 @@ ENTRIES = ["gradients", "function", "block in a graph", "eager block"]
 def stateless_draw(a, b):
     seed = tf.convert_to_tensor(SEED)
     SEED.assign_add([0, 1])
-    return a * tf.random.stateless_uniform(SHAPE, seed, dtype=a.dtype)
+    return a * tf.random.stateless_uniform(a.shape, seed, dtype=a.dtype)
 
 
 def write_after_read(a, b):
@@ -49,9 +52,9 @@ SIMPLE = [
     lambda a, b: tf.tanh(a) * b,
     lambda a, b: tf.tanh(a @ WEIGHT),
     lambda a, b: a - tf.reduce_mean(b, axis=0),
-    lambda a, b: tf.reshape(tf.cos(tf.reshape(a, [-1])), SHAPE),
+    lambda a, b: tf.reshape(tf.cos(tf.reshape(a, [-1])), a.shape),
     lambda a, b: tf.math.top_k(a, 8).values + b,
-    lambda a, b: a * GENERATOR.uniform(SHAPE, dtype=a.dtype),
+    lambda a, b: a * GENERATOR.uniform(a.shape, dtype=a.dtype),
     stateless_draw,
     write_after_read,
     swap_halves,
@@ -93,34 +96,62 @@ def compound(kind, bodies, trips, block, a, b):
     return block(lambda a, b: first(block, a, b))(a, b)
 
 
-def outcome(program, entry, mode):
-    """The loss, the gradients and the state after one step. `mode` is `None` for plain."""
+def make_step(program, entry, mode):
+    """A step that gives the loss and its gradients. `mode` is `None` for plain."""
     block = memsaver.checkpointed if mode and "block" in entry else lambda f: f
 
     def step(x):
         with tf.GradientTape() as tape:
             tape.watch(x)
             loss = tf.reduce_sum(tf.sin(block(lambda h: program(block, h, tf.tanh(h @ WEIGHT)))(x)))
+        if entry == "gradients" and not mode:
+            return loss, tf.gradients(loss, [x, WEIGHT], unconnected_gradients="zero")
         if entry == "gradients":
             return loss, memsaver.gradients(
                 loss, [x, WEIGHT], checkpoints=mode, unconnected_gradients="zero"
             )
         return loss, tape.gradient(loss, [x, WEIGHT], unconnected_gradients="zero")
 
-    if entry == "function":
+    if entry == "function" and mode:
         step = memsaver.function(step, checkpoints=mode, autograph=False)
     elif entry != "eager block":
         step = tf.function(step, autograph=False)
-    SCALE.assign(1.0)
-    SEED.assign([0, 0])
-    GENERATOR.reset_from_seed(0)
-    return step(X), [variable.numpy() for variable in (SCALE, SEED, GENERATOR.state)]
+
+    def from_the_same_state(x):
+        SCALE.assign(1.0)
+        SEED.assign([0, 0])
+        GENERATOR.reset_from_seed(0)
+        return step(x)
+
+    return from_the_same_state
+
+
+def outcome(program, entry, mode):
+    """The loss, the gradients and the state after one step."""
+    results = make_step(program, entry, mode)(X)
+    return results, [variable.numpy() for variable in (SCALE, SEED, GENERATOR.state)]
+
+
+def program_and_mode(seed):
+    draw = random.Random(seed)
+    return random_program(draw, draw.randint(3, 9)), draw.choice(["auto", "memory", "speed"])
+
+
+def check_peak(seed, entry):
+    program, mode = program_and_mode(seed)
+    plain = make_step(program, entry, None)
+    try:
+        plain(LARGE_X)
+    except PLAIN_FAULTS:
+        pytest.skip(f"seed {seed} does not run in plain TensorFlow")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", memsaver.NothingSavedWarning)
+        step = make_step(program, entry, mode)
+        assert_no_higher_peak(step, plain, LARGE_X, slack_bytes=SLACK_BYTES)
 
 
 def check(seed, entries):
-    draw = random.Random(seed)
-    program = random_program(draw, draw.randint(3, 9))
-    mode = draw.choice(["auto", "memory", "speed"])
+    program, mode = program_and_mode(seed)
     try:
         plain = outcome(program, "eager block", None)
     except PLAIN_FAULTS:
@@ -141,19 +172,31 @@ def check(seed, entries):
         pytest.skip(f"seed {seed} does not run in a plain tf.function, so not as {untested}")
 
 
+def cut_the_search_short(monkeypatch):
+    """That leaves wilder schedules."""
+    monkeypatch.setattr(anneal, "_ROUNDS", 8)
+    monkeypatch.setattr(anneal, "_FEWEST_MOVES", 2000)
+
+
 @pytest.mark.parametrize("seed", range(15))
 def test_every_entry_point_equals_plain(seed, monkeypatch):
-    monkeypatch.setattr(anneal, "_ROUNDS", 8)  # a search cut short leaves wilder schedules
-    monkeypatch.setattr(anneal, "_FEWEST_MOVES", 2000)
+    cut_the_search_short(monkeypatch)
     check(seed, ENTRIES)
 
 
+@pytest.mark.parametrize("seed", slow_except(range(100), *range(8)))
+def test_no_entry_point_takes_more_memory_than_plain(seed):
+    check_peak(seed, ENTRIES[seed % len(ENTRIES)])
+
+
 if __name__ == "__main__":
-    anneal._ROUNDS, anneal._FEWEST_MOVES = 8, 2000
     first, count = map(int, sys.argv[1:])
     for seed in range(first, first + count):
         try:
-            check(seed, [ENTRIES[seed % len(ENTRIES)]])
+            check_peak(seed, ENTRIES[seed % len(ENTRIES)])
+            with pytest.MonkeyPatch.context() as patch:
+                cut_the_search_short(patch)
+                check(seed, [ENTRIES[seed % len(ENTRIES)]])
         except pytest.skip.Exception as why:
             print(why, flush=True)
         except (Exception, pytest.fail.Exception) as error:

@@ -1,8 +1,12 @@
 """Seeded random programs, split by force along any axis, give the plain results and state.
 
+Left to the planner at a real size, they take no more memory than plain.
+
 python -m tests.tf.splitting.test_random_splits FIRST_SEED COUNT
 """
 
+import itertools
+import math
 import random
 import subprocess
 import sys
@@ -20,6 +24,8 @@ from tests.helpers.splits import assert_same, random_split, signature
 
 WIDTH = 4
 UNLIMITED = 1000  # programs. Later ones have one loop if they can, as each takes long to build
+MOST_RUNS = 10  # in which a plan may show that it needs no more than plain
+SMALL_BYTES = 2**16  # counters, shapes and other small tensors
 WEIGHT = tf.Variable(tf.random.stateless_normal((WIDTH, WIDTH), (1, 2), dtype=tf.float64) / 2)
 MEAN = tf.Variable(tf.zeros(WIDTH, tf.float64), trainable=False)
 SEED = tf.Variable([0, 0], trainable=False)
@@ -97,6 +103,7 @@ def random_step(draw):
             return loss, values[-1]
         return loss, tape.gradient(loss, [x, WEIGHT], unconnected_gradients="zero")
 
+    step.functions = {function for function, _ in steps}
     return step
 
 
@@ -136,6 +143,47 @@ def is_split_and_exact(seed):
         for x in batches[: 1 + bool(unknown)]:
             assert_same(outcome(planned, x), outcome(step, x), 1e-9, f"seed {seed}")
     return any(planning.splits_of(memsaver.plan_of(planned)))
+
+
+def peaks(step, x):
+    """Of single runs, one after another for as long as they are asked for."""
+    while True:
+        yield memsaver.measure(step, x, runs=1).peak_bytes
+
+
+def is_split_and_no_larger(seed, xla):
+    """Whether the planner chose to split. Its largest tensors have 4 MiB or more."""
+    draw = random.Random(seed)
+    step = random_step(draw)
+    rows = 2 if all_pairs in step.functions else 4 if attention in step.functions else 256
+    x = tf.random.stateless_normal((rows, 512, WIDTH), (seed, 0), dtype=tf.float64)
+    unknown = draw.choice([(), (), (0,), (0, 1)])
+    options = {"autograph": False, "jit_compile": xla, "input_signature": signature([x], unknown)}
+    planned = memsaver.function(step, checkpoints=draw.choice(["auto", "memory"]), **options)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", memsaver.NothingSavedWarning)
+        planned(x)
+    # The executor's order changes with the machine's load, and with it each peak. So a plan fails
+    # only if its best run takes more than the worst plain one. XLA's figures do not vary.
+    lowest, highest = math.inf, 0
+    runs = zip(peaks(planned, x), peaks(tf.function(step, **options), x), strict=False)
+    for planned_bytes, plain_bytes in itertools.islice(runs, 1 if xla else MOST_RUNS):
+        lowest, highest = min(lowest, planned_bytes), max(highest, plain_bytes)
+        if lowest <= highest + SMALL_BYTES:
+            break
+    assert lowest <= highest + SMALL_BYTES, f"seed {seed}: {lowest} bytes, and plain {highest}"
+    return any(planning.splits_of(memsaver.plan_of(planned)))
+
+
+def test_a_few_programs_take_no_more_memory_than_plain():
+    assert sum(is_split_and_no_larger(seed, xla=False) for seed in range(2))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("xla", [False, True])
+@pytest.mark.parametrize("first", range(0, 100, 20))
+def test_many_programs_take_no_more_memory_than_plain(first, xla):
+    assert sum(is_split_and_no_larger(seed, xla) for seed in range(first, first + 20))
 
 
 def test_a_few_programs_equal_plain():

@@ -3,13 +3,15 @@
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorflow.python.framework import kernels
 
-from memsaver.machine.splittable import Cut, Way
+from memsaver.machine.splittable import Cut
 from memsaver.search.split_loops import Layout, Loop
 from memsaver.search.splitting import Chunking, Split
+from memsaver.tf.private import op_facts
 from memsaver.tf.splitting.signatures import SIGNATURES
 from tests.helpers.passes import normal
-from tests.helpers.splits import assert_same, forced, signature
+from tests.helpers.splits import assert_same, forced, signature, ways_of
 
 raw = tf.raw_ops
 
@@ -92,6 +94,10 @@ CASES = {
         [tf.where(x[0] > 0, x, 1.0), raw.Select(condition=x[:, 0, 0] > 0, x=x, y=-x)],
         [raw.ClipByValue(t=x, clip_value_min=0.0, clip_value_max=1.0), tf.nn.silu(x)],
     ],
+    "complex": lambda x: [
+        part(tf.complex(x, x * x))
+        for part in (tf.math.real, tf.math.imag, tf.math.conj, tf.math.angle, tf.abs)
+    ],
     "reductions": lambda x: [
         reductions(x),
         [tf.argmax(x, 1), tf.argmin(x, -1), tf.nn.l2_loss(x), tf.reduce_mean(whole(x), 0)],
@@ -160,23 +166,6 @@ CASES = {
         tf.nn.space_to_depth(tf.nn.depth_to_space(images(x), 2), 2),
     ],
 }
-
-
-def ways_of(offer, index):
-    node = offer.graph.nodes[index]
-    ways = [
-        offer.way_to_read(index, slot, Cut(axis, groups))
-        for slot, value in enumerate(node.inputs)
-        for axis, size in enumerate(offer.shapes[value])
-        for groups in ((1, 2) if size == 4 else (1,))
-    ]
-    ways += [
-        offer.way_to_make(value, Cut(axis, groups))
-        for value in node.outputs
-        for axis, size in enumerate(offer.shapes[value])
-        for groups in ((1, 2) if size == 4 else (1,))
-    ]
-    return list(dict.fromkeys(way for way in ways if isinstance(way, Way)))
 
 
 def each_op_alone(turn, cut_types, counts):
@@ -268,3 +257,44 @@ def test_a_loop_makes_small_constants_itself_and_tells_them_apart():
     np.testing.assert_allclose(split(x), tf.function(step)(x), rtol=1e-6)
     ops = split.function.get_concrete_function().graph.get_operations()
     assert [len(op.inputs) for op in ops if op.type == "PartitionedCall"] == [1]
+
+
+def host_arguments(node):
+    """The arguments that a GPU's kernel for this node keeps on the host. `None` if it has none."""
+    for kernel in kernels.get_registered_kernels_for_op(node.op).kernel:
+        types = ((node.attr[c.name].type, c.allowed_values.list.type) for c in kernel.constraint)
+        if kernel.device_type in ("GPU", "DEFAULT") and all(t in allowed for t, allowed in types):
+            return set(kernel.host_memory_arg)
+    return None
+
+
+@pytest.mark.skipif(not tf.test.is_built_with_cuda(), reason="needs the registry of GPU kernels")
+def test_a_gpu_would_copy_nothing_back_to_the_host_for_a_chunk_of_a_draw():
+    def step(x):
+        return x * tf.random.stateless_uniform(tf.shape(x, tf.int64), (1, 2))
+
+    def by_columns(offer, extracted):
+        (index,) = [i for i in offer.rules if "Random" in extracted.ops[i].type]
+        outputs = offer.graph.nodes[index].outputs
+        way = offer.way_to_make(outputs[0], Cut(1))
+        loop = Loop(offer, way.extent, {index: way}, outputs, ())
+        offer.layouts[0, ()] = Layout([loop], frozenset([index]))
+        return Split(0, (), (Chunking(2),))
+
+    x = normal(3, 5, 7)
+    split = forced(step, by_columns, [x], unknown=[1])
+    np.testing.assert_array_equal(split(x), step(x))
+    library = split.function.get_concrete_function().graph.as_graph_def().library
+    (body,) = [function for function in library.function if "split_body" in function.signature.name]
+    on_host = {node.name: host_arguments(node) for node in body.node_def}
+    for node in body.node_def:
+        names = [
+            argument.name
+            for argument in op_facts.op_definition(node.op).input_arg
+            for _ in range(node.attr[argument.number_attr].i if argument.number_attr else 1)
+        ]
+        for name, source in zip(names, node.input, strict=False):
+            if name in (on_host[node.name] or ()) and ":" in source:
+                producer, output, _ = source.split(":")
+                is_constant = "Const" in (n.op for n in body.node_def if n.name == producer)
+                assert is_constant or output in on_host[producer], f"{node.name} reads {producer}"

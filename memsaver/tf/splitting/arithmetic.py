@@ -1,0 +1,117 @@
+"""Following sizes through the small integer ops that compute with them."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from memsaver.tf.analysis.shapes import Shapes, attributes
+from memsaver.tf.private import eager, op_facts
+from memsaver.tf.splitting.sizes import Sizes, all_known, is_known
+
+Stretched = dict[int, tuple[int, int]]
+"""By axis, an operand's size and the result's, where only the run tells if they differ."""
+
+# Ops that only move the elements of their data about.
+_MOVERS = {
+    *("Identity", "StopGradient", "Reshape", "ExpandDims", "Squeeze", "StridedSlice", "Slice"),
+    *("Pack", "Unpack", "ConcatV2", "Split", "GatherV2", "DynamicStitch", "ReverseV2"),
+}
+
+
+class Arithmetic:
+    """What the small integer ops that compute with sizes give, where that holds for any input."""
+
+    def __init__(self, sizes: Sizes, shapes: Shapes) -> None:
+        self.sizes, self.shapes = sizes, shapes
+        self.stretched: dict[int, Stretched] = {}  # by the id of a gradient's list of axes
+        self._moved: dict[tuple, list[np.ndarray]] = {}
+
+    def outputs(self, op: tf.Operation, given: list[np.ndarray]) -> Sequence[np.ndarray | None]:
+        if all(map(all_known, given)):
+            return self._as_planned(op)
+        if op.type in _MOVERS:
+            return self._move(op, given)
+        if op.type == "Cast":
+            return given
+        if op.type == "Prod" and given[0].ndim == 1 and given[1].size == 1:
+            shape = (1,) if op.get_attr("keep_dims") else ()
+            return [np.full(shape, math.prod(given[0]), object)]
+        if op.type == "ConcatOffset" and all(is_known(s[given[0].item()]) for s in given[1:]):
+            return self._as_planned(op)
+        if op.type == "BroadcastGradientArgs":
+            return self._broadcast_axes(op, *map(list, given))
+        if len(given) == 2 and len(op.outputs) == 1:
+            found = np.array(
+                np.frompyfunc(lambda a, b: self._binary(op.type, a, b), 2, 1)(*given), object
+            )
+            if None not in list(found.flat):
+                return [found]
+        return [None] * len(op.outputs)
+
+    def _as_planned(self, op: tf.Operation) -> list[np.ndarray | None]:
+        values = map(self.shapes.value, op.outputs)
+        return [None if value is None else np.asarray(value).astype(object) for value in values]
+
+    def _move(self, op: tf.Operation, given: list[np.ndarray]) -> Sequence[np.ndarray | None]:
+        """Run the op itself, on codes for the sizes."""
+        is_data = []
+        for argument in op_facts.op_definition(op.type).input_arg:
+            count = op.get_attr(argument.number_attr) if argument.number_attr else 1
+            is_data += [argument.type_attr in ("T", "Tparams")] * count
+        if not all(data or all_known(array) for data, array in zip(is_data, given, strict=True)):
+            return [None] * len(op.outputs)
+        key = (op.type, attributes(op), *((array.shape, *array.flat) for array in given))
+        if key not in self._moved:
+            table = list(
+                {size for array in itertools.compress(given, is_data) for size in array.flat}
+            )
+            encode = np.vectorize(table.index, otypes=[int])
+            with eager.eager_mode(), tf.device("CPU:0"):
+                inputs = [
+                    tf.constant(encode(array) if data else array.astype(int), tensor.dtype)
+                    for data, array, tensor in zip(is_data, given, op.inputs, strict=True)
+                ]
+                try:
+                    codes = [tensor.numpy() for tensor in eager.run_eagerly(op, inputs)]
+                except tf.errors.OpError:  # as the step itself will
+                    return [None] * len(op.outputs)
+            self._moved[key] = [np.array(np.array(table, object)[code], object) for code in codes]
+        return self._moved[key]
+
+    def _broadcast_axes(
+        self, op: tf.Operation, left: list[int], right: list[int]
+    ) -> Sequence[np.ndarray | None]:
+        """The axes that are summed for sure. Those that only the run tells go in `stretched`.
+
+        The run may also list axes that are 1 on both sides. A sum that is reshaped does not care.
+        """
+        sums = [reader for tensor in op.outputs for reader in tensor.consumers()]
+        after = [reader for each in sums for t in each.outputs for reader in t.consumers()]
+        rank = max(len(left), len(right))
+        both = [[1] * (rank - len(dims)) + dims for dims in (left, right)]
+        if any(r.type != "Sum" for r in sums) or any(r.type != "Reshape" for r in after):
+            return [None, None]
+        result = [self.sizes.broadcast(a, b) for a, b in zip(*both, strict=True)]
+        if None in result:
+            return [None, None]
+        for axes, dims in zip(op.outputs, both, strict=True):
+            pairs = enumerate(zip(dims, result, strict=True))
+            self.stretched[id(axes)] = {a: (n, m) for a, (n, m) in pairs if m and n not in (1, m)}
+        return [np.array([a for a in range(rank) if dims[a] == 1], object) for dims in both]
+
+    def _binary(self, op_type: str, a: int, b: int) -> int | None:
+        are_known = is_known(a) and is_known(b)
+        if op_type == "Mul":
+            return a * b
+        if op_type == "FloorDiv":
+            return self.sizes.quotient(a, b)
+        if op_type == "Maximum" and (are_known or min(a, b) == 1):  # guards against dividing by 0
+            return max(a, b)
+        if op_type == "Sub" and (are_known or b in (0, a)):
+            return a - b
+        if op_type in ("Add", "AddV2") and (are_known or 0 in (a, b)):
+            return a + b
+        return None

@@ -1,0 +1,45 @@
+"""Functions of sizes that work on numbers, for planning, and on int32 scalars, for the run.
+
+They choose by arithmetic, with 0 and 1 for false and true. On a GPU, int32 arithmetic stays on the
+host, while `tf.where` or a cast of a bool would go to the device and back.
+"""
+
+import functools
+from typing import TypeAlias
+
+import tensorflow as tf
+
+Size: TypeAlias = int | tf.Tensor
+
+
+def least(*sizes: Size) -> Size:
+    return functools.reduce(tf.minimum, sizes) if any(map(tf.is_tensor, sizes)) else min(sizes)
+
+
+def most(*sizes: Size) -> Size:
+    return functools.reduce(tf.maximum, sizes) if any(map(tf.is_tensor, sizes)) else max(sizes)
+
+
+def are_equal(a: Size, b: Size) -> Size:
+    return 1 - least(most(a - b, b - a), 1)
+
+
+def either(condition: Size, if_true: Size, if_false: Size) -> Size:
+    return if_false + condition * (if_true - if_false)
+
+
+def broadcast(*sizes: Size) -> Size:
+    """The size that these are broadcast to. Sizes of 0 and 1 give 0."""
+    return most(*sizes) * least(*sizes, 1)
+
+
+def stretched(size: Size, to: Size) -> Size:
+    return either(are_equal(size, 1), to, size)
+
+
+def rounded_down(dividend: Size, divisor: Size) -> Size:
+    return dividend // most(divisor, 1)
+
+
+def rounded_up(dividend: Size, divisor: Size) -> Size:
+    return rounded_down(dividend + divisor - 1, divisor)

@@ -1,0 +1,100 @@
+"""Where a loop cuts each of its tensors, whatever sizes the step is called with.
+
+The axes that a loop cuts have one nominal size, but in a call some may be 1 and be broadcast.
+Such an axis is not cut: every chunk reads or makes all of it. If that would give a wrong result, as
+for a gradient that must be summed over all chunks, the loop runs as a single chunk in that call.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from memsaver.machine.splittable import Combine, Cut
+from memsaver.search.split_loops import Loop
+from memsaver.tf.splitting import formulas
+from memsaver.tf.splitting.offer import Offer
+from memsaver.tf.splitting.sizes import Dims
+
+
+class Span(NamedTuple):
+    """An axis, seen as `[groups, extent, rest]`. A chunk is a range of the middle one."""
+
+    groups: int
+    extent: int
+    rest: int
+    is_cut: int  # 1, or an unknown that is 0 where `rest` is the whole axis
+
+
+class Spans:
+    """All are sizes of `Sizes`. Unless unknown sizes are broadcast, they are the nominal ones."""
+
+    def __init__(self, loop: Loop, offer: Offer, chunk: int) -> None:
+        self._loop, self._offer, self._sizes = loop, offer, offer.sizes
+        self.extent = self._longest_extent()
+        conditions = {pair for index in loop.ways for pair in self._conditions(index)}
+        are_met = {self._are_equal(*pair) for pair in sorted(conditions)} - {1}
+        may_cut = self._sizes.derive(formulas.least, 1, *sorted(are_met))
+        self.chunk = self._either(may_cut, chunk, self.extent)
+
+    def of(self, dims: Dims, cut: Cut) -> Span:
+        size = dims[cut.axis]
+        multiple = self._multiple(size)
+        is_cut = self._are_equal(size, multiple * self.extent)
+        return Span(
+            self._either(is_cut, cut.groups, 1),
+            self._either(is_cut, self.extent, 1),
+            self._either(is_cut, multiple // cut.groups, size),
+            is_cut,
+        )
+
+    def folded(self, dims: Dims, cut: Cut) -> Dims:
+        """A tensor's shape with the extent as the last axis but one, so that a chunk is a slice."""
+        span = self.of(dims, cut)
+        outer, inner = self._outer(dims, cut), span.rest * math.prod(dims[cut.axis + 1 :])
+        return (span.extent, inner) if outer == 1 else (outer, span.extent, inner)
+
+    def _outer(self, dims: Dims, cut: Cut) -> int:
+        return math.prod(dims[: cut.axis]) * self.of(dims, cut).groups
+
+    def _multiple(self, size: int) -> int:
+        """How many times the loop's extent an axis is, unless it is broadcast."""
+        return self._sizes.nominal(size) // self._loop.extent
+
+    def _cut_tensors(self, index: int) -> list[tuple[Dims, Cut]]:
+        """Those that a node reads, and then those that it makes."""
+        node, way = self._loop.offer.graph.nodes[index], self._loop.ways[index]
+        pairs = zip((*node.inputs, *node.outputs), (*way.inputs, *way.outputs), strict=True)
+        return [(self._offer.dims[value], cut) for value, cut in pairs if isinstance(cut, Cut)]
+
+    def _longest_extent(self) -> int:
+        sizes = {dims[cut.axis] for i in self._loop.ways for dims, cut in self._cut_tensors(i)}
+        pairs = [(size, self._multiple(size)) for size in sorted(sizes)]
+        extents = {
+            self._sizes.derive(formulas.rounded_down, size, n) if size % n else size // n
+            for size, n in pairs
+        }
+        if len(extents) == 1 and not any(size % n for size, n in pairs):
+            return extents.pop()
+        return self._sizes.derive(formulas.most, 1, *sorted(extents))
+
+    def _conditions(self, index: int) -> Iterator[tuple[int, int]]:
+        """Pairs of sizes that must be equal for a node to run in more than one chunk."""
+        tensors = self._cut_tensors(index)
+        are_cut = [self.of(*tensor).is_cut for tensor in tensors]
+        for (dims, cut), is_cut in zip(tensors, are_cut, strict=True):
+            yield self._either(is_cut, 1, dims[cut.axis]), 1
+        if Combine.SUM in self._loop.ways[index].outputs:  # or each chunk would add the same term
+            yield from ((is_cut, 1) for is_cut in are_cut)
+        reshapes = self._loop.offer.rules[index].reshapes
+        if reshapes or index in self._offer.unbroadcasts:
+            yield are_cut[0], are_cut[-1]
+        if reshapes:
+            yield self._outer(*tensors[0]), self._outer(*tensors[-1])
+
+    def _are_equal(self, a: int, b: int) -> int:
+        return 1 if a == b else self._sizes.derive(formulas.are_equal, a, b)
+
+    def _either(self, condition: int, if_true: int, if_false: int) -> int:
+        if condition == 1 or if_true == if_false:
+            return if_true
+        return self._sizes.derive(formulas.either, condition, if_true, if_false)
