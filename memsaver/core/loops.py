@@ -15,6 +15,7 @@ class LoopSizes:
     length_is_known: bool = True
     is_marked: bool = False  # it lies in a `checkpointed` block
     is_held_by_caller: bool = False  # which keeps the forward loop's checkpoints until the very end
+    must_stay_bounded: bool = False  # it has no maximum, and a budget must hold at any length
 
     @property
     def ratio(self) -> float:

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from memsaver.keras import private, versions
 from memsaver.planning.request import Request
+from memsaver.planning.saved import PlanMismatch
 from memsaver.tf.api.function import PlannedFunction, planned_function
 
 
@@ -16,18 +17,44 @@ def planned_step(model: Any, request: Request) -> PlannedFunction:
     return planned_function(one_step(model), request)
 
 
-def train_function(model: Any, step: Callable[[Any], Any]) -> Callable[[Iterator[Any]], Any]:
+class _Runner:
+    """Runs each batch in a trace that is as general as Keras' own would be.
+
+    Where Keras draws the batches inside its graph, one trace serves a whole dataset. Another trace
+    would run the layers' Python again, and Keras 2's dropout takes new seeds each time.
+    """
+
+    def __init__(self, model: Any, step: PlannedFunction) -> None:
+        self.model, self.step = model, step
+        self._saved_plan_is_general = False
+
+    def __call__(self, batch: Any, spec: Any) -> Any:
+        batch, step = private.without_optionals(self.model, batch), self.step
+        if spec is not None and step.request.saved and not self._saved_plan_is_general:
+            try:  # a plan from `plan` is for the shapes of one batch, and one from `fit` is not
+                return step(batch)
+            except PlanMismatch:
+                if step.latest_plan:
+                    raise
+        results = step.call_as(spec, batch)
+        self._saved_plan_is_general = spec is not None
+        return results
+
+
+def train_function(model: Any, step: PlannedFunction) -> Callable[[Iterator[Any]], Any]:
     """Batches are drawn here and not inside the graph, so that their real sizes are known."""
+    run = _Runner(model, step)
 
     def keras_3(batches: Iterator[Any]) -> Any:
-        logs = step(next(batches))
+        spec = getattr(batches, "element_spec", None) if model.steps_per_execution > 1 else None
+        logs = run(next(batches), spec)
         for batch in itertools.islice(batches, model.steps_per_execution - 1):
-            logs = step(batch)
+            logs = run(batch, spec)
         return logs
 
     def keras_2(batches: Any) -> Any:  # its `fit` expects an error where the data ends
         for _ in range(model.steps_per_execution.numpy()):
-            logs = step(batches.get_next())
+            logs = run(batches.get_next(), batches.element_spec)
         return logs
 
     return keras_2 if versions.is_keras_2(model) else keras_3
@@ -36,21 +63,26 @@ def train_function(model: Any, step: Callable[[Any], Any]) -> Callable[[Iterator
 def validation_function(model: Any, kind: str, request: Callable[[], Request]) -> Any:
     """For `evaluate` or `predict`. Each trace is planned for what `request` then gives."""
     planned = planned_function(_one_step(model, kind), request())
-
-    def step(batch: Any) -> Any:
-        planned.request = request()
-        return planned(batch)
+    run = _Runner(model, planned)
 
     def predict(batches: Any) -> Any:
+        spec = None
         if versions.is_keras_2(model):  # it has no `steps_per_execution` until it is compiled
             count = 1 if model.steps_per_execution is None else model.steps_per_execution.numpy()
+            spec = batches.element_spec
             batches = map(type(batches).get_next, [batches] * count)
-        first, *others = map(step, batches)
+        first, *others = (run(batch, spec) for batch in batches)
         if not others:
             return first
         return tf.nest.map_structure(lambda *t: private.concatenated(model, [*t]), first, *others)
 
-    return predict if kind == "predict" else train_function(model, step)
+    execute = predict if kind == "predict" else train_function(model, planned)
+
+    def with_the_latest_request(batches: Any) -> Any:
+        planned.request = request()
+        return execute(batches)
+
+    return with_the_latest_request
 
 
 def one_step(model: Any) -> Any:

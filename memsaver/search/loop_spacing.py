@@ -14,6 +14,7 @@ from memsaver.core.loops import LoopChoice, LoopOffer, LoopSizes
 
 _MOST_SLOTS = 1024  # of a binomial schedule, whose table is a constant of the graph
 _SPARE_CARRIES = 2  # the start of the last leaf, and the place that the forward loop overwrites
+_MOST_SLOTS_IN_RESERVE = 8  # enough for 3,003 leaves more than expected, at six repeats
 _WORTHWHILE = 0.75  # the most that a loop may still hold, of what it held, to be run twice
 _RUNG = 0.85  # of the one before, on the ladder of what loops may hold
 
@@ -23,6 +24,7 @@ class Layout:
     leaf: int  # iterations
     slots: int  # checkpoints held at once
     is_binomial: bool = False  # holds its memory at any length, by repeating more iterations
+    even_slots: int = 0  # of a binomial layout: the slots that are first filled one leaf apart
 
     def checkpoint_bytes(self, sizes: LoopSizes) -> int:
         """What the forward loop leaves for the gradient loop."""
@@ -40,6 +42,8 @@ class Layout:
     def skipped_iterations(self, iterations: int) -> int:
         """The iterations that are run only to reach a checkpoint, the forward loop's among them."""
         leaves, repeats = self.leaves(iterations), 1
+        if leaves <= self.even_slots:
+            return iterations
         while math.comb(self.slots + repeats, repeats) < leaves:
             repeats += 1
         # Proposition 1 of Griewank and Walther.
@@ -49,7 +53,13 @@ class Layout:
 def square_root(sizes: LoopSizes) -> Layout:
     """The least memory at which each iteration is replayed once."""
     leaf = max(math.ceil(math.sqrt(sizes.iterations * sizes.ratio)), 1)
-    return Layout(leaf, max(-(-sizes.iterations // leaf), 1))
+    if not sizes.must_stay_bounded:
+        return Layout(leaf, max(-(-sizes.iterations // leaf), 1))
+    # Iterations past the expected ones share the slots in reserve, by the binomial schedule.
+    leaf = max(leaf, 2)
+    leaves = max(-(-sizes.iterations // leaf), 2)
+    slots = leaves + min(leaves, _MOST_SLOTS_IN_RESERVE)
+    return Layout(leaf, slots, is_binomial=True, even_slots=leaves)
 
 
 def smallest(sizes: LoopSizes) -> Layout:
@@ -91,13 +101,15 @@ def lay_out(loops: Sequence[LoopSizes], choice: LoopChoice) -> list[Layout | Non
     """
     found: list[Layout | None] = [None] * len(loops)
     eligible = {
-        i: sizes for i, sizes in enumerate(loops) if sizes.is_marked or not choice.only_marked
+        i: sizes
+        for i, sizes in enumerate(loops)
+        if sizes.is_marked or sizes.must_stay_bounded or not choice.only_marked
     }
     budget_bytes, total = choice.budget_bytes, sum(s.all_plain_bytes for s in eligible.values())
     for index, sizes in sorted(eligible.items(), key=lambda item: -item[1].all_plain_bytes):
         layout = square_root(sizes)
         is_needed = budget_bytes is None or total > budget_bytes or not sizes.length_is_known
-        if is_needed and is_worthwhile(layout, sizes):
+        if sizes.must_stay_bounded or (is_needed and is_worthwhile(layout, sizes)):
             found[index] = layout
             total -= sizes.all_plain_bytes - layout.held_bytes(sizes)
     if budget_bytes is None or total <= budget_bytes:
@@ -105,7 +117,8 @@ def lay_out(loops: Sequence[LoopSizes], choice: LoopChoice) -> list[Layout | Non
     held = {i: min(s.all_plain_bytes, square_root(s).held_bytes(s)) for i, s in eligible.items()}
     for index, sizes in eligible.items():
         layout = within(sizes, budget_bytes * held[index] // max(sum(held.values()), 1))
-        found[index] = layout if layout.held_bytes(sizes) < sizes.all_plain_bytes else None
+        is_smaller = layout.held_bytes(sizes) < sizes.all_plain_bytes
+        found[index] = layout if is_smaller or sizes.must_stay_bounded else None
     return found
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from memsaver.tf.graph import edit
-from memsaver.tf.graph.joint import makes_gradient
+from memsaver.tf.graph.backward import makes_gradient
 from memsaver.tf.private import op_facts
 
 COLLECTION = "checkpoints"

@@ -97,7 +97,7 @@ def call_cost(op: tf.Operation, shapes: Shapes, runs: Sequence[Cost]) -> Cost:
     """An op's time and what it needs beside its outputs, from one run of each of its functions.
 
     Branches run equally often. A loop whose length depends on the data counts as running to its
-    maximum, or 128 steps without one.
+    maximum. Without one it runs as long as it was seen to, and until then for 128 steps.
     """
     times = shapes.trips(op).count if op.type in rules.LOOPS else 1 / max(len(runs), 1)
     peaks = [(0, 0, 0)]

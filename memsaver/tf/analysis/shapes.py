@@ -15,7 +15,7 @@ from memsaver.tf.analysis import contents
 from memsaver.tf.analysis.contents import Contents
 from memsaver.tf.graph import functions, rules
 from memsaver.tf.graph.functions import Function
-from memsaver.tf.graph.while_op import Loop, Trips
+from memsaver.tf.graph.while_op import COUNTER, Loop, Trips
 from memsaver.tf.private import eager, graph_edits, op_facts
 
 Shape = tuple[int, ...]
@@ -23,7 +23,7 @@ Shape = tuple[int, ...]
 # Stand-ins for sizes that nobody gave. They serve only to compare tensors with each other.
 NOMINAL_BATCH, NOMINAL_LENGTH = 32, 128
 
-_MOST_ELEMENTS = 64  # of a tensor that may describe a shape
+MOST_ELEMENTS = 64  # of a tensor that may describe a shape
 _SHAPE_READERS = frozenset({"Shape", "ShapeN", "Size", "Rank"})
 _GUESSED_WELL = ("Unique", "BroadcastGradientArgs", "FusedBatchNorm")  # or too small to matter
 _UNSIZED = frozenset({tf.resource, tf.variant})
@@ -35,7 +35,8 @@ class Shapes:
     """Shapes and small constant values of `ops`, which come in a topological order.
 
     `given` holds shapes, and `given_values` values, for placeholders. `observed` holds the shapes
-    that tensors have had in a run, by name. The other keywords serve `inside`.
+    that tensors have had in a run, by name, as `guess_for` gives them. The other keywords serve
+    `inside`.
     """
 
     def __init__(
@@ -51,6 +52,7 @@ class Shapes:
         self.assumed: list[tf.Operation] = []  # placeholders whose size is a stand-in
         self.estimated: list[tf.Operation] = []  # ops whose size depends on the data
         self.guessed: list[tf.Tensor] = []  # their outputs, where a run could tell more
+        self.open_loops: list[tf.Operation] = []  # with no maximum, and lists that grow
         self._observed = observed or {}
         self._given, self._given_values = given or {}, given_values or {}
         self._shapes: dict[int, Shape] = {}
@@ -68,6 +70,16 @@ class Shapes:
     def of(self, tensor: tf.Tensor) -> Shape:
         shape = self._shapes.get(id(tensor))
         return _filled(tensor.shape) if shape is None else shape
+
+    def guess_for(self, tensor: tf.Tensor) -> Shape:
+        """The shape of a `guessed` tensor. An open loop's counter stands for its iterations."""
+        if is_loop_counter(tensor):
+            return (self.trips(tensor.op).count,)
+        return self.of(tensor)
+
+    def nested(self) -> list["Shapes"]:
+        """The shapes inside the functions that the ops call, at any depth."""
+        return list(self._functions.values())
 
     def elements(self, tensor: tf.Tensor) -> int:
         return math.prod(self.of(tensor))
@@ -124,7 +136,8 @@ class Shapes:
         if loop not in self._trips:
             parts = Loop(loop)
             cond, body = (self.inside(loop, f).value for f in (parts.cond, parts.body))
-            self._trips[loop] = parts.trips(self.value, cond, body, NOMINAL_LENGTH)
+            (seen,) = self._observed.get(loop.outputs[COUNTER].name, (NOMINAL_LENGTH,))
+            self._trips[loop] = parts.trips(self.value, cond, body, max(seen, 1))
         return self._trips[loop]
 
     def _visit(self, op: tf.Operation) -> None:
@@ -151,15 +164,19 @@ class Shapes:
         loop, trips = Loop(op), self.trips(op)
         if not trips.is_known:
             self.estimated.append(op)
-        body = self.inside(op, loop.body)
+        body, grows = self.inside(op, loop.body), False
         for index, (first, last) in enumerate(zip(op.inputs, op.outputs, strict=True)):
             is_constant = index not in loop.changing and first.dtype.is_integer
             self._values[id(last)] = self.value(first) if is_constant else None
             if first.dtype == tf.variant:
                 second = body.contents(loop.body.outputs[index])
                 self._contents[id(last)] = self.contents(first).repeated(second, trips.count)
+                grows |= second.count > self.contents(first).count
         if loop.counts_steps:
             self._values[id(op.outputs[0])] = np.array(trips.count, np.int32)
+            if grows and not trips.has_maximum:
+                self.open_loops.append(op)
+                self.guessed.append(op.outputs[COUNTER])
 
     def _visit_shapes(self, op: tf.Operation) -> None:
         outputs = op.outputs
@@ -224,7 +241,7 @@ class Shapes:
         for shape in inputs:
             if partial.is_compatible_with(shape):
                 return tf.TensorShape(shape)
-        if not inputs or partial.rank is None or math.prod(inputs[0]) <= _MOST_ELEMENTS:
+        if not inputs or partial.rank is None or math.prod(inputs[0]) <= MOST_ELEMENTS:
             return partial
         dims = partial.as_list()
         known = math.prod(dim for dim in dims if dim) if op.type != "Where" else 1
@@ -253,17 +270,23 @@ class Shapes:
 
     def _stand_in(self, tensor: tf.Tensor, value: np.ndarray | None) -> tf.Tensor:
         dtype, shape = tensor.dtype.base_dtype, self.of(tensor)
-        key = (dtype, shape if value is None else (value.shape, value.tobytes()))
+        key = (dtype, self._described(tensor), None if value is None else value.tobytes())
         if key not in self._stand_ins:
             is_known = value is not None
             made = tf.constant(value, dtype) if is_known else tf.compat.v1.placeholder(dtype, shape)
+            if dtype == tf.resource:
+                graph_edits.copy_handle_data(tensor, made)
             self._stand_ins[key] = made
         return self._stand_ins[key]
+
+    def _described(self, tensor: tf.Tensor) -> Hashable:
+        """A tensor's shape; for a handle, its variable's, which an embedding's lookup needs."""
+        return op_facts.behind_handle(tensor) if tensor.dtype == tf.resource else self.of(tensor)
 
     def _signature(self, op: tf.Operation, values: list[np.ndarray | None]) -> tuple:
         """What decides an op's outputs. Repeated layers share it, and so share the work."""
         inputs = tuple(
-            (self.of(tensor), None if value is None else value.tobytes())
+            (self._described(tensor), None if value is None else value.tobytes())
             for tensor, value in zip(op.inputs, values, strict=True)
         )
         return op.type, attributes(op), inputs
@@ -271,7 +294,7 @@ class Shapes:
     def _is_foldable(self, op: tf.Operation) -> bool:
         visited = [t for t in (*op.inputs, *op.outputs) if id(t) in self._shapes]
         return rules.reason_to_keep(op, "CPU:0") is None and all(
-            self.elements(t) <= _MOST_ELEMENTS and t.dtype != tf.string for t in visited
+            self.elements(t) <= MOST_ELEMENTS and t.dtype != tf.string for t in visited
         )
 
     def _missing_inputs(self, op: tf.Operation) -> list[tf.Tensor]:
@@ -284,7 +307,7 @@ class Shapes:
         if op in self._given_values:
             found = [np.asarray(self._given_values[op])]
         elif op.type == "Const":
-            if self.elements(op.outputs[0]) <= _MOST_ELEMENTS and op.outputs[0].dtype != tf.variant:
+            if self.elements(op.outputs[0]) <= MOST_ELEMENTS and op.outputs[0].dtype != tf.variant:
                 found = [tf.make_ndarray(op.get_attr("value"))]
         elif op.type == "TensorListLength":
             length = self.contents(op.inputs[0]).length
@@ -310,6 +333,10 @@ class Shapes:
                 except tf.errors.OpError:  # the op rejects a stand-in size
                     self._inferred[key] = [(t.shape, None) for t in op.outputs]
         return self._inferred[key]
+
+
+def is_loop_counter(tensor: tf.Tensor) -> bool:
+    return tensor.op.type in rules.LOOPS and tensor.value_index == COUNTER
 
 
 def attributes(op: tf.Operation) -> tuple[tuple[str, bytes], ...]:

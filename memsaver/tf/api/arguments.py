@@ -1,8 +1,9 @@
-"""The real shapes that a step has been called with, for traces that have `None` in a shape."""
+"""What a step is called with, for traces that leave a size open."""
 
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -10,15 +11,32 @@ import tensorflow as tf
 
 from memsaver.core.shapes import is_within
 from memsaver.tf.analysis import input_sizes
-from memsaver.tf.analysis.shapes import Shape
+from memsaver.tf.analysis.shapes import MOST_ELEMENTS, Shape
 from memsaver.tf.graph.setting import InputShapes
 from memsaver.tf.private import tracing
 
-_GROWTHS = (2, 1.3)  # room left in a size that has grown, so that traces stay few
+_GROWTHS = (2, 1.3)  # room left in a size that has grown, so that plans stay few
+
+InputSizes = tuple[Shape, ...]
 
 
-def shapes_of_call(function: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[Shape, ...] | None:
-    """The shapes of the tensor arguments, in the order of the placeholders, if all are known."""
+@dataclass(frozen=True)
+class Call:
+    """The tensor arguments of one call, in the order of the placeholders."""
+
+    shapes: InputSizes | None = None  # if all are known
+    small: Mapping[int, Any] = field(default_factory=dict)  # those that could hold a size
+
+    def given_to(self, graph: tf.Graph) -> InputShapes:
+        """Empty if the call does not tell the shapes of this graph's inputs."""
+        inputs = input_sizes.placeholders(graph)[: len(self.shapes or ())]
+        traced = [op.outputs[0].shape for op in inputs]
+        if self.shapes is None or not _suit(traced, self.shapes):
+            return {}
+        return dict(zip(inputs, self.shapes, strict=True))
+
+
+def read_call(function: Any, args: tuple, kwargs: dict[str, Any]) -> Call:
     try:
         values = tracing.arguments_of(function, args, kwargs)
         if signature := function.input_signature:  # turns lists and numbers into tensors too
@@ -27,12 +45,18 @@ def shapes_of_call(function: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[
                 np.asarray(v) if isinstance(v, list | tuple | int | float) else v for v in leaves
             ]
     except (TypeError, ValueError):
-        return None  # `tf.function` has the better message
-    leaves = (leaf for value in tf.nest.flatten(values) for leaf in _components(value))
+        return Call()  # `tf.function` has the better message
+    leaves = [leaf for value in tf.nest.flatten(values) for leaf in _components(value)]
     shapes = [tf.TensorShape(leaf.shape) for leaf in leaves]
     if not all(shape.is_fully_defined() for shape in shapes):
-        return None
-    return tuple(tuple(shape.as_list()) for shape in shapes)
+        return Call()
+    small = {
+        index: leaf
+        for index, (leaf, shape) in enumerate(zip(leaves, shapes, strict=True))
+        if shape.num_elements() <= MOST_ELEMENTS
+        and not (isinstance(leaf, tf.TensorSpec) or tf.is_symbolic_tensor(leaf))
+    }
+    return Call(tuple(tuple(shape.as_list()) for shape in shapes), small)
 
 
 def variables_of_call(function: Any, args: tuple, kwargs: dict[str, Any]) -> list[tf.Tensor]:
@@ -59,79 +83,59 @@ def _components(value: Any) -> list[Any]:
     return [part for part in dense if part.dtype not in (tf.resource, tf.variant)]
 
 
-class _Call(threading.local):
-    """The latest call of each thread."""
-
-    shapes: tuple[Shape, ...] | None = None
-    generation = 0  # of the traces that serve it
-
-
 class ShapeHistory:
-    """The largest shapes so far, and those that the traces with unknown sizes are planned for."""
+    """The largest shapes so far, from which to choose the shapes that a plan is made for."""
 
     def __init__(self) -> None:
-        self.call = _Call()
         self._lock = threading.Lock()
-        self._largest: dict[tuple[int, ...], list[Shape]] = {}  # by the ranks of the arguments
-        self._outgrown: list[Shape] | None = None
-        self._planned: list[tuple[list[tf.TensorShape], list[Shape], int]] = []
+        self._largest: dict[tuple[int, ...], InputSizes] = {}  # of each axis, by the ranks
+        self._heaviest: dict[tuple[int, ...], InputSizes] = {}  # of one call, likewise
+        self._outgrown: InputSizes | None = None
 
-    def note(self, shapes: tuple[Shape, ...] | None) -> None:
-        self.call.shapes = shapes
+    def note(self, shapes: InputSizes | None) -> None:
         if shapes is None:
             return
+        ranks = _ranks(shapes)
         with self._lock:
-            before = self._largest.get(_ranks(shapes), shapes)
+            before = self._largest.get(ranks, shapes)
             if not is_within(shapes, before):
-                self._outgrown = list(before)
-            self._largest[_ranks(shapes)] = [
+                self._outgrown = before
+            self._largest[ranks] = tuple(
                 tuple(map(max, old, new)) for old, new in zip(before, shapes, strict=True)
-            ]
+            )
+            self._heaviest[ranks] = max(self._heaviest.get(ranks, shapes), shapes, key=_elements)
 
-    def choose_generation(self) -> None:
-        """Pick traces that are planned for sizes as large as the latest, or else start new ones."""
-        latest = self.call.shapes or ()
-        suited = [
-            (shapes, number) for traced, shapes, number in self._planned if _suit(traced, latest)
-        ]
-        if covering := [number for shapes, number in suited if is_within(latest, shapes)]:
-            self.call.generation = covering[0]
-        elif suited:
-            self._outgrown = suited[-1][0]
-            self.call.generation = 1 + max(number for _, _, number in self._planned)
-
-    def candidates(self, graph: tf.Graph, needs_room: bool) -> list[InputShapes]:
-        """Shapes to plan the graph for, the roomiest first."""
-        if self.call.shapes is None:
+    def candidates(
+        self, graph: tf.Graph, call: Call, needs_room: bool, outgrown: InputSizes | None = None
+    ) -> list[InputShapes]:
+        """Shapes to plan the graph for, the roomiest first. `outgrown` are its latest plan's."""
+        if call.shapes is None or not (inputs := list(call.given_to(graph))):
             return []
-        inputs = input_sizes.placeholders(graph)[: len(self.call.shapes)]
+        ranks, outgrown = _ranks(call.shapes), outgrown or self._outgrown
+        largest, heaviest = self._largest[ranks], self._heaviest[ranks]
+        # With no promise to keep, a plan is for a call that was made, so that its figures are true.
+        options = [heaviest if is_within(call.shapes, heaviest) else call.shapes]
+        if needs_room:
+            options = [largest, call.shapes]
+        if needs_room and outgrown and _ranks(outgrown) == ranks:
+            options[:0] = [with_room(largest, outgrown, growth) for growth in _GROWTHS]
         traced = [op.outputs[0].shape for op in inputs]
-        if not _suit(traced, self.call.shapes):
-            return []
-        options = [self._largest[_ranks(self.call.shapes)], list(self.call.shapes)]
-        if needs_room and self._outgrown and _ranks(self._outgrown) == _ranks(self.call.shapes):
-            pairs = [
-                list(zip(*pair, strict=True))
-                for pair in zip(self._outgrown, options[0], strict=True)
-            ]
-            options[:0] = [
-                [
-                    tuple(math.ceil(new * growth) if new > old else old for old, new in p)
-                    for p in pairs
-                ]
-                for growth in _GROWTHS
-            ]
         distinct = dict.fromkeys(
             tuple(map(input_sizes.filled, traced, option)) for option in options
         )
         return [dict(zip(inputs, option, strict=True)) for option in distinct]
 
-    def note_plan(self, shapes: InputShapes) -> None:
-        traced = [op.outputs[0].shape for op in shapes]
-        if not all(shape.is_fully_defined() for shape in traced):
-            generation = self.call.generation  # a revised plan takes its forerunner's place
-            others = [old for old in self._planned if (old[0], old[2]) != (traced, generation)]
-            self._planned = [*others, (traced, list(shapes.values()), generation)]
+
+def with_room(shapes: Sequence[Shape], before: Sequence[Shape], growth: float) -> InputSizes:
+    """The larger of each two sizes, with room to go on growing in those that have grown."""
+    return tuple(
+        tuple(math.ceil(new * growth) if new > old else old for new, old in zip(*pair, strict=True))
+        for pair in zip(shapes, before, strict=True)
+    )
+
+
+def _elements(shapes: Sequence[Shape]) -> int:
+    return sum(map(math.prod, shapes))
 
 
 def _ranks(shapes: Sequence[Shape]) -> tuple[int, ...]:

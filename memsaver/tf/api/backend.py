@@ -77,11 +77,16 @@ class GraphBackend:
     def check(self, planned: Sequence[Planned]) -> int | None:
         if not (self.setting.compiled and self.is_whole_program):
             return None
-        version = self._latest
+        version, setting = self._latest, self.setting
         if not devices.is_present(planned[0].step.device):
             return None
         peak_bytes = compiling.peak_bytes(
-            version.joint, version.devices[0], planned[0], self.graph, self.setting.variables
+            version.joint,
+            version.devices[0],
+            planned[0],
+            self.graph,
+            setting.variables,
+            setting.values,
         )
         self._is_unchecked = peak_bytes is None and bool(version.joint.ops)
         return peak_bytes
@@ -98,8 +103,9 @@ class GraphBackend:
         if self._is_unchecked and self.request.has_absolute_budget:
             warnings.warn(
                 "memsaver cannot promise the budget: XLA does not compile this step from its "
-                "shapes alone, as when a size is passed as a tensor. Pass sizes as Python numbers, "
-                "or check the step with memsaver.measure.",
+                "shapes alone, as when a size comes from a tensor whose value is not known here. "
+                "Call memsaver.function with such sizes as arguments, or check the step with "
+                "memsaver.measure.",
                 stacklevel=2,
             )
 

@@ -1,9 +1,9 @@
 """`function`: `tf.function` with a plan for each trace."""
 
+import contextlib
 import threading
 import traceback
 import warnings
-import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,24 +11,27 @@ from typing import Any
 import tensorflow as tf
 
 from memsaver import planning
-from memsaver.core.errors import NothingSavedWarning
+from memsaver.core.errors import BudgetError, NothingSavedWarning
 from memsaver.core.shapes import is_within
 from memsaver.core.units import FreeOnDevice, Share
 from memsaver.planning import Plan
 from memsaver.planning.request import Request, read_request
 from memsaver.tf.analysis import devices, input_sizes
-from memsaver.tf.analysis.shapes import Shape
-from memsaver.tf.api import pipeline
+from memsaver.tf.api import pipeline, reuse
 from memsaver.tf.api.arguments import (
+    Call,
+    InputSizes,
     ShapeHistory,
     array_bytes_of_call,
-    shapes_of_call,
+    read_call,
     variables_of_call,
 )
+from memsaver.tf.api.replanning import Choice, Need, TracePlans
 from memsaver.tf.api.supervisor import Run, Supervisor, Trace
 from memsaver.tf.graph.setting import Setting
 from memsaver.tf.graph.state import state_of
-from memsaver.tf.private import tracing, xla
+from memsaver.tf.passes.dump import Dumper
+from memsaver.tf.private import stand_ins, tracing, xla
 from memsaver.tf.private.op_facts import FuncGraph
 
 
@@ -107,28 +110,31 @@ def trace_dry(
 
 
 class _Running(threading.local):
-    """A thread's eager call."""
+    """A thread's call."""
 
-    is_on = False
+    is_on = False  # it is eager, and under way
+    call = Call()
     run: Run | None = None
+    traced: Any = None  # the concrete function that `tf.function` has chosen for the run
     arguments: tuple[tuple, dict[str, Any]] = (), {}
-    variables: Sequence[tf.Tensor] = ()  # among the latest call's arguments, until it has a trace
+    variables: Sequence[tf.Tensor] = ()  # among the latest call's arguments, until it has a plan
+    spec: Any = None
 
 
-class PlannedFunction(tracing.HookedFunction):
+class PlannedFunction(stand_ins.ServedFunction):
     request: Request
     setting = Setting()
     plans_whole_step = True
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.latest_plan: Plan | None = None
+        self.latest_plan: Plan | None = None  # of the latest call
         self._shapes = ShapeHistory()
-        self._first: tuple[Plan, tuple[Shape, ...]] | None = None
+        self._first: tuple[Plan, InputSizes] | None = None
         self._supervisor = Supervisor()
-        self._traces: weakref.WeakKeyDictionary[FuncGraph, Trace] = weakref.WeakKeyDictionary()
+        self._plans: dict[FuncGraph, TracePlans] = {}
         self._running = _Running()
-        self._has_guessed_sizes = self._has_other_workers = False
+        self._has_other_workers = False
         pipeline.warn_if_hooks_are_missing()
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
@@ -166,15 +172,38 @@ class PlannedFunction(tracing.HookedFunction):
                 traceback.clear_frames(error.__traceback__)  # they hold the batch
             else:
                 if running.run:
-                    supervisor.after(running.run, (args, kwargs))
+                    self._after(running.run)
                 return results
             finally:
                 running.is_on, running.run, running.arguments = False, None, ((), {})
+                running.traced = None
 
-    def on_chosen(self, graph: FuncGraph) -> None:
-        self._running.variables = ()
-        if self._running.is_on and (trace := self._traces.get(graph)):
-            self._running.run = self._supervisor.before(graph, trace)
+    def call_as(self, spec: Any, argument: Any) -> Any:
+        """Call with one argument, in a trace for all that fit `spec`, if that is not `None`."""
+        self._running.spec = spec
+        try:
+            return self(argument)
+        finally:
+            self._running.spec = None
+
+    def wider_spec(self) -> Any:
+        return self._running.spec
+
+    def serve(self, traced: Any) -> Any:
+        running = self._running
+        if (plans := self._plans.get(traced.graph)) is None:
+            return traced
+        choice = self._choice_for(traced, plans)
+        function, running.variables = choice.function or traced, ()
+        if running.is_on:
+            if plans.streams:
+                plans.streams.follow_the_seed()
+            # A share is of the plain peak, which a slightly larger batch raises too.
+            shapes, planned = running.call.shapes, choice.made_for.shapes
+            is_judged = not (shapes and planned) or is_within(shapes, planned[: len(shapes)])
+            running.traced = traced
+            running.run = self._supervisor.before(function.graph, choice.trace, shapes, is_judged)
+        return function
 
     @tracing.unconverted
     def get_concrete_function(self, *args: Any, **kwargs: Any) -> Any:
@@ -183,46 +212,112 @@ class PlannedFunction(tracing.HookedFunction):
 
     def variant(self) -> Hashable:
         # XLA ignores control edges, nothing else runs barriers, and kernels differ by device.
-        runtime = self._is_compiled(), devices.default_device()
-        # A trace that reports its sizes calls Python, and so must not be handed out to be saved.
-        is_observed = self._has_guessed_sizes and self._running.is_on
-        return runtime, self._shapes.call.generation, self._supervisor.revision, is_observed
+        return self._is_compiled(), devices.default_device()
 
     def before_trace(self, graph: FuncGraph) -> None:
-        setting = replace(
-            self.setting,
-            compiled=self._is_compiled(),
-            variables=self._running.variables,
-            real_shapes=lambda graph: self._shapes.candidates(
-                graph, self.request.has_limit_in_bytes
-            ),
-        )
-        revision = self._supervisor.revision
-        if self._running.is_on and not setting.compiled:
-            observer = self._supervisor.observer
-            observed = self._supervisor.sizes_to_plan_for()
-            incoming = array_bytes_of_call(*self._running.arguments)
-            setting = replace(setting, observed=observed, watch=observer.watch, incoming=incoming)
+        reuse.tie_to_runtime(graph)
+        compiled = self._is_compiled()
         if not self.plans_whole_step:
-            state_of(graph).dry_run = self.request, setting
+            state_of(graph).dry_run = self.request, self._setting(compiled)
 
         def finish(asked: Request) -> None:
             is_planned = state_of(graph).plan and not self.plans_whole_step
             if is_planned or self.is_making_variables():  # another trace then takes its place
                 return
-            request = self._for_a_smaller_batch(self.request.or_else(asked), graph)
-            request = self._supervisor.amended(request)
-            outcome = pipeline.plan_finished(graph, request, setting)
-            self._has_guessed_sizes |= bool(outcome.guessed) and not setting.compiled
-            self._traces[graph] = Trace(replace(outcome, shapes={}), request, revision)
-            self._supervisor.warn_if_missed(self._traces[graph])
-            self._has_other_workers |= outcome.has_other_workers
-            self.latest_plan = outcome.plan
-            self._shapes.note_plan(outcome.shapes)
-            if self._first is None and self._shapes.call.shapes:
-                self._first = outcome.plan, self._shapes.call.shapes
+            request, dumper = self._request_for(graph, asked), Dumper(graph)
+            pipeline.run_passes(graph, request, dumper)
+            plans = TracePlans(graph, asked, request, self._running.call, compiled=compiled)
+            if not self.setting.dry:
+                plans.keep_original()
+            need = plans.need_of(self._running.call, self._running.is_on)
+            self._plan(graph, plans, request, need, dumper)
+            self._plans[graph] = plans
 
         pipeline.plan_when_traced(graph, finish)
+
+    def _after(self, run: Run) -> None:
+        supervisor, running = self._supervisor, self._running
+        supervisor.after(run, running.arguments)
+        is_outdated = run.trace.revision != supervisor.revision and run.trace.outcome.guessed
+        if is_outdated and not planning.budget_of(run.trace.outcome.plan):
+            with self.tracing_lock:  # now, so that `plan_of` describes the sizes that have just run
+                self._choice_for(running.traced, self._plans[running.traced.graph])
+
+    def _choice_for(self, traced: Any, plans: TracePlans) -> Choice:
+        need = plans.need_of(self._running.call, self._running.is_on)
+        choice = plans.suited_to(need, self._supervisor.revision)
+        if choice is None:
+            choice = self._plan_again(traced, plans, need)
+        self.latest_plan = choice.trace.outcome.plan
+        return choice
+
+    def _plan_again(self, traced: Any, plans: TracePlans, need: Need) -> Choice:
+        request = self._request_for(traced.graph, plans.asked)
+        if isinstance(request.budget, Share):  # other sizes met it, and training is under way
+            request = replace(request, may_miss_budget=True)
+
+        def plan_for(need: Need) -> Choice:
+            graph, own_request = plans.unplanned(request)
+            with graph.as_default():
+                choice = self._plan(graph, plans, own_request, need, Dumper(graph))
+            choice.function = stand_ins.function_like(traced, graph)
+            return choice
+
+        if request.has_limit_in_bytes and not request.may_miss_budget:
+            with contextlib.suppress(BudgetError):
+                if roomy := plans.with_room(need):
+                    return plan_for(roomy)
+        return plan_for(need)
+
+    def _plan(
+        self, graph: FuncGraph, plans: TracePlans, request: Request, need: Need, dumper: Dumper
+    ) -> Choice:
+        outgrown = plans.choices[-1].made_for.shapes if plans.choices else None
+        setting = self._setting(plans.compiled, outgrown)
+        setting = replace(
+            setting,
+            values=need.values,
+            foreseen=need.foreseen,
+            observed={**setting.observed, **need.foreseen},
+        )
+        revision = self._supervisor.revision
+        outcome = pipeline.plan_after_passes(graph, request, setting, dumper)
+        if need.is_eager and plans.streams:
+            plans.streams.attach(graph)
+        trace = Trace(replace(outcome, shapes={}), request, revision)
+        shapes = need.shapes
+        if outcome.shapes and request.max_shapes is None:
+            shapes = tuple(outcome.shapes.values())
+        choice = Choice(trace, replace(need, shapes=shapes))
+        self._supervisor.warn_if_missed(trace)
+        plans.add(choice, need)
+        self._has_other_workers |= outcome.has_other_workers
+        self.latest_plan = outcome.plan
+        if self._first is None and need.shapes:
+            self._first = outcome.plan, need.shapes
+        return choice
+
+    def _request_for(self, graph: FuncGraph, asked: Request) -> Request:
+        request = self._for_a_smaller_batch(self.request.or_else(asked), graph)
+        return self._supervisor.amended(request)
+
+    def _setting(self, compiled: bool, outgrown: InputSizes | None = None) -> Setting:
+        running, call, history = self._running, self._running.call, self._shapes
+        needs_room = self.request.has_limit_in_bytes
+        setting = replace(
+            self.setting,
+            compiled=compiled,
+            variables=running.variables,
+            real_shapes=lambda graph: history.candidates(graph, call, needs_room, outgrown),
+        )
+        if compiled or not running.is_on:
+            return setting
+        return replace(
+            setting,
+            observed=self._supervisor.sizes_to_plan_for(self.request),
+            watch=self._supervisor.observer.watch,
+            incoming=array_bytes_of_call(*running.arguments),
+        )
 
     def on_running_first_trace(self) -> None:
         warnings.warn(
@@ -236,15 +331,14 @@ class PlannedFunction(tracing.HookedFunction):
         return xla.must_compile(self) or xla.is_compiled_by_xla()
 
     def _note_call(self, args: tuple, kwargs: dict[str, Any]) -> None:
-        self._shapes.note(shapes_of_call(self, args, kwargs))
+        self._running.call = read_call(self, args, kwargs)
+        self._shapes.note(self._running.call.shapes)
         if self.request.budget is not None and self._is_compiled():
             self._running.variables = variables_of_call(self, args, kwargs)
-        if self.request.has_limit_in_bytes and self.request.max_shapes is None:
-            self._shapes.choose_generation()
 
     def _for_a_smaller_batch(self, request: Request, graph: FuncGraph) -> Request:
         """A short last batch is traced anew. It gets a plan on the first plan's terms."""
-        shapes = self._shapes.call.shapes
+        shapes = self._running.call.shapes
         if self._first and self._has_other_workers and isinstance(request.budget, FreeOnDevice):
             # This worker may be the only one with a new shape, and would wait for the others.
             return replace(request, budget=planning.budget_of(self._first[0]))

@@ -12,12 +12,13 @@ from memsaver.core import collector
 from memsaver.core.errors import BudgetError, NothingSavedWarning
 from memsaver.core.units import Share
 from memsaver.planning import Plan
+from memsaver.planning.plan import loop_choice_of
 from memsaver.planning.request import AS_WRITTEN, Request
 from memsaver.planning.saved import PlanMismatch
 from memsaver.search import splitting
 from memsaver.search.choose import Mode
-from memsaver.tf.analysis import input_sizes
-from memsaver.tf.analysis.shapes import Shape, Shapes
+from memsaver.tf.analysis import devices, input_sizes
+from memsaver.tf.analysis.shapes import Shape, Shapes, is_loop_counter
 from memsaver.tf.api.backend import GraphBackend
 from memsaver.tf.graph import functions, rules, views
 from memsaver.tf.graph.joint import (
@@ -30,6 +31,7 @@ from memsaver.tf.graph.joint import (
 )
 from memsaver.tf.graph.setting import InputShapes, Setting
 from memsaver.tf.graph.state import state_of
+from memsaver.tf.loops import open_ended
 from memsaver.tf.passes import asserts, branches, calls, constants, placement, transposes, updates
 from memsaver.tf.passes.dump import Dumper
 from memsaver.tf.private import tracing, xla
@@ -39,6 +41,7 @@ MISSING_HOOK = (
     f"memsaver saves nothing: TensorFlow {tf.__version__} does not let it see the end of a trace. "
     "Upgrade memsaver, or use an earlier TensorFlow."
 )
+_RUNS_UNTIL_CLUSTERED = 3  # a cluster is compiled once it has run twice with the same shapes
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,9 @@ class Outcome:
     is_compiled: bool
     has_other_workers: bool
     misses_budget: bool  # as `Request.may_miss_budget` allows, or by a guessed size
+    loop_counters: frozenset[str]  # the names in `guessed` that stand for the length of a loop
+    bounded: frozenset[str]  # those of them that the peak does not depend on
+    autotuning_runs: int  # the first runs with any shapes, in which the device tries out kernels
 
 
 def plan_when_traced(graph: FuncGraph, finish: Callable[[Request], object]) -> None:
@@ -143,32 +149,38 @@ def plan_finished(
 ) -> Outcome:
     """Plan all of a function whose trace has ended. A dry run may do so again and again."""
     dumper = Dumper(graph)
+    run_passes(graph, request, dumper)
+    return _plan(graph, finished_joint(graph), request, setting, dumper, True, is_whole_program)
+
+
+@collector.paused()
+def plan_after_passes(
+    graph: FuncGraph, request: Request, setting: Setting, dumper: Dumper
+) -> Outcome:
+    return _plan(graph, finished_joint(graph), request, setting, dumper, is_finished=True)
+
+
+@collector.paused()
+def run_passes(graph: FuncGraph, request: Request, dumper: Dumper) -> None:
+    """The edits that suit any sizes and any budget."""
     if calls.inline_calls(graph):
         dumper.dump("inline_calls")
     only_marked = request.mode is Mode.BLOCKS
-    if _has_current_passes(request) and branches.part_conditionals(graph, only_marked):
+    if branches.part_conditionals(graph, only_marked):
         dumper.dump("part_conditionals")
     if not only_marked and _skips_asserts() and asserts.skip_asserts(graph):
         dumper.dump("skip_asserts")
     joint = finished_joint(graph)
-    if _has_current_passes(request):
-        for fold in () if only_marked else (transposes.fold_transposes, constants.merge_constants):
-            if fold(graph, joint):
-                dumper.dump(fold.__name__)
-                joint = finished_joint(graph)
-        if updates.interleave_updates(graph, joint):
-            dumper.dump("interleave_updates")
-        joint = finished_joint(graph)
-    return _plan(graph, joint, request, setting, dumper, True, is_whole_program)
+    for fold in () if only_marked else (transposes.fold_transposes, constants.merge_constants):
+        if fold(graph, joint):
+            dumper.dump(fold.__name__)
+            joint = finished_joint(graph)
+    if updates.interleave_updates(graph, joint):
+        dumper.dump("interleave_updates")
 
 
 def _plan_inner(graph: FuncGraph, request: Request, setting: Setting) -> Outcome:
     return plan_finished(graph, request, setting, is_whole_program=False)
-
-
-def _has_current_passes(request: Request) -> bool:
-    """A plan of the first edition is for a graph that the later passes have not changed."""
-    return request.saved is None or planning.edition_of(request.saved) > 1
 
 
 def _skips_asserts() -> bool:
@@ -193,12 +205,15 @@ def _plan(
         )
         request = AS_WRITTEN
         state_of(graph).blocks.clear()
-    if _has_current_passes(request):
-        placement.place_gradients(joint)
+    placement.place_gradients(joint)
     candidates = [input_sizes.input_shapes(graph, request.max_shapes)]
     if request.max_shapes is None:
         candidates = setting.real_shapes(graph) or candidates
     plan_inner = _plan_inner if is_finished else None
+    bounded = frozenset[str]()
+    if is_finished and _bounds_open_loops(joint, request, setting):
+        shapes = Shapes(joint.ops, candidates[0], observed=setting.observed)
+        bounded = open_ended.bound_memory(graph, shapes)
     for given in candidates:
         backend = GraphBackend(
             graph, joint, request, setting, given, dumper, plan_inner, is_whole_program
@@ -216,15 +231,43 @@ def _plan(
             if given is candidates[-1]:
                 raise
     state_of(graph).plan = plan
+    guessed = {tensor.name: shapes.guess_for(tensor) for tensor in shapes.guessed}
+    if request.has_absolute_budget and is_whole_program and not (setting.dry or setting.compiled):
+        is_reported = setting.watch and not request.saved
+        open_ended.warn_of_unchecked(shapes, guessed if is_reported else bounded)
+    used = [device.step.device for device in backend.original]
     return Outcome(
         plan,
         given,
-        guessed={tensor.name: shapes.of(tensor) for tensor in shapes.guessed},
-        devices=[device.step.device for device in backend.original],
+        guessed=guessed,
+        devices=used,
         is_compiled=setting.compiled,
         has_other_workers=spans_workers(joint),
         misses_budget=misses_budget,
+        loop_counters=frozenset(t.name for t in shapes.guessed if is_loop_counter(t)),
+        bounded=bounded,
+        autotuning_runs=max(map(_autotuning_runs, used)),
     )
+
+
+def _bounds_open_loops(joint: Joint, request: Request, setting: Setting) -> bool:
+    """Not under XLA, which needs a maximum, nor where the user has limited the time."""
+    if setting.compiled or not any(op.type in rules.LOOPS for op in joint.ops):
+        return False
+    if saved := request.saved:
+        return bool(planning.budget_of(saved) and loop_choice_of(saved))
+    return request.budget not in (None, Share(1.0)) and request.max_overhead is None
+
+
+def _autotuning_runs(device: str) -> int:
+    """A GPU times each of cuDNN's and cuBLAS's kernels when it first meets a shape.
+
+    The trials take a second copy of the output, guard bands and up to 4 GiB of workspace from the
+    step's own allocator (conv_ops_gpu.cc). A trial that is refused its memory is only left out.
+    """
+    if device.startswith("CPU"):
+        return 0
+    return _RUNS_UNTIL_CLUSTERED if devices.is_auto_clustered(device) else 1
 
 
 def _plan_for_guesses(
@@ -240,16 +283,16 @@ def _plan_for_guesses(
             return planning.plan_only(backend, request)
         return planning.plan_and_apply(backend, request, quietly=not backend.is_whole_program)
 
-    request, guessed = backend.request, backend.original[0].shapes.guessed
+    request, shapes = backend.request, backend.original[0].shapes
+    guessed = [tensor for tensor in shapes.guessed if tensor.name not in backend.setting.foreseen]
     try:
         return planned(replace(request, may_miss_budget=False)), False
     except BudgetError as error:
         if not (is_last_chance and (guessed or request.may_miss_budget)):
             raise
         if not (request.may_miss_budget or isinstance(request.budget, Share)):
-            least = {
-                tensor.name: (1,) * len(backend.original[0].shapes.of(tensor)) for tensor in guessed
-            }
+            least = {tensor.name: (1,) * len(shapes.guess_for(tensor)) for tensor in guessed}
+            least.update(backend.setting.foreseen)
             hopeful = replace(backend, setting=replace(backend.setting, observed=least, dry=True))
             try:
                 planning.plan_only(hopeful, request)

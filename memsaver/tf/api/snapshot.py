@@ -17,7 +17,7 @@ def cannot_be_undone(graph: FuncGraph) -> str | None:
     ops = functions.whole(graph).ops
     for op in (*ops, *(inner for f in functions.called_by(ops) for inner in f.ops)):
         reason = rules.reason_for_type(op.type)
-        is_own = op.name.startswith(edit.OBSERVING_SCOPE)
+        is_own = op.name.startswith((edit.OBSERVING_SCOPE, edit.DRAWING_SCOPE))
         has_effect = reason in (Reason.PYTHON, Reason.COLLECTIVE, Reason.STATEFUL, Reason.UNKNOWN)
         if has_effect and not is_own and not any(part in op.type for part in _HARMLESS):
             return op.name

@@ -4,7 +4,8 @@ import contextlib
 import math
 import threading
 import warnings
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -22,6 +23,7 @@ from memsaver.tf.passes.observing import Observer
 from memsaver.tf.private import workers
 from memsaver.tf.private.op_facts import FuncGraph
 
+TOLERATED_GROWTH = 1.1  # of a tensor past its planned size, where no budget in bytes forbids it
 _HEADROOM = 1.03  # on top of what a run measured, since the next differs a little
 _AFTER_REFUSAL = 0.8  # of a peak that the allocator refused, as the next budget
 _NO_LOWER = 0.97  # of a refused plan's peak: a plan above this is no better
@@ -29,7 +31,7 @@ _GUARDED_RUNS = 3  # of each trace, in which the heap takes its shape
 _NEAR_THE_LIMIT = 0.5  # of what the allocator has left
 _FAR = 2.0  # a first run's sizes are planned for if the guess was off by more than this factor
 _GROWTH = 1.25  # room left in sizes that have outgrown what a run showed
-_NO_WAY_LOWER = "No lower peak was found: use a larger budget, or a smaller batch."
+_NO_WAY_LOWER = "No lower peak was found: use a larger budget, or smaller inputs."
 
 
 @dataclass
@@ -41,6 +43,7 @@ class Trace:
     revision: int
     runs: int = 0
     has_warned: bool = False
+    runs_by_shapes: Counter[Hashable] = field(default_factory=Counter)  # where a device autotunes
 
 
 @dataclass
@@ -52,12 +55,13 @@ class Run:
     number: int
     is_alone: bool
     before: dict[str, tuple[int, int]]  # the bytes in use and their peak, for each allocator
+    shapes: Hashable = None  # of its arguments
     saved: snapshot.Snapshot | None = None
 
 
 @dataclass
 class Supervisor:
-    """Of one function. A new `revision` makes it trace and plan again."""
+    """Of one function. A new `revision` makes it plan again."""
 
     revision: int = 0
     observer: Observer = field(default_factory=Observer)
@@ -75,17 +79,16 @@ class Supervisor:
             request = request.without_saved_plan()
         return replace(request, measured_over_predicted=self._factor, may_miss_budget=True)
 
-    def sizes_to_plan_for(self) -> dict[str, Shape]:
+    def sizes_to_plan_for(self, request: Request) -> dict[str, Shape]:
         """What to plan for, of the sizes that depend on the data."""
-        growth = _GROWTH if self.revision > 1 else 1
+        growth = _GROWTH if self.revision > 1 and request.may_retry else 1
         seen = dict(self.observer.largest)
         return {name: tuple(int(growth * size) for size in shape) for name, shape in seen.items()}
 
     def warn_if_missed(self, trace: Trace) -> None:
         """`amended` lets a plan miss its budget, and no later run may be seen to."""
         plan, budget_bytes = trace.outcome.plan, planning.budget_of(trace.outcome.plan)
-        is_let_off = trace.revision or trace.request.enough_bytes
-        if not (is_let_off and budget_bytes and trace.outcome.misses_budget):
+        if not (trace.request.may_miss_budget and budget_bytes and trace.outcome.misses_budget):
             return
         was_refused = self._refused_bytes < math.inf  # then the factor is no measurement
         expected_bytes = int(plan.peak_bytes * (1 if was_refused else self._factor / _HEADROOM))
@@ -97,10 +100,10 @@ class Supervisor:
                 stacklevel=2,
             )
 
-    def before(self, graph: FuncGraph, trace: Trace) -> Run:
+    def before(self, graph: FuncGraph, trace: Trace, shapes: Hashable, is_judged: bool) -> Run:
         self._runs += 1
-        run = Run(graph, trace, self._runs, len(self._callers) == 1, {})
-        if planning.budget_of(trace.outcome.plan) and not trace.outcome.is_compiled:
+        run = Run(graph, trace, self._runs, len(self._callers) == 1, {}, shapes)
+        if is_judged and planning.budget_of(trace.outcome.plan) and not trace.outcome.is_compiled:
             run.before = devices.allocator_readings(trace.outcome.devices)
         if trace.runs < _GUARDED_RUNS and _is_near_the_limit(trace.outcome):
             run.saved = None if snapshot.cannot_be_undone(graph) else snapshot.Snapshot(graph)
@@ -120,7 +123,7 @@ class Supervisor:
         if run.trace.revision == self.revision and not self._wants_a_new_plan:
             self._judge(run, arguments)
         if outcome.has_other_workers:
-            # All must trace again at once. They confer ever more rarely, so that it costs nothing.
+            # All must plan again at once. They confer ever more rarely, so that it costs nothing.
             can_learn = planning.budget_of(outcome.plan) or outcome.guessed
             if run.number.bit_count() > 1 or not can_learn:
                 return
@@ -143,6 +146,8 @@ class Supervisor:
         most_bytes, is_measured = (
             _measured(run, arguments, budget_bytes) if is_alone else (0, False)
         )
+        if run.before and self._may_have_autotuned(run):
+            is_measured = False  # the peak holds the trials' scratch, so it is only a bound
         grown = self._grown(trace)
         may_have_passed = most_bytes > budget_bytes or not (run.before and is_alone)
         if self._is_far_from_its_guesses(trace) or (
@@ -163,6 +168,14 @@ class Supervisor:
                 )
         elif is_measured and most_bytes > budget_bytes:
             self._tighten(trace, most_bytes)
+
+    def _may_have_autotuned(self, run: Run) -> bool:
+        trace = run.trace
+        if not trace.outcome.autotuning_runs:
+            return False
+        shapes = run.shapes, *map(self.observer.latest.get, trace.outcome.guessed)
+        trace.runs_by_shapes[shapes] += 1
+        return trace.runs_by_shapes[shapes] <= trace.outcome.autotuning_runs
 
     def recover(self, run: Run, error: tf.errors.ResourceExhaustedError) -> None:
         """Make the step ready to run again under a tighter plan, or raise."""
@@ -187,8 +200,8 @@ class Supervisor:
         )
 
     def _ratios(self, trace: Trace) -> dict[str, float]:
-        """Each size that was seen, over the one that was planned for."""
-        seen = self.observer.largest
+        """Each size of the latest run, over the one that was planned for."""
+        seen = self.observer.latest
         return {
             name: max(math.prod(seen[name]), 1) / max(math.prod(shape), 1)
             for name, shape in trace.outcome.guessed.items()
@@ -196,15 +209,26 @@ class Supervisor:
         }
 
     def _grown(self, trace: Trace) -> str | None:
-        ratios = self._ratios(trace)
+        ratios = {n: r for n, r in self._ratios(trace).items() if n not in trace.outcome.bounded}
         if not ratios or ratios[name := max(ratios, key=ratios.__getitem__)] <= 1:
             return None
-        seen, planned = self.observer.largest[name], trace.outcome.guessed[name]
+        seen, planned = self.observer.latest[name], trace.outcome.guessed[name]
+        if name in trace.outcome.loop_counters:
+            loop = name.rpartition(":")[0]
+            return f"the loop {loop} ran {seen[0]} times, where {planned[0]} were planned for"
         return f"{name} had the shape {seen}, where {planned} was planned for"
 
     def _is_far_from_its_guesses(self, trace: Trace) -> bool:
-        ratios = self._ratios(trace).values() if not self.revision and trace.runs == 1 else ()
-        return any(not 1 / _FAR <= ratio <= _FAR for ratio in ratios)
+        """Whether the plan is for other sizes than the run had, even if no budget was passed."""
+        ratios, outcome = self._ratios(trace), trace.outcome
+        is_first = not self.revision and trace.runs == 1
+        if not planning.budget_of(outcome.plan):
+            least = 1 / TOLERATED_GROWTH if is_first else 0
+            return any(not least <= ratio <= TOLERATED_GROWTH for ratio in ratios.values())
+        # A bounded loop holds its budget at any length, but gets slow far past the planned one.
+        if any(ratios.get(name, 0) > _FAR for name in outcome.bounded):
+            return True
+        return is_first and any(not 1 / _FAR <= ratio <= _FAR for ratio in ratios.values())
 
     def _tighten(self, trace: Trace, measured_bytes: int) -> None:
         plan = trace.outcome.plan
@@ -265,7 +289,7 @@ def _what_would_fit(run: Run) -> str:
     plan = run.trace.outcome.plan
     text = f"memsaver's plan takes {format_bytes(plan.peak_bytes)}"
     if not planning.budget_of(plan):
-        return f'{text}. Pass budget="device" to have it fit what is free, or use a smaller batch.'
+        return f'{text}. Pass budget="device" to have it fit what is free, or use smaller inputs.'
     state = "are as before the step" if run.saved else "may be partly updated"
     left = (devices.left_under_limit(device) for device in run.trace.outcome.devices)
     share = min([_AFTER_REFUSAL * n / plan.peak_bytes for n in left if n] + [_AFTER_REFUSAL])

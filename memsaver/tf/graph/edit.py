@@ -13,6 +13,9 @@ ORIGIN = "_memsaver_origin"
 OBSERVING_SCOPE = "memsaver/observe/"
 """Of the ops that report a run's sizes. They are no part of the user's program."""
 
+DRAWING_SCOPE = "memsaver/draw/"
+"""Of the ops that stand for a seeded op, and draw the numbers that it would."""
+
 
 def as_op(item: tf.Operation | tf.Tensor) -> tf.Operation:
     if isinstance(item, tf.Operation):

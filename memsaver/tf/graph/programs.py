@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator
 import tensorflow as tf
 
 from memsaver.tf.graph import edit, functions
-from memsaver.tf.graph.joint import makes_gradient
+from memsaver.tf.graph.backward import makes_gradient
 from memsaver.tf.graph.state import state_of
 from memsaver.tf.private import graph_edits, op_facts
 from memsaver.tf.private.op_facts import FuncGraph

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import tensorflow as tf
 
 InputShapes = dict[tf.Operation, tuple[int, ...]]
@@ -20,3 +21,6 @@ class Setting:
     # For sizes that depend on the data: what runs have shown, and how to have a graph report them.
     observed: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     watch: Callable[[tf.Graph, Sequence[tf.Tensor]], None] | None = None
+    # The small arguments and variables that sizes come from, by their ops' names, and those sizes.
+    values: Mapping[str, np.ndarray] = field(default_factory=dict)
+    foreseen: Mapping[str, tuple[int, ...]] = field(default_factory=dict)

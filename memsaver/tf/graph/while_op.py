@@ -14,6 +14,9 @@ from memsaver.tf.private import op_facts
 EXPECTED_TRIPS = "_memsaver_trips"
 """An attribute of a loop that memsaver builds, whose condition would not tell."""
 
+MUST_STAY_BOUNDED = "_memsaver_bounded"
+"""An attribute of a loop without a maximum, whose length must not decide whether a budget holds."""
+
 COUNTER, MAXIMUM = 0, 1  # the slots that `tf.while_loop` puts first
 TOTAL = 2  # in a gradient loop: the steps that the forward loop took
 
@@ -33,6 +36,7 @@ class Trips:
 
     count: int
     is_known: bool
+    has_maximum: bool = True
 
 
 class Loop:
@@ -106,7 +110,8 @@ class Loop:
                 if low and high and low[1] > high[1]:
                     limits.append(max((high[0] - low[0] - gap) // (low[1] - high[1]) + 1, 0))
         open_terms = [t for t in self.terms if t.type != "Const"]  # `while True` under a maximum
-        return Trips(min(limits, default=stand_in), 0 < len(limits) == len(open_terms))
+        is_known = 0 < len(limits) == len(open_terms)
+        return Trips(min(limits, default=stand_in), is_known, has_maximum=bool(limits))
 
     def _stride(self, slot: int, value_of: Values) -> int | None:
         op = source_of(self.body.outputs[slot]).op

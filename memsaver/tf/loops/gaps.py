@@ -47,15 +47,16 @@ class BinomialSpacing:
 
     def __init__(self, layout: Layout, bound: tf.Tensor | None) -> None:
         self.leaf, self._slots, self._bound = layout.leaf, layout.slots, bound
+        self._even_slots = layout.even_slots
         self.capacity = tf.constant(layout.slots + 2, tf.int32)
         self.longest = tf.constant(layout.leaf, tf.int32)
         with tf.device("CPU:0"):
             self._reach = tf.constant(loop_spacing.reach_table(layout.slots), tf.int32)
 
     def first_gap(self, step: tf.Tensor, slot: tf.Tensor) -> tf.Tensor:
-        """Without a bound the forward loop keeps only its start, and leaves the rest till later."""
+        """Without a bound the forward loop fills the even slots, and leaves the rest till later."""
         if self._bound is None:
-            return tf.constant(_NEVER, tf.int32)
+            return tf.where(slot + 1 < self._even_slots, self.leaf, _NEVER)
         span = self._bound - step
         return tf.where(span > self.leaf, self.gap(span, slot), _NEVER)
 

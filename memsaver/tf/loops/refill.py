@@ -16,12 +16,13 @@ from memsaver.tf.analysis.shapes import Shapes
 from memsaver.tf.graph import functions, rules, splice
 from memsaver.tf.graph.functions import Function, source_of
 from memsaver.tf.graph.state import state_of
-from memsaver.tf.graph.while_op import COUNTER, TOTAL, Loop
+from memsaver.tf.graph.while_op import COUNTER, MUST_STAY_BOUNDED, TOTAL, Loop
 from memsaver.tf.passes import calls
 from memsaver.tf.private import op_facts
 
 _MAY_WRITE_ANYTHING = (Reason.PYTHON, Reason.UNKNOWN)
 _IDENTITIES = ("Identity", "IdentityN")  # a custom gradient sends its variables through one
+_LEAST_EXPECTED = 8  # iterations; fewer would leave part of a bounded layout empty, and unpriced
 
 Source = Callable[[tf.Tensor], tf.Tensor]
 
@@ -127,14 +128,16 @@ class Refill:
 
         # On the ordinary executor, a list of reads holds the variable's own buffer many times.
         direct = [t for t in self.direct if compiled or t.op not in self.hoisted]
+        must_stay_bounded = op_facts.attribute(self.loop.op, MUST_STAY_BOUNDED, False)
         return LoopSizes(
-            iterations=shapes.trips(self.loop.op).count,
+            iterations=max(shapes.trips(self.loop.op).count, must_stay_bounded * _LEAST_EXPECTED),
             plain_bytes=total([*direct, *self.refilled]),
             carry_bytes=total([self.body.inputs[slot] for slot in self.carry]),
             refilled_bytes=total(self.refilled),
             stored_bytes=total(self.stored),
             length_is_known=shapes.trips(self.loop.op).is_known,
             is_marked=self.loop.op.name in state_of(self.loop.op.graph).blocks,
+            must_stay_bounded=must_stay_bounded,
         )
 
     def _reads_of_constant_variables(self) -> list[tf.Operation]:

@@ -23,8 +23,8 @@ from memsaver.core.loops import LoopSizes
 from memsaver.search.loop_spacing import Layout
 from memsaver.tf.analysis.contents import EXPECTED_LENGTH
 from memsaver.tf.graph import edit, functions, lists
+from memsaver.tf.graph.backward import makes_gradient
 from memsaver.tf.graph.functions import source_of
-from memsaver.tf.graph.joint import makes_gradient
 from memsaver.tf.graph.replace import Replacement
 from memsaver.tf.graph.splice import Splice
 from memsaver.tf.graph.state import state_of

@@ -9,8 +9,8 @@ import tensorflow as tf
 
 from memsaver.tf.analysis.shapes import Shape, Shapes
 from memsaver.tf.graph import functions, rules, splice
+from memsaver.tf.graph.backward import makes_gradient
 from memsaver.tf.graph.functions import Function
-from memsaver.tf.graph.joint import makes_gradient
 from memsaver.tf.graph.state import carry_marks, state_of
 from memsaver.tf.private import graph_edits, libraries
 from memsaver.tf.private.op_facts import FuncGraph

@@ -13,8 +13,8 @@ import tensorflow as tf
 
 from memsaver.tf.analysis import kernels
 from memsaver.tf.graph import edit, functions, rules, splice
+from memsaver.tf.graph.backward import makes_gradient
 from memsaver.tf.graph.functions import Function, source_of
-from memsaver.tf.graph.joint import makes_gradient
 from memsaver.tf.graph.replace import Replacement, replace
 from memsaver.tf.graph.state import state_of
 from memsaver.tf.passes import calls

@@ -8,8 +8,8 @@ import collections
 import tensorflow as tf
 
 from memsaver.tf.graph import edit, functions, rules, splice
+from memsaver.tf.graph.backward import makes_gradient
 from memsaver.tf.graph.functions import Function
-from memsaver.tf.graph.joint import makes_gradient
 from memsaver.tf.graph.replace import Replacement, replace
 from memsaver.tf.graph.state import new_block_number, state_of
 from memsaver.tf.private import graph_edits, libraries, op_facts, op_gradients

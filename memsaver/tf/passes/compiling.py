@@ -2,8 +2,9 @@
 
 import dataclasses
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+import numpy as np
 import tensorflow as tf
 
 from memsaver.core.errors import NothingSavedWarning
@@ -14,7 +15,7 @@ from memsaver.tf.analysis.shapes import Shapes
 from memsaver.tf.graph import drafts, edit
 from memsaver.tf.graph.joint import Joint
 from memsaver.tf.passes.rewrite import rewrite
-from memsaver.tf.private import eager, op_facts, xla
+from memsaver.tf.private import eager, graph_edits, op_facts, xla
 from memsaver.tf.private.op_facts import FuncGraph
 
 _OPAQUE = (tf.resource, tf.variant, tf.string)
@@ -26,8 +27,9 @@ def peak_bytes(
     planned: Planned,
     captures_of: FuncGraph,
     variables: Sequence[tf.Tensor] = (),
+    values: Mapping[str, np.ndarray] | None = None,
 ) -> int | None:
-    """`None` if the step compiles only with the values of its arguments."""
+    """`None` if the step compiles only with the values of other ops than `values` names."""
     if not joint.ops:
         return None
     source, shapes = joint.ops[0].graph, extracted.shapes
@@ -67,11 +69,24 @@ def peak_bytes(
     with warnings.catch_warnings():  # the real rewrite gives them
         warnings.simplefilter("ignore", NothingSavedWarning)
         rewrite(on_draft, planned)
+    for op in draft.graph.get_operations():
+        if values and op.name in values:
+            _make_constant(op.outputs[0], values[op.name])
     with eager.eager_mode(), tf.device(extracted.step.device):
         try:
             return assigned_bytes(xla.optimized_hlo_of_graph(draft.graph, specs, [*known.values()]))
         except (ValueError, tf.errors.OpError):
             return None
+
+
+def _make_constant(tensor: tf.Tensor, value: np.ndarray) -> None:
+    """A run hands XLA the value of each argument that a size needs. A check by specs does not."""
+    with tensor.graph.as_default():
+        constant = tf.constant(value, tensor.dtype)
+    for reader in tensor.consumers():
+        for index, read in enumerate(reader.inputs):
+            if read is tensor:
+                graph_edits.replace_input(reader, index, constant)
 
 
 def _is_read(tensor: tf.Tensor, graph: FuncGraph) -> bool:

@@ -6,17 +6,18 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import tensorflow as tf
 
-from memsaver.tf.analysis.shapes import Shape
+from memsaver.tf.analysis.shapes import Shape, is_loop_counter
 from memsaver.tf.graph import edit
 from memsaver.tf.private import op_facts
 from memsaver.tf.private.op_facts import FuncGraph
 
 
 class Observer:
-    """The largest shape that each tensor has had so far, by its name."""
+    """The shapes that tensors have had, by name. A loop's counter gives its iterations."""
 
     def __init__(self) -> None:
         self.largest: dict[str, Shape] = {}
+        self.latest: dict[str, Shape] = {}
         self._lock = threading.Lock()
 
     def watch(self, graph: FuncGraph, tensors: Sequence[tf.Tensor]) -> None:
@@ -24,7 +25,9 @@ class Observer:
         names, first = [tensor.name for tensor in tensors], op_facts.op_count(graph)
 
         def receive(*shapes: np.ndarray) -> bool:
-            self.note({name: shape.tolist() for name, shape in zip(names, shapes, strict=True)})
+            seen = {name: tuple(shape.tolist()) for name, shape in zip(names, shapes, strict=True)}
+            self.latest = self.latest | seen
+            self.note(seen)
             return True
 
         with (
@@ -35,7 +38,8 @@ class Observer:
             shapes = []
             for tensor in tensors:
                 with graph.device(tensor.device):
-                    shapes.append(tf.raw_ops.Shape(input=tensor))
+                    is_count = is_loop_counter(tensor)
+                    shapes.append(tensor[None] if is_count else tf.raw_ops.Shape(input=tensor))
             with graph.device("CPU:0"):
                 report = tf.numpy_function(receive, shapes, tf.bool)
         edit.tag(op_facts.ops_since(graph, first), tensors[0].op)

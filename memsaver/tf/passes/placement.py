@@ -3,7 +3,8 @@
 import tensorflow as tf
 
 from memsaver.tf.analysis.devices import device_of
-from memsaver.tf.graph.joint import Joint, makes_gradient
+from memsaver.tf.graph.backward import makes_gradient
+from memsaver.tf.graph.joint import Joint
 from memsaver.tf.private import graph_edits
 
 

@@ -6,7 +6,8 @@ An optimizer's ops are made after the whole backward pass, but nothing makes the
 import tensorflow as tf
 
 from memsaver.tf.graph import edit, functions
-from memsaver.tf.graph.joint import Joint, finished_joint, makes_gradient
+from memsaver.tf.graph.backward import makes_gradient
+from memsaver.tf.graph.joint import Joint, finished_joint
 from memsaver.tf.graph.replace import Replacement, replace
 from memsaver.tf.graph.state import state_of
 from memsaver.tf.private import op_facts

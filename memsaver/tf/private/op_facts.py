@@ -98,6 +98,11 @@ def variable_bytes(handle: tf.Tensor) -> int:
     )
 
 
+def behind_handle(handle: tf.Tensor) -> bytes:
+    """The shapes and types that a resource handle stands for, in a form that can be hashed."""
+    return handle_data_util.get_resource_handle_data(handle).SerializeToString()
+
+
 def variable_dtype(handle: tf.Tensor) -> tf.DType | None:
     """`None` for any other resource, such as an iterator or a table."""
     entries = handle_data_util.get_resource_handle_data(handle).shape_and_type

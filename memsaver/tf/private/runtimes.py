@@ -18,6 +18,7 @@ from tensorflow.core.function.polymorphism import function_cache
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.eager.polymorphic_function import tracing_compilation
 from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
+from tensorflow.python.framework import func_graph
 
 from memsaver.tf.private import xla
 from memsaver.tf.private.op_facts import FuncGraph
@@ -39,7 +40,7 @@ class _Tie:
 
 def tie(graph: tf.Graph, substitute: Substitute) -> None:
     """Keep the traces under way, of this graph and of its callers, from the other runtime."""
-    while isinstance(graph, FuncGraph) and not _tie_of(graph):
+    while isinstance(graph, func_graph.FuncGraph) and not _tie_of(graph):
         graph.memsaver_tie = found = _Tie(substitute)
         if trace := _trace_under_way(graph):
             options = trace["tracing_options"]
@@ -127,7 +128,7 @@ class _TiedFunction(ConcreteFunction):
         if own.is_compiled == xla.is_compiled_by_xla() or not self._has(captured_inputs):
             return super()._call_flat(tensor_inputs, captured_inputs)
         if own.other is None:
-            as_traced = weakref.WeakMethod(self._call_as_traced)
+            as_traced: Any = weakref.WeakMethod(self._call_as_traced)
             own.other = own.substitute(self.graph, lambda inputs: as_traced()(inputs), own.retrace)
         return own.other(tensor_inputs)
 

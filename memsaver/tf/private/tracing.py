@@ -95,9 +95,7 @@ class HookedFunction(polymorphic_function.Function):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._function_cache = _VariantCache(
-            weakref.WeakMethod(self.variant), weakref.WeakMethod(self.on_chosen)
-        )
+        self._function_cache: Any = _VariantCache(weakref.WeakMethod(self.variant))
 
     @classmethod
     def like(cls, function: Any) -> Any:
@@ -107,9 +105,6 @@ class HookedFunction(polymorphic_function.Function):
 
     def before_trace(self, graph: FuncGraph) -> None:
         """Called with each new graph, before the user's code runs."""
-
-    def on_chosen(self, graph: FuncGraph) -> None:
-        """Called with the graph that serves a call, new or not, just before it runs."""
 
     def is_making_variables(self) -> bool:
         """Whether the trace under way has made variables, so that another will take its place."""
@@ -147,22 +142,19 @@ class HookedFunction(polymorphic_function.Function):
 
 
 class _VariantCache(runtimes.RuntimeCache):
-    def __init__(self, variant: Callable[[], Any], on_chosen: Callable[[], Any]) -> None:
+    def __init__(self, variant: Callable[[], Any]) -> None:
         super().__init__()
-        self._variant, self._on_chosen = variant, on_chosen
+        self._variant = variant
 
     def _key(self, context: Any) -> Any:
         context = context or function_cache.FunctionContext()
         return context._replace(context=(context.context, self._variant()()))
 
     def lookup(self, function_type: Any, context: Any = None) -> Any:
-        if (found := super().lookup(function_type, self._key(context))) is not None:
-            self._on_chosen()(found.graph)
-        return found
+        return super().lookup(function_type, self._key(context))
 
     def add(self, function: Any, context: Any = None) -> None:
         super().add(function, self._key(context))
-        self._on_chosen()(function.graph)
 
     def generalize(self, context: Any, function_type: Any) -> Any:
         return super().generalize(self._key(context), function_type)

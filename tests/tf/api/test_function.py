@@ -96,11 +96,13 @@ def test_methods_signatures_autograph_and_variables_made_on_the_first_call():
     assert memsaver.plan_of(one.step).baseline_bytes >= 40 * TENSOR_BYTES
 
 
-def test_budget_in_bytes_holds_as_batches_grow_with_few_traces():
+def test_budget_in_bytes_holds_as_batches_grow_with_few_plans():
     step = memsaver.function(tape_step, budget="16MiB", input_signature=ANY_BATCH)
+    plans = []
     for rows in range(1024, 2049, 64):
         assert peak(step, X[:rows]) <= 16 * TENSOR_BYTES
-    assert step.experimental_get_tracing_count() <= 3
+        plans.append(memsaver.plan_of(step))
+    assert len(set(map(id, plans))) <= 3
 
 
 @pytest.mark.parametrize("jit_compile", [False, True])
@@ -200,14 +202,16 @@ def test_short_batch_gets_the_bytes_of_the_first_batchs_share():
     assert memsaver.plan_of(step).overhead == 0
 
 
-def test_buckets_that_fit_only_one_by_one_are_each_traced_once():
+def test_buckets_that_fit_only_one_by_one_are_each_planned_once():
     step = memsaver.function(
         tape_step, budget="16MiB", input_signature=[tf.TensorSpec((None, None))]
     )
+    plans = []
     for _ in range(3):
         for batch in (X, tf.transpose(X)):
             assert peak(step, batch) <= 16 * TENSOR_BYTES
-    assert step.experimental_get_tracing_count() == 2
+            plans.append(memsaver.plan_of(step))
+    assert len(set(map(id, plans))) == 2
 
 
 def test_figure_from_inside_a_loop_works_as_a_budget():

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import warnings
+from dataclasses import replace
 
 import pytest
 import tensorflow as tf
@@ -11,6 +12,9 @@ import tensorflow as tf
 import memsaver
 from memsaver.machine.allocator import Replayed
 from memsaver.planning import Planned
+from memsaver.planning.request import Request
+from memsaver.tf.api import pipeline
+from memsaver.tf.graph.setting import Setting
 from tests.helpers import HELPERS
 from tests.helpers.steps import TENSOR_BYTES, X, assert_close, peak, tape_step
 
@@ -57,19 +61,51 @@ def test_a_step_within_its_budget_is_planned_once_and_leaves_the_statistics_alon
     assert tf.config.experimental.get_memory_info("CPU:0")["peak"] == earlier
 
 
+def test_only_a_gpu_is_expected_to_autotune():
+    for device, runs in (("GPU:0", 1), ("CPU:0", 0)):
+        draft = tf.function(tf.sin).get_concrete_function(X).graph
+        outcome = pipeline.plan_finished(draft, Request(), Setting(device, dry=True))
+        assert outcome.autotuning_runs == runs
+
+
+def test_scratch_from_autotuning_is_not_taken_for_the_plans_peak(monkeypatch):
+    """A Python op stands for cuDNN's trials: it takes 16 MiB that no plan expects."""
+    plan = pipeline.plan_after_passes
+    monkeypatch.setattr(
+        pipeline, "plan_after_passes", lambda *args: replace(plan(*args), autotuning_runs=1)
+    )
+
+    def trials():
+        return bool(tf.fill([2**22], 1.0)[0])
+
+    def step(x):
+        tf.numpy_function(trials, [], tf.bool)
+        return tape_step(x, 2)
+
+    planned = memsaver.function(step, budget="8MiB", input_signature=[tf.TensorSpec((None, 128))])
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        first_call(planned, X)
+        first = memsaver.plan_of(planned)
+        first_call(planned, X[:2000])
+    assert memsaver.plan_of(planned) is first
+    with pytest.warns(UserWarning, match="passed its budget of 8.00 MiB"):
+        first_call(planned, X)
+
+
 def repeated(counts):
-    return tape_step(tf.gather(X, tf.repeat(tf.range(8), counts)), 20)
+    return tape_step(tf.gather(X, tf.repeat(tf.range(128), counts)), 20)
 
 
 def test_a_size_from_the_data_is_planned_for_after_one_step():
-    step, counts = memsaver.function(repeated, budget="12MiB"), tf.fill([8], 256)
+    step, counts = memsaver.function(repeated, budget="12MiB"), tf.fill([128], 16)
     with pytest.warns(UserWarning, match=r"budget of 12.0 MiB.*had the shape"):
         assert_close(first_call(step, counts), repeated(counts))
     assert peak(step, counts) <= 12 * TENSOR_BYTES
 
 
 def test_a_function_that_reports_its_sizes_is_handed_out_without_python():
-    step, counts = memsaver.function(repeated), tf.fill([8], 256)
+    step, counts = memsaver.function(repeated), tf.fill([128], 16)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", memsaver.NothingSavedWarning)
         assert peak(step, counts) < 0.6 * peak(tf.function(repeated), counts)

@@ -1,0 +1,208 @@
+"""All the plans of one trace.
+
+The user's Python runs only when plain TensorFlow would run it. A step that needs another plan, for
+larger sizes or after a run has passed its budget, gets it from a copy of the unplanned graph.
+"""
+
+import dataclasses
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from memsaver.core.shapes import is_within
+from memsaver.planning.request import Request
+from memsaver.search.choose import Mode
+from memsaver.tf.analysis import size_values
+from memsaver.tf.analysis.chosen import chosen_ops
+from memsaver.tf.analysis.shapes import Shape, Shapes
+from memsaver.tf.api import arguments
+from memsaver.tf.api.arguments import Call, InputSizes
+from memsaver.tf.api.supervisor import TOLERATED_GROWTH, Trace
+from memsaver.tf.graph import drafts
+from memsaver.tf.graph.joint import finished_joint
+from memsaver.tf.passes.streams import Streams
+from memsaver.tf.private import stand_ins
+from memsaver.tf.private.op_facts import FuncGraph
+
+_MOST_FORECASTS = 32  # for a step that takes new values all the time, and is not compiled for each
+_ROOM = 1.3  # left in a foreseen size that has outgrown its plan, so that plans stay few
+
+
+@dataclass(frozen=True)
+class Need:
+    """What a call asks of a plan, or what a plan was made for."""
+
+    is_eager: bool  # or else the function is handed out, and may be saved
+    shapes: InputSizes | None
+    values: Mapping[str, np.ndarray]  # as in `Setting`
+    foreseen: Mapping[str, Shape]
+
+    @property
+    def key(self) -> tuple[Hashable, Hashable]:
+        return self.shapes, tuple(value.tobytes() for value in self.values.values())
+
+
+@dataclass(eq=False)
+class Choice:
+    """One plan of the trace."""
+
+    trace: Trace
+    made_for: Need
+    function: Any = None  # `None` for the traced function itself, which holds the first plan
+
+
+class TracePlans:
+    def __init__(
+        self, graph: FuncGraph, asked: Request, request: Request, call: Call, *, compiled: bool
+    ) -> None:
+        """`graph` has been through the passes. `asked` is what its calls of `gradients` ask for."""
+        self.asked, self.compiled = asked, compiled
+        self.choices: list[Choice] = []
+        self.streams: Streams | None = None
+        self._graph = graph
+        self._original: FuncGraph | None = None
+        self._has_limit, self._has_budget = request.has_limit_in_bytes, request.budget is not None
+        # These are for given sizes, and only a promise in bytes is a reason to leave them.
+        self._is_fixed = bool(request.saved) and not self._has_limit
+        self._has_max_shapes = request.max_shapes is not None
+        self._compiled_for: dict[Hashable, Choice] = {}
+        self._forecasts: dict[Hashable, Mapping[str, Shape]] = {}
+        self._largest_value = 0.0
+        self._deciding: list[str] = []
+        self._variables: dict[str, tuple[tf.Tensor, tf.DType]] = {}
+        self._chosen = None
+        if request.mode is Mode.CHOSEN:
+            self._chosen = {op.name for op in chosen_ops(request.chosen, graph)}
+        ops = finished_joint(graph).ops
+        shapes = Shapes(ops, call.given_to(graph))
+        if size_values.unknown_sizes(shapes):
+            self._find_deciding(ops, call)
+        inputs = filter(_is_dense_input, graph.inputs)
+        self._has_open_inputs = not all(tensor.shape.is_fully_defined() for tensor in inputs)
+        has_open_sizes = self._has_open_inputs or bool(shapes.guessed or self._deciding)
+        self._may_need_more = has_open_sizes or self._has_budget or self._has_limit
+
+    def keep_original(self) -> None:
+        """Copy the graph before it is planned, if it may ever need another plan."""
+        if self._may_need_more:
+            self.streams = None if self.compiled else Streams(self._graph)
+            self._graph = self._original = _copy_of(self._graph)
+
+    def unplanned(self, request: Request) -> tuple[FuncGraph, Request]:
+        """A new copy to plan, and the request with its checkpoints in that copy."""
+        assert self._original
+        graph = _copy_of(self._original)
+        if self._chosen is not None:
+            chosen = tuple(op for op in graph.get_operations() if op.name in self._chosen)
+            request = dataclasses.replace(request, chosen=chosen)
+        return graph, request
+
+    def need_of(self, call: Call, is_eager: bool) -> Need:
+        values = self._values_of(call) if self._deciding else {}
+        need = Need(is_eager, call.shapes, values, {})
+        if not values:
+            return need
+        if need.key not in self._forecasts:
+            largest = max(float(np.abs(value).max(initial=0)) for value in values.values())
+            is_like_earlier = largest <= TOLERATED_GROWTH * self._largest_value
+            if len(self._forecasts) >= _MOST_FORECASTS and is_like_earlier and not self.compiled:
+                return need  # the run reports its sizes in any case
+            self._largest_value = max(self._largest_value, largest)
+            ops, named = finished_joint(self._graph).ops, self._graph.get_operation_by_name
+            known = {named(name): value for name, value in values.items()}
+            self._forecasts[need.key] = size_values.foreseen(ops, call.given_to(self._graph), known)
+        return dataclasses.replace(need, foreseen=self._forecasts[need.key])
+
+    def suited_to(self, need: Need, revision: int) -> Choice | None:
+        if self._original is None:
+            return self.choices[0]
+        # Another plan would be compiled anew, and XLA's random state would start afresh.
+        if (earlier := self._compiled_for.get(need.key)) and earlier.trace.revision == revision:
+            return earlier
+        current = [choice for choice in self.choices if choice.trace.revision == revision]
+        if need.shapes is None:  # the latest plan is for the largest sizes
+            current.reverse()
+        found = next((choice for choice in current if self._serves(choice, need)), None)
+        if found and self.compiled and need.shapes is not None:
+            self._compiled_for[need.key] = found
+        return found
+
+    def with_room(self, need: Need) -> Need | None:
+        """The same need with room in the foreseen sizes that have grown, if any have."""
+        before = self.choices[-1].trace.outcome.guessed
+        roomy = {
+            name: arguments.with_room([shape], [before[name]], _ROOM)[0]
+            for name, shape in need.foreseen.items()
+            if len(before.get(name, ())) == len(shape) and not is_within([shape], [before[name]])
+        }
+        if self.compiled or not roomy:
+            return None
+        return dataclasses.replace(need, foreseen={**need.foreseen, **roomy})
+
+    def add(self, new: Choice, first_need: Need) -> None:
+        """A plan for smaller inputs stays only under a limit, where it is likely to be faster."""
+
+        def stays(old: Choice) -> bool:
+            is_smaller = self._has_limit and old.made_for.shapes != new.made_for.shapes
+            is_current = old.trace.revision == new.trace.revision
+            return is_current and (is_smaller or not self._serves(new, old.made_for))
+
+        self.choices = [*filter(stays, self.choices), new]
+        if self.compiled and first_need.shapes is not None:
+            self._compiled_for[first_need.key] = new
+
+    def _serves(self, choice: Choice, need: Need) -> bool:
+        made_for, guessed = choice.made_for, choice.trace.outcome.guessed
+        runs_only_here = not self.compiled and bool(self.streams or guessed)
+        if runs_only_here and made_for.is_eager != need.is_eager:
+            return False
+        if self._is_fixed:
+            return True
+        if self.compiled and self._has_budget and need.values and need.key[1] != made_for.key[1]:
+            return False  # XLA compiles for each value, so each is checked
+        pairs = [(shape, guessed[name]) for name, shape in need.foreseen.items() if name in guessed]
+        if need.shapes is not None and not self._has_max_shapes:
+            if made_for.shapes is None and self._has_open_inputs:
+                return False
+            pairs += zip(need.shapes, made_for.shapes or (), strict=False)
+        return all(self._covers(planned, real) for real, planned in pairs)
+
+    def _covers(self, planned: Shape, real: Shape) -> bool:
+        if len(planned) != len(real) or self._has_limit:
+            return len(planned) == len(real) and is_within([real], [planned])
+        return math.prod(map(max, real, planned)) <= TOLERATED_GROWTH * math.prod(planned)
+
+    def _find_deciding(self, ops: Sequence[tf.Operation], call: Call) -> None:
+        graph = self._graph
+        variables = size_values.small_variables(ops)
+        self._variables = {op.name: (h, op.outputs[0].dtype) for op, h in variables.items()}
+        self._deciding = [*self._variables, *(op.name for op in call.given_to(graph))]
+        values = {graph.get_operation_by_name(n): v for n, v in self._values_of(call).items()}
+        self._deciding = [op.name for op in size_values.deciding(ops, call.given_to(graph), values)]
+
+    def _values_of(self, call: Call) -> dict[str, np.ndarray]:
+        found = {}
+        inputs = [tensor for tensor in self._graph.inputs if _is_dense_input(tensor)]
+        for index, tensor in enumerate(inputs[: len(call.shapes or ())]):
+            is_number = tensor.dtype.is_integer or tensor.dtype.is_floating or tensor.dtype.is_bool
+            if index in call.small and is_number and tensor.op.name in self._deciding:
+                found[tensor.op.name] = np.array(call.small[index], tensor.dtype.as_numpy_dtype)
+        for name, (handle, dtype) in self._variables.items():
+            if name in self._deciding:
+                with tf.init_scope(), tf.device(handle.device):
+                    found[name] = np.array(tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype))
+        return found
+
+
+def _is_dense_input(tensor: tf.Tensor) -> bool:
+    return tensor.dtype not in (tf.resource, tf.variant)
+
+
+def _copy_of(graph: FuncGraph) -> FuncGraph:
+    draft = drafts.draft_of(graph, finished_joint(graph).ops, graph.outputs)
+    stand_ins.make_callable_like(draft.graph, graph, draft.copies.__getitem__)
+    return draft.graph

@@ -1,0 +1,176 @@
+"""Keeping the place of each seeded op in its stream of random numbers, from one plan to the next.
+
+A seeded op keeps that place in its kernel. A new plan is a new function, whose new kernels would
+give the first numbers again. So the place is moved out of the function, where all plans share it.
+"""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from memsaver.tf.graph import draws, edit, functions, splice
+from memsaver.tf.graph.replace import Replacement, replace
+from memsaver.tf.graph.state import carry_marks, state_of
+from memsaver.tf.private import graph_edits, libraries, op_facts, op_gradients, stand_ins, xla
+from memsaver.tf.private.op_facts import FuncGraph
+
+_STREAM = "_memsaver_stream"  # an attribute, so that every copy of the op has it
+_NUMBERS = itertools.count()
+_PHILOX = 1
+# Each pair runs one generator. The seeded op starts with `seed` as the key and `seed2` as the upper
+# half of the counter, and moves on as `RngReadAndSkip` does (guarded_philox_random.cc).
+_STATELESS = {
+    "RandomUniform": "StatelessRandomUniformV2",
+    "RandomUniformInt": "StatelessRandomUniformIntV2",
+    "RandomStandardNormal": "StatelessRandomNormalV2",
+    "TruncatedNormal": "StatelessTruncatedNormalV2",
+}
+_OTHERS = ("Random", "Multinomial", "TruncatedNormal", "CandidateSampler", "SampleDistorted")
+
+
+class Streams:
+    """The streams of one trace."""
+
+    def __init__(self, graph: FuncGraph) -> None:
+        """Number the seeded ops of a finished graph, before it is copied or planned."""
+        self._numbered = 0
+        self._counters: dict[int, tuple[tf.Tensor, list[int]]] = {}  # each with its first state
+        self._kernels: dict[int, Callable[..., Any]] = {}
+        self._seeding = stand_ins.seeding()
+        _edit_at_any_depth(graph, self._number)
+
+    def __bool__(self) -> bool:
+        return bool(self._numbered)
+
+    def attach(self, graph: FuncGraph) -> None:
+        """Make a planned graph draw from the streams. It can then run only in this process."""
+        if self:
+            _edit_at_any_depth(graph, self._redirect)
+
+    def follow_the_seed(self) -> None:
+        """Start afresh if `tf.random.set_seed` has been called, as TensorFlow's kernels do."""
+        if self._seeding is not stand_ins.seeding():
+            self._seeding = stand_ins.seeding()
+            for handle, first in self._counters.values():
+                _assign(handle, first)
+
+    def _number(self, op: tf.Operation) -> None:
+        self._numbered += 1
+        graph_edits.set_attr(op, _STREAM, tf.compat.v1.AttrValue(i=next(_NUMBERS)))
+
+    def _redirect(self, op: tf.Operation) -> None:
+        graph, first = op.graph, op_facts.op_count(op.graph)
+        with (
+            graph.as_default(),
+            graph.name_scope(edit.DRAWING_SCOPE),
+            graph.control_dependencies(None),
+            graph.control_dependencies(op.control_inputs),
+        ):
+            drawn = self._from_counter(op) if op.type in _STATELESS else self._from_kernel(op)
+        for new, old in zip(drawn, op.outputs, strict=True):
+            new.set_shape(old.shape)
+        edit.tag(op_facts.ops_since(graph, first), op)
+        replace(graph, {op: Replacement(drawn, [drawn[0].op], [drawn[0].op])})
+
+    def _from_counter(self, op: tf.Operation) -> list[tf.Tensor]:
+        number = op.get_attr(_STREAM)
+        # A name finds the counter from inside any loop or branch, with no input to pass down.
+        named = {"dtype": tf.int64, "shape": [3], "shared_name": f"memsaver_stream_{number}"}
+        if number not in self._counters:
+            with tf.init_scope(), tf.device("CPU:0"):
+                first = [0, op.get_attr("seed2"), op.get_attr("seed")]
+                self._counters[number] = tf.raw_ops.VarHandleOp(**named), first
+                _assign(*self._counters[number])
+        shape, *bounds = op.inputs
+        with tf.device(self._counters[number][0].device):
+            count = tf.cast(tf.reduce_prod(tf.cast(shape, tf.int64)), tf.uint64)
+            handle = tf.raw_ops.VarHandleOp(**named)
+            state = tf.raw_ops.RngReadAndSkip(resource=handle, alg=_PHILOX, delta=count)
+            counter, key = (tf.bitcast(part, tf.uint64) for part in tf.split(state, [2, 1]))
+        given = {"minval": bounds[0], "maxval": bounds[1]} if bounds else {}
+        with tf.device(op.device):
+            drawn = getattr(tf.raw_ops, _STATELESS[op.type])(
+                shape=shape,
+                key=key,
+                counter=counter,
+                alg=_PHILOX,
+                **(given or {"dtype": op.outputs[0].dtype}),
+            )
+        # Auto-clustering leaves a seeded op alone, and XLA would give other numbers.
+        graph_edits.set_attr(drawn.op, "_XlaCompile", tf.compat.v1.AttrValue(b=False))
+        return [drawn]
+
+    def _from_kernel(self, op: tf.Operation) -> list[tf.Tensor]:
+        """For an op with no stateless twin: all plans call one function that holds its kernel."""
+        number = op.get_attr(_STREAM)
+        if number not in self._kernels:
+            self._kernels[number] = _lasting_kernel(op)
+        with tf.device("CPU:0"):
+            dtypes = [tensor.dtype for tensor in op.outputs]
+            drawn = tf.nest.flatten(tf.numpy_function(self._kernels[number], [*op.inputs], dtypes))
+        try:  # it has the op's inputs and outputs
+            gradient = op_gradients.gradient_function_of(op)
+        except LookupError:
+            gradient = None
+        op_gradients.set_gradient(drawn[0].op, gradient)
+        return drawn
+
+
+def _assign(handle: tf.Tensor, state: list[int]) -> None:
+    with tf.device(handle.device):
+        tf.raw_ops.AssignVariableOp(resource=handle, value=tf.constant(state, tf.int64))
+
+
+def _lasting_kernel(op: tf.Operation) -> Callable[..., Any]:
+    def alone(*inputs: tf.Tensor) -> Any:
+        copies = splice.Splice(tf.compat.v1.get_default_graph(), "")
+        copies.bind(op.inputs, inputs)
+        return list(copies.copy(op).outputs)
+
+    with tf.init_scope():
+        specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in op.inputs]
+        function = tf.function(alone, autograph=False).get_concrete_function(*specs)
+
+    def draw(*arrays: Any) -> list[Any]:
+        # The step's own threads may all be waiting here.
+        with tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR"):
+            inputs = (tf.constant(a, spec.dtype) for a, spec in zip(arrays, specs, strict=True))
+            return [tensor.numpy() for tensor in function(*inputs)]
+
+    return draw
+
+
+def _is_stream(op: tf.Operation) -> bool:
+    return (
+        any(part in op.type for part in _OTHERS)
+        and draws.is_seeded(op)
+        and not any(t.dtype in (tf.resource, tf.variant) for t in (*op.inputs, *op.outputs))
+    )
+
+
+def _edit_at_any_depth(graph: FuncGraph, change: Callable[[tf.Operation], None]) -> None:
+    """Each caller gets its own copy of a function, as it gets its own kernels."""
+    for op in functions.whole(graph).ops:
+        if _is_stream(op):
+            change(op)
+        elif op.type in functions.CALLERS and not xla.is_compiled_call(op):  # XLA has its own state
+            for attribute, _ in functions.function_attributes(op.type):
+                _edit_functions(op, attribute, change)
+
+
+def _edit_functions(
+    caller: tf.Operation, attribute: str, change: Callable[[tf.Operation], None]
+) -> None:
+    value = caller.node_def.attr[attribute]
+    for entry in value.list.func or [value.func]:
+        function = functions.function_named(entry.name, caller.graph)
+        if any(map(_is_stream, (*function.ops, *function.nested_ops))):
+            copy = splice.copy_of(function, caller.graph)
+            names = {op.name: f"{splice.COPY_SCOPE}/{op.name}" for op in function.ops}
+            carry_marks(function.graph, copy, names)
+            state_of(copy).plan = state_of(function.graph).plan
+            _edit_at_any_depth(copy, change)
+            entry.name = libraries.register(copy)
+            graph_edits.set_attr(caller, attribute, value)
