@@ -1,6 +1,7 @@
-"""What that release stored still opens and saves memory, and what it documented still runs."""
+"""What each release stored still opens and saves memory, and what it documented still runs."""
 
 import json
+import logging
 import runpy
 import shutil
 
@@ -12,27 +13,40 @@ from memsaver import Plan
 from tests.helpers import DATA, released_programs
 from tests.helpers.released_programs import STEPS, X
 from tests.helpers.steps import assert_close, peak
+from tests.helpers.tiers import slow_except
 
-FOLDER = DATA / "e36af40"
+FORMAT_VERSIONS = {"e36af40": 1, "9129350": 2}
 
 
-@pytest.mark.parametrize("path", sorted(FOLDER.glob("*.json")), ids=lambda path: path.stem)
-def test_a_plan_opens_whole_and_saves_again(path, tmp_path):
-    stored, plan = json.loads(path.read_bytes()), Plan.load(path)
-    assert stored["format_version"] == 1
+def stored(pattern):
+    """Paths such as "e36af40/chain.json", within `DATA`."""
+    paths = (path for release in FORMAT_VERSIONS for path in sorted((DATA / release).glob(pattern)))
+    return [path.relative_to(DATA).as_posix() for path in paths]
+
+
+@pytest.mark.parametrize("file", stored("*.json"))
+def test_a_plan_opens_whole_and_saves_again(file, tmp_path):
+    path = DATA / file
+    written, plan = json.loads(path.read_bytes()), Plan.load(path)
+    assert written["format_version"] == FORMAT_VERSIONS[path.parent.name]
     for name in ("peak_bytes", "baseline_bytes", "overhead", "schedule", "checkpoints"):
-        assert getattr(plan, name) == stored[name]
-    reasons = [kept.reason.value for kept in plan._record.summary.kept]
-    assert reasons == [kept["reason"] for kept in stored["summary"]["kept"]]
-    assert all(kept["source"] in plan.report() for kept in stored["summary"]["kept"])
+        assert getattr(plan, name) == written[name]
+    assert all(kept["source"] in plan.report() for kept in written["summary"]["kept"])
     plan.save(tmp_path / "again.json")
+    again = json.loads((tmp_path / "again.json").read_bytes())
+    assert again["summary"]["kept"] == written["summary"]["kept"]
     assert Plan.load(tmp_path / "again.json") == plan
 
 
-@pytest.mark.parametrize("name", STEPS)
-def test_the_plan_of_a_function_saves_memory(name):
-    step, options = STEPS[name]
-    jit_compile, plan = options.get("jit_compile"), Plan.load(FOLDER / f"{name}.json")
+PLANS_OF_STEPS = [file for name in STEPS for file in stored(f"{name}.json")]
+
+
+@pytest.mark.parametrize(
+    "file", slow_except(PLANS_OF_STEPS, "e36af40/branch.json", "9129350/split.json")
+)
+def test_the_plan_of_a_function_saves_memory(file):
+    step, options = STEPS[(DATA / file).stem]
+    jit_compile, plan = options.get("jit_compile"), Plan.load(DATA / file)
     plain = tf.function(step, jit_compile=jit_compile)
     planned = memsaver.function(step, checkpoints=plan, jit_compile=jit_compile)
     assert_close(planned(X), plain(X))
@@ -40,24 +54,38 @@ def test_the_plan_of_a_function_saves_memory(name):
         assert peak(planned, X) < 0.6 * peak(plain, X)
 
 
-def test_the_plan_of_a_model_saves_memory():
+@pytest.mark.parametrize("file", slow_except(stored("model.json"), "e36af40/model.json"))
+def test_the_plan_of_a_model_saves_memory(file):
     plain, planned = released_programs.model(), released_programs.model()
-    memsaver.checkpoint_model(planned, checkpoints=Plan.load(FOLDER / "model.json"))
+    memsaver.checkpoint_model(planned, checkpoints=Plan.load(DATA / file))
     assert peak(planned.train_on_batch, X, X) < 0.6 * peak(plain.train_on_batch, X, X)
     assert_close(planned.get_weights(), plain.get_weights(), 1e-3)
 
 
-def test_the_plan_of_a_bare_graph_gives_its_schedule():
-    stored = Plan.load(FOLDER / "digraph.json")
-    plan = memsaver.plan(released_programs.digraph(), checkpoints=stored)
-    assert plan.schedule == stored.schedule
+@pytest.mark.parametrize("file", stored("digraph.json"))
+def test_the_plan_of_a_bare_graph_gives_its_schedule(file):
+    saved = Plan.load(DATA / file)
+    plan = memsaver.plan(released_programs.digraph(), checkpoints=saved)
+    assert plan.schedule == saved.schedule
     assert plan.peak_bytes <= 700 < plan.baseline_bytes
 
 
+@pytest.mark.parametrize("file", ["e36af40/chain.json", "9129350/split.json"])
+def test_an_older_plan_that_does_not_match_is_planned_anew(file, caplog):
+    step, x = STEPS[(DATA / file).stem][0], tf.concat([X, X[:512]], 0)
+    planned, plain = memsaver.function(step, checkpoints=Plan.load(DATA / file)), tf.function(step)
+    with caplog.at_level(logging.INFO, logger="memsaver"):
+        assert_close(planned(x), plain(x))
+    assert "from an older memsaver" in caplog.text
+    assert peak(planned, x) < 0.6 * peak(plain, x)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("page", ["readme", "reference", "migrating"])
-def test_the_documented_examples_run(page, tmp_path, monkeypatch):
+@pytest.mark.parametrize("file", stored("*_examples.txt"))
+def test_the_documented_examples_run(file, tmp_path, monkeypatch):
     """A step that saves nothing warns, which is an error here."""
+    if "jax" in file:
+        pytest.importorskip("optax")
     monkeypatch.chdir(tmp_path)
-    script = shutil.copy(FOLDER / f"{page}_examples.txt", "examples.py")
+    script = shutil.copy(DATA / file, "examples.py")
     assert "memsaver" in runpy.run_path(str(tmp_path / script))

@@ -4,7 +4,6 @@ from memsaver.planning.backend import UNCHANGED, Backend, Transformations
 from memsaver.planning.plan import (
     Plan,
     budget_of,
-    edition_of,
     least_limit_of,
     splits_of,
     summary_of,
@@ -20,7 +19,6 @@ __all__ = [
     "Planned",
     "Transformations",
     "budget_of",
-    "edition_of",
     "least_limit_of",
     "plan_and_apply",
     "plan_only",

@@ -9,7 +9,7 @@ from typing import Any
 from memsaver.core.loops import LoopChoice
 from memsaver.core.units import format_bytes
 from memsaver.plans import file
-from memsaver.plans.record import Record
+from memsaver.plans.record import EDITION, Record
 from memsaver.plans.summary import Settings, Summary, WayOut
 from memsaver.report.advice import AS_COMPILED, in_users_terms
 from memsaver.search.splitting import Split
@@ -101,9 +101,9 @@ def budget_of(plan: Plan) -> int | None:
     return plan._record.budget_bytes
 
 
-def edition_of(plan: Plan) -> int:
-    """See `Record.edition`."""
-    return plan._record.edition
+def is_from_older_release(plan: Plan) -> bool:
+    """Whether an earlier memsaver, which may have seen the same step differently, wrote it."""
+    return plan._record.edition < EDITION
 
 
 def least_limit_of(plan: Plan) -> int:

@@ -14,7 +14,7 @@ from memsaver.planning.plan import (
     CompiledPeaks,
     Plan,
     budget_of,
-    edition_of,
+    is_from_older_release,
     loop_choice_of,
     splits_of,
     with_compiled_peaks,
@@ -23,7 +23,6 @@ from memsaver.planning.planned import Planned
 from memsaver.planning.request import AS_WRITTEN, Request
 from memsaver.planning.saved import PlanMismatch, saved_splits, with_saved_schedules
 from memsaver.planning.transforming import Limits
-from memsaver.plans.record import EDITION
 from memsaver.search.choose import Mode, choose_schedule
 from memsaver.search.splitting import may_gain
 
@@ -213,13 +212,13 @@ class _Planner:
             transformations = Transformations(loop_choice_of(saved), inner, splits)
             devices = with_saved_schedules(saved, self._transformed(transformations))
         except PlanMismatch:
-            if edition_of(saved) < EDITION:
+            if not self.request.may_plan_anew:
+                raise
+            if is_from_older_release(saved):
                 describe.logger.info(
                     "the saved plan is from an older memsaver, and does not match this step: "
                     "planning anew for the same budget or time"
                 )
-            elif not self.request.may_plan_anew:
-                raise
             return None
         attempt = _Attempt(transformations, devices)
         if budget_of(saved) and (judged := self._judged(attempt)).by_compiler and not judged.fits:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from memsaver.core.units import Budget, FreeOnDevice, parse_budget
-from memsaver.planning.plan import Plan, budget_of, splits_of
+from memsaver.planning.plan import Plan, budget_of, is_from_older_release, splits_of
 from memsaver.search.choose import Mode
 
 _WORDS = {"auto": Mode.AUTO, "memory": Mode.MEMORY, "speed": Mode.SPEED, "collection": Mode.CHOSEN}
@@ -147,4 +147,5 @@ def read_request(
         raise ValueError("this Plan splits the step: leave out split=False, or plan again with it")
     parsed = None if budget is None else parse_budget(budget)
     profile = costs == "profile"
-    return Request(mode, chosen, saved, parsed, max_overhead, profile, max_shapes, bool(split))
+    request = Request(mode, chosen, saved, parsed, max_overhead, profile, max_shapes, bool(split))
+    return replace(request, may_plan_anew=bool(saved and is_from_older_release(saved)))

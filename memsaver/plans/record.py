@@ -29,8 +29,8 @@ class Record:
     parts: list[Part]
     loops: LoopChoice | None  # `None` if no loop was rewritten
     summary: Summary
-    # Of a backend's passes. A fingerprint is of the graph after them, so an older plan skips those
-    # that came later.
+    # Rises with each release that changes how a step is fingerprinted. A plan of an earlier edition
+    # that does not match its step is planned anew, where one of this edition is refused.
     edition: int = EDITION
     splits: tuple[Split | None, ...] = ()  # one for each device, or none at all
     ways_out: tuple[WayOut, ...] = field(default=(), compare=False)  # found when first needed

@@ -57,12 +57,17 @@ def _branch(x):
     return _chain(tf.cond(h[0, 0] > 0, lambda: _chain(h, 2), lambda: h), 12)
 
 
+def _logits(x):
+    return tf.reduce_logsumexp(_chain(x, 2) @ tf.tile(WEIGHT, (1, 32)), axis=1)
+
+
 # Each step, with the options that it was planned with.
 STEPS = {
     "chain": (_step(_chain), {"budget": "12MiB"}),
     "compiled": (_step(_chain), {"jit_compile": True}),
     "loop": (_step(_loop), {"budget": "6MiB"}),
     "branch": (_step(_branch), {}),
+    "split": (_step(_logits), {}),
 }
 
 if __name__ == "__main__":
