@@ -21,7 +21,7 @@ import tensorflow as tf
 from sizes import SIZE_NAMES, SIZES
 
 from memsaver.machine.costs import Kind, Work, estimate
-from memsaver.planning import Planned
+from memsaver.planning import DeviceSchedule
 from memsaver.search.choose import Mode, choose_schedule
 from memsaver.tf.analysis import devices, kernels
 from memsaver.tf.analysis.extract import extract
@@ -91,7 +91,7 @@ def compiled_schedules(work: models.Workload) -> Iterator[tuple[int, int, int]]:
     (extracted,) = extract(joint, Shapes(joint.ops), default_device=DEVICE, compiled=True)
     step = extracted.step
     for mode in (Mode.SPEED, Mode.AUTO, Mode.MEMORY):
-        planned = Planned(step, step, choose_schedule(step.graph, mode))
+        planned = DeviceSchedule(step, step, choose_schedule(step.graph, mode))
         if assigned := compiling.peak_bytes(joint, extracted, planned, captures_of=graph):
             yield planned.timeline.peak_bytes, max(v.bytes for v in step.graph.values), assigned
 

@@ -28,7 +28,7 @@ class LoopSizes:
 
 
 @dataclass(frozen=True)
-class LoopOffer:
+class LoopCandidate:
     forward: int  # nodes
     backward: int
     saved: tuple[int, ...]  # the values in which the one hands its iterations to the other

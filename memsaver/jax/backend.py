@@ -5,18 +5,18 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
-from memsaver.core.loops import LoopChoice, LoopOffer
+from memsaver.core.loops import LoopCandidate, LoopChoice
 from memsaver.jax import devices, scans
 from memsaver.jax.bodies import bodies_of, holds_a_step, operands_of, with_bodies
-from memsaver.jax.extract import Extracted, Setting, cost_of_caller, extract
-from memsaver.jax.offer import offer_of
+from memsaver.jax.extract import CompileContext, Extracted, cost_of_caller, extract
 from memsaver.jax.program import Op, Program
 from memsaver.jax.races import with_races_kept
+from memsaver.jax.splittable import splittable_of
 from memsaver.jax.splitting import with_loops
 from memsaver.jax.stages import enforce
 from memsaver.machine.costs import Cost
 from memsaver.machine.step import Step
-from memsaver.planning import UNCHANGED, Planned, Transformations, plan_and_apply
+from memsaver.planning import UNCHANGED, DeviceSchedule, Transformations, plan_and_apply
 from memsaver.planning.request import Request
 from memsaver.search import loop_spacing
 from memsaver.search.choose import Mode
@@ -34,19 +34,19 @@ class ProgramBackend:
     def __init__(
         self,
         program: Program,
-        setting: Setting,
+        context: CompileContext,
         request: Request,
         compiled_peak: Callable[[Program], int | None] | None = None,
         runs_on: Collection[Any] = (),
     ) -> None:
-        program = with_races_kept(program, setting.target.is_gpu)
-        self.program, self.setting, self.request = program, setting, request
+        program = with_races_kept(program, context.target.is_gpu)
+        self.program, self.context, self.request = program, context, request
         self._runs_on = runs_on
         self.planned, self.cost = program, Cost(0.0)
         self._compiled_peak = compiled_peak
-        self.reuses_what_it_checks = setting.is_whole
-        self._pairs = scans.find_pairs(program, setting)
-        self._original = self._latest = self._with_offers(extract(program, setting))
+        self.reuses_what_it_checks = context.is_whole
+        self._pairs = scans.find_pairs(program, context)
+        self._original = self._latest = self._with_candidates(extract(program, context))
         self._versions = {UNCHANGED: self._original}
         self._enforced: dict[tuple, Program] = {}
 
@@ -56,32 +56,32 @@ class ProgramBackend:
         self._latest = self._versions[transformations]
         return [self._latest.step]
 
-    def check(self, planned: Sequence[Planned]) -> int | None:
+    def check(self, planned: Sequence[DeviceSchedule]) -> int | None:
         return self._compiled_peak(self._enforce(*planned)) if self._compiled_peak else None
 
-    def apply(self, planned: Sequence[Planned]) -> None:
+    def apply(self, planned: Sequence[DeviceSchedule]) -> None:
         self.planned = self._enforce(*planned)
         self.cost = Cost(planned[0].timeline.seconds, planned[0].timeline.peak_bytes)
 
     def free_bytes(self, device: str) -> int:
         return devices.free_bytes(self._runs_on)
 
-    def _enforce(self, planned: Planned) -> Program:
+    def _enforce(self, planned: DeviceSchedule) -> Program:
         """The same program for the same question, so that what was checked compiles once."""
         key = (self._latest.program, planned.schedule, planned.limit_bytes)
         if key not in self._enforced:
             self._enforced[key] = enforce(self._latest, planned)
         return self._enforced[key]
 
-    def _with_offers(self, extracted: Extracted) -> Extracted:
+    def _with_candidates(self, extracted: Extracted) -> Extracted:
         node = {op: index for index, op in enumerate(extracted.ops, start=1)}
         step = replace(
             extracted.step,
             loops=tuple(
-                LoopOffer(node[pair.forward], node[pair.backward], pair.saved, pair.sizes)
+                LoopCandidate(node[pair.forward], node[pair.backward], pair.saved, pair.sizes)
                 for pair in self._pairs
             ),
-            splittable=functools.cache(functools.partial(offer_of, extracted)),
+            splittable=functools.cache(functools.partial(splittable_of, extracted)),
             inner_steps=tuple(node[op] for op in extracted.ops if holds_a_step(op)),
         )
         return replace(extracted, step=step)
@@ -97,11 +97,11 @@ class ProgramBackend:
             for pair, spacing in zip(self._pairs, layouts, strict=True):
                 if spacing:
                     plan_body = functools.partial(self._plan_body, self._in_scan(pair, choice))
-                    program = scans.checkpoint(program, self.setting, pair, plan_body)
+                    program = scans.checkpoint(program, self.context, pair, plan_body)
         callers = dict(zip(original.step.names[1:], original.ops, strict=True))
         requests = {callers[name]: request for name, request in transformations.inner_steps}
         ops = [self._plan_inside(op, requests[op]) if op in requests else op for op in program.ops]
-        return extract(replace(program, ops=ops), self.setting)
+        return extract(replace(program, ops=ops), self.context)
 
     def _in_scan(self, pair: scans.Pair, choice: LoopChoice) -> Request:
         request = replace(self.request, saved=None, budget=None, may_miss_budget=True)
@@ -121,6 +121,6 @@ class ProgramBackend:
     def _plan_body(
         self, request: Request, body: Program, origins: Sequence[int]
     ) -> tuple[Program, Cost]:
-        inner = ProgramBackend(body, self.setting.inside(body, origins), request)
+        inner = ProgramBackend(body, self.context.inside(body, origins), request)
         plan_and_apply(inner, request, quietly=True)
         return inner.planned, inner.cost

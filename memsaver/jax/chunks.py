@@ -11,10 +11,10 @@ import jax.numpy as jnp
 
 from memsaver.jax import cudnn, draws
 from memsaver.jax.extract import Extracted
-from memsaver.jax.offer import operand_labels, stored_labels
 from memsaver.jax.program import Op, Program
 from memsaver.jax.rules import params_for, rule_of
-from memsaver.machine.splittable import Combine, Cut, Labels, Way
+from memsaver.jax.splittable import operand_labels, stored_labels
+from memsaver.machine.splittable import AxisSplit, Combine, Cut, Labels
 from memsaver.search.split_loops import SUM_ITEM_BYTES, Loop
 
 _COMBINING = {
@@ -120,8 +120,8 @@ class Body:
         }
         totals = {v: self._new(v, None, total_type(self._step, loop, v)) for v in loop.outputs}
         inputs = (self._start, *(self._parts[v, None] for v in self.given), *totals.values())
-        for node, way in loop.ways.items():
-            self._add_node(op := extracted.ops[node - 1], node, way)
+        for node, axis_split in loop.axis_splits.items():
+            self._add_node(op := extracted.ops[node - 1], node, axis_split)
             for value in op.outputs:
                 if value in totals:
                     totals[value] = self._add_to_total(op, value, totals[value])
@@ -135,15 +135,17 @@ class Body:
         self.origin[len(self._types) - 1] = value
         return len(self._types) - 1
 
-    def _add_node(self, op: Op, node: int, way: Way) -> None:
+    def _add_node(self, op: Op, node: int, axis_split: AxisSplit) -> None:
         """The search cuts the stored values that a node reads. That names the op's own cut."""
         rule = rule_of(self._step, op)
         assert rule
         operands = operand_labels(self._extracted, op, rule)
         sources = [labels for _, labels in stored_labels(self._extracted, op, operands, set())]
-        pairs = zip((*sources, *rule.outputs), (*way.inputs, *way.outputs), strict=False)
+        pairs = zip(
+            (*sources, *rule.outputs), (*axis_split.inputs, *axis_split.outputs), strict=False
+        )
         labels, cut = next((labels, cut) for labels, cut in pairs if isinstance(cut, Cut))
-        self._add(op, _cuts(operands, labels[cut.axis], cut.groups), way.outputs)
+        self._add(op, _cuts(operands, labels[cut.axis], cut.groups), axis_split.outputs)
 
     def _add(
         self, op: Op, cuts: Sequence[Cut | None], made: Sequence[Cut | Combine | None]

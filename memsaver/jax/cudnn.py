@@ -115,8 +115,8 @@ def lstm_rule(program: Program, op: Op) -> Rule | None:
     """Along the batch, if the reserve space goes straight from the forward op to the backward one.
 
     The reserve space holds the gates of all time steps, in a layout that only cuDNN knows. It is
-    labelled as `offered_shape` has it, since a chunk makes and reads a smaller one. But no chunk's
-    is a slice of the whole one, so it never enters or leaves a loop: see `forward_again`.
+    labelled as `shape_for_splitting` has it, since a chunk makes and reads a smaller one. But no
+    chunk's is a slice of the whole one, so it never enters or leaves a loop: see `forward_again`.
     """
     reserve = reserve_of(op)
     assert reserve is not None
@@ -146,7 +146,7 @@ def is_reserve(program: Program, value: int) -> bool:
     return bool(op and reserve_of(op) == value and lstm_rule(program, op))
 
 
-def offered_shape(program: Program, value: int) -> Shape:
+def shape_for_splitting(program: Program, value: int) -> Shape:
     """A value's shape for the region search, which sees a reserve space as a row per example."""
     if not is_reserve(program, value):
         return program.shape(value)

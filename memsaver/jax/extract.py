@@ -20,7 +20,7 @@ _IN_PLACE = primitives.ELEMENTWISE | primitives.UPDATES | {"scan", "while"}
 
 
 @dataclass(frozen=True)
-class Setting:
+class CompileContext:
     """How a program will be compiled."""
 
     device: str = "CPU:0"
@@ -39,10 +39,10 @@ class Setting:
     def parts(self, value: int) -> int:
         return shards.count(self.spreads[value]) if value in self.spreads else 1
 
-    def inside(self, body: Program, origins: Sequence[int]) -> "Setting":
+    def inside(self, body: Program, origins: Sequence[int]) -> "CompileContext":
         """For a body whose last inputs are these values, or rows of them."""
         given = shards.into(body, origins, self.spreads)
-        return Setting(self.device, spreads=shards.follow(body, given))
+        return CompileContext(self.device, spreads=shards.follow(body, given))
 
 
 @dataclass(frozen=True)
@@ -50,22 +50,22 @@ class Extracted:
     """Node 0 of the step makes the inputs and constants, and node `i + 1` is `ops[i]`."""
 
     program: Program
-    setting: Setting
+    context: CompileContext
     fusion: Fusion
     ops: list[Op]
     step: Step
 
     def bytes(self, value: int) -> int:
-        return self.setting.bytes(self.program, value)
+        return self.context.bytes(self.program, value)
 
 
-def extract(program: Program, setting: Setting) -> Extracted:
-    return _Extractor(program, setting).run()
+def extract(program: Program, context: CompileContext) -> Extracted:
+    return _Extractor(program, context).run()
 
 
-def cost_of(program: Program, setting: Setting) -> Cost:
+def cost_of(program: Program, context: CompileContext) -> Cost:
     """The time and the peak of one run of a body, as it is."""
-    timeline = simulate_plain(extract(program, setting).step.graph)
+    timeline = simulate_plain(extract(program, context).step.graph)
     return Cost(timeline.seconds, timeline.peak_bytes)
 
 
@@ -77,10 +77,10 @@ def cost_of_caller(op: Op, bodies: Sequence[Cost]) -> Cost:
 class _Extractor:
     """The graph numbers its values as the program does."""
 
-    def __init__(self, program: Program, setting: Setting) -> None:
-        self.program, self.setting = program, setting
-        self.bytes = functools.cache(functools.partial(setting.bytes, program))
-        self.fusion = find_fusion(program, self.bytes, setting.target)
+    def __init__(self, program: Program, context: CompileContext) -> None:
+        self.program, self.context = program, context
+        self.bytes = functools.cache(functools.partial(context.bytes, program))
+        self.fusion = find_fusion(program, self.bytes, context.target)
         self.ops = [op for op in program.ops if not self.fusion.is_fused(op)]
         self.results = self.fusion.stored_behind(program.results)
         self.values = [Value(0)] * len(program.types)
@@ -94,7 +94,7 @@ class _Extractor:
                     self.values[value] = Value(0, self.fusion.stored_behind([op.inputs[index]])[0])
         given, results = (*program.inputs, *program.constants), self.results
         replaced = self._replaced_inputs()
-        if self.setting.is_whole:
+        if self.context.is_whole:
             # XLA allocates an executable's results before it starts, apart from its temporaries.
             fresh = [value for value in program.results if value not in replaced]
             for value in results:
@@ -109,7 +109,7 @@ class _Extractor:
         returned = set(self.results)
         nodes = [Node((), given, 0.0, kept_because=Reason.INPUT)]
         nodes += [self._node(op, after[op], not returned.isdisjoint(op.outputs)) for op in ops]
-        kinds = ["results" if self.setting.is_whole else "inputs", *(op.kind for op in ops)]
+        kinds = ["results" if self.context.is_whole else "inputs", *(op.kind for op in ops)]
         step = Step(
             Graph(tuple(nodes), tuple(self.values), tuple(sorted(results)), fixed_count=1),
             names=[kinds[0], *(f"{op.kind}_{op.outputs[0] if op.outputs else ''}" for op in ops)],
@@ -117,12 +117,12 @@ class _Extractor:
             locate=lambda node: places.locate(ops[node - 1]) if node else Place(),
             kinds=kinds,
             per_example=functools.partial(batch.per_example, program),
-            device=self.setting.device,
-            is_device_here=devices.is_present(self.setting.device),
+            device=self.context.device,
+            is_device_here=devices.is_present(self.context.device),
             resident_bytes=sum(map(self.bytes, (*program.inputs, *program.constants))),
-            allocator=allocator_for(allocations, self.setting.target),
+            allocator=allocator_for(allocations, self.context.target),
         )
-        return Extracted(program, self.setting, self.fusion, ops, step)
+        return Extracted(program, self.context, self.fusion, ops, step)
 
     def _replaced_inputs(self) -> dict[int, int]:
         """The donated input whose memory each result takes: as in JAX, the first of its type."""
@@ -132,7 +132,7 @@ class _Extractor:
             return program.shape(value), program.types[value].dtype
 
         for value in reversed(program.inputs):
-            if value in self.setting.donated and program.is_array(value):
+            if value in self.context.donated and program.is_array(value):
                 free[kind(value)].append(value)
         arrays = filter(program.is_array, dict.fromkeys(program.results))
         return {value: free[kind(value)].pop() for value in arrays if free[kind(value)]}
@@ -171,12 +171,12 @@ class _Extractor:
         )
 
     def _cost(self, op: Op, inputs: tuple[int, ...]) -> Cost:
-        program, target = self.program, self.setting.target
+        program, target = self.program, self.context.target
         if op.cost or op.kind == BARRIER or is_regrouping(program, op):
             return op.cost or Cost(0.0)
         if bodies := bodies_of(op):
             return cost_of_caller(
-                op, [cost_of(b, self.setting.inside(b, operands_of(op))) for b in bodies]
+                op, [cost_of(b, self.context.inside(b, operands_of(op))) for b in bodies]
             )
         moved_bytes = sum(map(self.bytes, (*inputs, *op.outputs)))
         if op.kind in ("gather", "slice", "dynamic_slice"):
@@ -195,12 +195,12 @@ class _Extractor:
 
     def _work(self, op: Op, moved_bytes: int) -> Work:
         kind, amount = kernels.arithmetic(self.program, op)
-        parts = max(map(self.setting.parts, op.inputs + op.outputs), default=1)
+        parts = max(map(self.context.parts, op.inputs + op.outputs), default=1)
         if kind not in CONTRACTIONS:
             return Work(kind, moved_bytes, amount // parts)
         operands = (self.program.types[value].dtype for value in op.inputs[:2])
         widest = max(operands, key=lambda dtype: dtype.itemsize)
-        multiplied = devices.multiplied_in(widest, kernels.precision_asked(op), self.setting.device)
+        multiplied = devices.multiplied_in(widest, kernels.precision_asked(op), self.context.device)
         return Work(kind, moved_bytes, amount // parts, *multiplied)
 
     def _landmarks(self) -> dict[int, str]:

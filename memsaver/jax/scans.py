@@ -16,7 +16,7 @@ from jax.extend.core import unmapped_aval
 
 from memsaver.core.loops import LoopSizes
 from memsaver.jax.bodies import Arity, bodies_of, is_repeatable, scan_like
-from memsaver.jax.extract import Setting, cost_of
+from memsaver.jax.extract import CompileContext, cost_of
 from memsaver.jax.program import Op, Program, joined, zeros_after
 from memsaver.jax.races import with_races_kept
 from memsaver.machine.costs import Cost
@@ -36,7 +36,7 @@ class Pair:
     sizes: LoopSizes
 
 
-def find_pairs(program: Program, setting: Setting) -> list[Pair]:
+def find_pairs(program: Program, context: CompileContext) -> list[Pair]:
     scans = [op for op in program.ops if op.kind == "scan" and _has_only_arrays(program, op)]
     found: list[Pair] = []
     paired: set[Op] = set()
@@ -54,7 +54,7 @@ def find_pairs(program: Program, setting: Setting) -> list[Pair]:
             if (
                 is_opposite
                 and is_free
-                and (pair := _pair(program, setting, forward, backward, saved))
+                and (pair := _pair(program, context, forward, backward, saved))
             ):
                 found.append(pair)
                 paired |= {forward, backward}
@@ -67,11 +67,11 @@ def _has_only_arrays(program: Program, op: Op) -> bool:
 
 
 def _pair(
-    program: Program, setting: Setting, forward: Op, backward: Op, saved: list[int]
+    program: Program, context: CompileContext, forward: Op, backward: Op, saved: list[int]
 ) -> Pair | None:
     (body,), arity, length = bodies_of(forward), Arity.of(forward), forward.params["length"]
-    body = with_races_kept(body, setting.target.is_gpu)
-    kept = [op for op in body.ops if not is_repeatable(op, setting.target.is_gpu)]
+    body = with_races_kept(body, context.target.is_gpu)
+    kept = [op for op in body.ops if not is_repeatable(op, context.target.is_gpu)]
     inside = dict(zip(forward.outputs, body.results, strict=True))
     carry = body.results[: arity.carries]
     replay = replace(
@@ -84,11 +84,11 @@ def _pair(
     if not all(map(body.is_array, stored)):
         return None
     others = [inside[value] for value in forward.outputs if value not in saved]
-    saved_bytes = sum(setting.bytes(program, value) for value in saved) // length
+    saved_bytes = sum(context.bytes(program, value) for value in saved) // length
     sizes = LoopSizes(
         iterations=length,
         plain_bytes=saved_bytes,
-        carry_bytes=sum(setting.bytes(program, v) for v in forward.outputs[: arity.carries]),
+        carry_bytes=sum(context.bytes(program, v) for v in forward.outputs[: arity.carries]),
         refilled_bytes=saved_bytes,
         stored_bytes=sum(map(body.bytes, stored)),
     )
@@ -109,7 +109,9 @@ PlanBody = Callable[[Program, Sequence[int]], tuple[Program, Cost]]
 """Plans a body whose inputs come from these values, and says what one run of it costs."""
 
 
-def checkpoint(program: Program, setting: Setting, pair: Pair, plan_body: PlanBody) -> Program:
+def checkpoint(
+    program: Program, context: CompileContext, pair: Pair, plan_body: PlanBody
+) -> Program:
     forward, backward, leaf, length = (
         pair.forward,
         pair.backward,
@@ -143,8 +145,8 @@ def checkpoint(program: Program, setting: Setting, pair: Pair, plan_body: PlanBo
         both, cost = plan_body(joined(pair.replay, gradient, links), origins)
         reverse = functools.partial(_reverse_each, pair, both)
     else:
-        forward_cost = cost_of(advance, setting.inside(advance, forward.inputs))
-        cost = cost_of(gradient, setting.inside(gradient, backward.inputs))
+        forward_cost = cost_of(advance, context.inside(advance, forward.inputs))
+        cost = cost_of(gradient, context.inside(gradient, backward.inputs))
         cost = Cost(
             cost.seconds + forward_cost.seconds,
             cost.scratch_bytes + leaf * pair.sizes.refilled_bytes,

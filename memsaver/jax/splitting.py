@@ -13,11 +13,11 @@ from memsaver.core.graph import Reason
 from memsaver.core.order import topological_order
 from memsaver.jax import cudnn
 from memsaver.jax.chunks import Body, as_output, total_type
-from memsaver.jax.extract import Extracted, Setting, extract
+from memsaver.jax.extract import CompileContext, Extracted, extract
 from memsaver.jax.program import Op, Program, zeros_after
 from memsaver.jax.stages import enforce
 from memsaver.machine.costs import Cost
-from memsaver.planning import Planned
+from memsaver.planning import DeviceSchedule
 from memsaver.search.split_loops import Layout, Loop, loop_seconds, wide_sums_bytes
 from memsaver.search.splitting import Chunking, schedule_body
 
@@ -28,7 +28,7 @@ def with_loops(extracted: Extracted, layout: Layout, chunkings: Sequence[Chunkin
     instead: dict[Op, list[Op]] = {extracted.ops[node - 1]: [] for node in layout.replaced}
     for loop, chunking in zip(layout.loops, chunkings, strict=True):
         if outputs := tuple(v for v in loop.outputs if not cudnn.is_reserve(program, v)):
-            last = extracted.ops[max(map(loop.offer.graph.producer.__getitem__, outputs)) - 1]
+            last = extracted.ops[max(map(loop.splittable.graph.producer.__getitem__, outputs)) - 1]
             instead[last].append(_loop_op(extracted, replace(loop, outputs=outputs), chunking))
     types = list(program.types)
     for op in program.ops:
@@ -59,7 +59,7 @@ def _loop_op(extracted: Extracted, loop: Loop, chunking: Chunking) -> Op:
     sizes = [size for size in (chunk, loop.extent % chunk) if size]
     bodies = [Body(extracted, loop, size) for size in sizes]
     programs, plans = zip(*(_planned(extracted, body, chunking) for body in bodies), strict=True)
-    main = max(loop.ways, key=lambda node: loop.offer.graph.nodes[node].seconds)
+    main = max(loop.axis_splits, key=lambda node: loop.splittable.graph.nodes[node].seconds)
     totals = [total_type(program, loop, value) for value in loop.outputs]
     kinds = [program.types[value] for value in loop.outputs]
     seconds = loop_seconds(loop, chunk, plans[0].overhead)
@@ -68,23 +68,25 @@ def _loop_op(extracted: Extracted, loop: Loop, chunking: Chunking) -> Op:
         kind="chunks",
         inputs=tuple(bodies[0].given),
         outputs=loop.outputs,
-        backward=any(extracted.ops[node - 1].backward for node in loop.ways),
+        backward=any(extracted.ops[node - 1].backward for node in loop.axis_splits),
         kept_because=Reason.CHUNKED,
         run=functools.partial(_run, programs, chunk, loop.extent, totals, kinds),
         cost=Cost(seconds, plans[0].timeline.peak_bytes + wide_sums_bytes(loop)),
     )
 
 
-def _planned(outer: Extracted, body: Body, chunking: Chunking) -> tuple[Program, Planned]:
-    program, spreads = body.program.pruned(), outer.setting.spreads
-    setting = Setting(
-        outer.setting.device,
+def _planned(outer: Extracted, body: Body, chunking: Chunking) -> tuple[Program, DeviceSchedule]:
+    program, spreads = body.program.pruned(), outer.context.spreads
+    context = CompileContext(
+        outer.context.device,
         is_whole=True,
         donated=program.inputs[-len(program.results) :],
         spreads={value: spreads[whole] for value, whole in body.origin.items() if whole in spreads},
     )
-    extracted = extract(program, setting)
-    planned = Planned(extracted.step, extracted.step, schedule_body(extracted.step.graph, chunking))
+    extracted = extract(program, context)
+    planned = DeviceSchedule(
+        extracted.step, extracted.step, schedule_body(extracted.step.graph, chunking)
+    )
     return enforce(extracted, planned), planned
 
 

@@ -9,10 +9,10 @@ from memsaver.jax.extract import Extracted
 from memsaver.jax.fusion import is_regrouping
 from memsaver.jax.program import Op, Program, as_barrier
 from memsaver.machine.stages import find_stages
-from memsaver.planning import Planned
+from memsaver.planning import DeviceSchedule
 
 
-def enforce(extracted: Extracted, planned: Planned) -> Program:
+def enforce(extracted: Extracted, planned: DeviceSchedule) -> Program:
     if (schedule := planned.schedule) is None:
         return extracted.program
     graph = extracted.step.graph

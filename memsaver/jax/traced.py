@@ -10,7 +10,7 @@ from jax.extend.core import jaxpr_as_fun
 from memsaver.jax import compiler, devices, private, shards
 from memsaver.jax.backend import ProgramBackend
 from memsaver.jax.derivatives import has_a_rule_on_a_reference, run_with_plain_derivatives
-from memsaver.jax.extract import Setting
+from memsaver.jax.extract import CompileContext
 from memsaver.jax.program import Program, flatten
 from memsaver.jax.staging import CannotBeTraced, Notices, stage
 from memsaver.planning import Plan, plan_and_apply
@@ -80,10 +80,10 @@ def _run_planned(options: Options, jaxpr: Any, inputs: Sequence[Any]) -> Sequenc
     device, request = compiler.name_of(jax.default_backend()), options.request
     if shards.are_hidden(program):
         request = replace(request, split=False)
-    setting = Setting(device, spreads=shards.follow(program, {}))
+    context = CompileContext(device, spreads=shards.follow(program, {}))
     is_judged = private.is_being_staged() or request.has_limit_in_bytes or request.budget
     judge = _compiled_alone(device) if is_judged and _stands_alone(program) else None
-    backend = ProgramBackend(program, setting, request, judge, _devices_under(program, device))
+    backend = ProgramBackend(program, context, request, judge, _devices_under(program, device))
     options.latest_plan = plan_and_apply(backend, request)
     return run_with_plain_derivatives(backend.planned.__call__, plain, jaxpr.jaxpr, inputs)
 

@@ -14,7 +14,7 @@ from memsaver.core.shapes import Shape, is_within
 from memsaver.jax import compiler, devices, private, shards
 from memsaver.jax.backend import ProgramBackend
 from memsaver.jax.derivatives import Function, is_reference, run_with_plain_derivatives
-from memsaver.jax.extract import Setting
+from memsaver.jax.extract import CompileContext
 from memsaver.jax.program import Program, flatten
 from memsaver.jax.traced import SIZES_ARE_SYMBOLIC, Options, call_planned, inside_a_plan
 from memsaver.planning import Plan, budget_of, plan_and_apply, plan_only
@@ -154,7 +154,7 @@ class PlannedJit:
             value: shards.spread_of(sharding, program.shape(value))
             for value, sharding in zip(program.inputs, shardings, strict=True)
         }
-        setting = Setting(
+        context = CompileContext(
             device or here,
             is_whole=True,
             donated={value for value, info in infos if info.donated},
@@ -170,10 +170,10 @@ class PlannedJit:
         def compiled_peak(program: Program) -> int | None:
             return compiler.peak_if_it_compiles(jitted(program).lower(*args, **kwargs))
 
-        if setting.device.partition(":")[0] != here.partition(":")[0]:
-            others = devices.local_devices(setting.device)[:1]
-            return ProgramBackend(program, setting, request, runs_on=others), jitted
-        return ProgramBackend(program, setting, request, compiled_peak, runs_on), jitted
+        if context.device.partition(":")[0] != here.partition(":")[0]:
+            others = devices.local_devices(context.device)[:1]
+            return ProgramBackend(program, context, request, runs_on=others), jitted
+        return ProgramBackend(program, context, request, compiled_peak, runs_on), jitted
 
 
 def _run(program: Program, jaxpr: Any, *inputs: Any) -> Sequence[Any]:

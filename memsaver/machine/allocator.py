@@ -60,7 +60,7 @@ class Compiler(Allocator):
 
 
 @dataclass(frozen=True)
-class Replayed(Allocator):
+class BfcAllocator(Allocator):
     """TensorFlow's allocator, replayed over the schedule's allocations and frees.
 
     What it wastes depends on what the process did before. So the step runs in several heaps, each
@@ -196,4 +196,4 @@ def allocator_for(
     """For a step that allocates these sizes."""
     if target.compiled or target.clustered:
         return Compiler(max(allocations, default=0))
-    return Replayed(composite, chunked or {})
+    return BfcAllocator(composite, chunked or {})

@@ -56,7 +56,7 @@ class Cut(NamedTuple):
     groups: int = 1
 
 
-class Way(NamedTuple):
+class AxisSplit(NamedTuple):
     """How one node runs on a chunk. An input with `None` is whole, and an output unread."""
 
     inputs: tuple[Cut | None, ...]
@@ -125,28 +125,30 @@ class Splittable:
         """What `layout_for` has found so far. The planner, the backend and the report all ask."""
         return {}
 
-    def way_to_read(self, node: int, slot: int, cut: Cut) -> Way | None:
+    def split_reading(self, node: int, slot: int, cut: Cut) -> AxisSplit | None:
         """The way in which a node takes this part of an input, if it has one."""
-        return self._way(node, slot, cut)
+        return self._axis_split(node, slot, cut)
 
-    def way_to_make(self, value: int, cut: Cut) -> Way | None:
+    def split_making(self, value: int, cut: Cut) -> AxisSplit | None:
         """The way in which a value's producer makes this part of it, if it has one."""
         node = self.graph.nodes[index := self.graph.producer[value]]
-        return self._way(index, len(node.inputs) + node.outputs.index(value), cut)
+        return self._axis_split(index, len(node.inputs) + node.outputs.index(value), cut)
 
     @functools.cached_property
-    def _ways(self) -> dict[tuple[int, int, Cut], Way | None]:
+    def _axis_splits(self) -> dict[tuple[int, int, Cut], AxisSplit | None]:
         return {}
 
-    def _way(self, node: int, slot: int, cut: Cut) -> Way | None:
+    def _axis_split(self, node: int, slot: int, cut: Cut) -> AxisSplit | None:
         if (rule := self.rules.get(node)) is None:
             return None
-        if (key := (node, slot, cut)) not in self._ways:
-            way = self._reshaped(*key) if rule.reshapes else self._labelled(*key)
-            self._ways[key] = way if way and self.planned(way.extent) > 1 else None
-        return self._ways[key]
+        if (key := (node, slot, cut)) not in self._axis_splits:
+            axis_split = self._reshaped(*key) if rule.reshapes else self._labelled(*key)
+            self._axis_splits[key] = (
+                axis_split if axis_split and self.planned(axis_split.extent) > 1 else None
+            )
+        return self._axis_splits[key]
 
-    def _labelled(self, index: int, slot: int, cut: Cut) -> Way | None:
+    def _labelled(self, index: int, slot: int, cut: Cut) -> AxisSplit | None:
         node, rule = self.graph.nodes[index], self.rules[index]
         labels = (*rule.inputs, *rule.outputs)[slot]
         if not labels or (label := labels[cut.axis]) is None:
@@ -162,9 +164,9 @@ class Splittable:
         for value, made in zip(node.outputs, outputs, strict=True):
             if made is None and (self.readers[value] or value in self.results):
                 return None
-        return Way(tuple(map(part, rule.inputs)), outputs, shape[cut.axis] // cut.groups)
+        return AxisSplit(tuple(map(part, rule.inputs)), outputs, shape[cut.axis] // cut.groups)
 
-    def _reshaped(self, index: int, slot: int, cut: Cut) -> Way | None:
+    def _reshaped(self, index: int, slot: int, cut: Cut) -> AxisSplit | None:
         """Both sides are cut at the same place in memory: after as many outer elements."""
         node = self.graph.nodes[index]
         if 0 < slot < len(node.inputs):
@@ -178,7 +180,7 @@ class Splittable:
             elif size and size % groups == 0:
                 cuts = (cut, Cut(axis, groups))[:: 1 if slot == 0 else -1]
                 extent = math.gcd(size // groups, own[cut.axis] // cut.groups)
-                return Way((cuts[0], *[None] * (len(node.inputs) - 1)), (cuts[1],), extent)
+                return AxisSplit((cuts[0], *[None] * (len(node.inputs) - 1)), (cuts[1],), extent)
             else:
                 break
         return None

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import PurePath
 
 from memsaver.core.graph import Graph
-from memsaver.core.loops import LoopOffer
+from memsaver.core.loops import LoopCandidate
 from memsaver.machine.allocator import Allocator
 from memsaver.machine.splittable import Splittable
 
@@ -40,7 +40,7 @@ class Step:
     resident_bytes: int = 0  # weights, optimizer state and inputs
     allocator: Allocator = field(default_factory=Allocator)
     # What the backend offers to transform.
-    loops: tuple[LoopOffer, ...] = ()
+    loops: tuple[LoopCandidate, ...] = ()
     splittable: Callable[[], Splittable] | None = None  # worked out once, if it is asked for
     inner_steps: tuple[int, ...] = ()  # nodes that call a whole forward and backward pass
     has_checkpointed_loops: bool = False  # so it saves memory even with no schedule

@@ -1,6 +1,7 @@
 """From a request to a `Plan`, through a `Backend`. Imports no framework."""
 
 from memsaver.planning.backend import UNCHANGED, Backend, Transformations
+from memsaver.planning.device_schedule import DeviceSchedule
 from memsaver.planning.plan import (
     Plan,
     budget_of,
@@ -9,14 +10,13 @@ from memsaver.planning.plan import (
     summary_of,
     with_settings,
 )
-from memsaver.planning.planned import Planned
 from memsaver.planning.planner import plan_and_apply, plan_only
 
 __all__ = [
     "UNCHANGED",
     "Backend",
+    "DeviceSchedule",
     "Plan",
-    "Planned",
     "Transformations",
     "budget_of",
     "least_limit_of",

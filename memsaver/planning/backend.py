@@ -6,7 +6,7 @@ from typing import Protocol
 
 from memsaver.core.loops import LoopChoice
 from memsaver.machine.step import Step
-from memsaver.planning.planned import Planned
+from memsaver.planning.device_schedule import DeviceSchedule
 from memsaver.planning.request import Request
 from memsaver.search.splitting import Split
 
@@ -38,13 +38,13 @@ class Backend(Protocol):
         be asked for several others, each of the user's own step, and for one of them again.
         """
 
-    def check(self, planned: Sequence[Planned]) -> int | None:
+    def check(self, planned: Sequence[DeviceSchedule]) -> int | None:
         """The compiler's peak for these schedules of the latest steps. Changes nothing.
 
         `None` if no compiler runs the step, or none can judge it here.
         """
 
-    def apply(self, planned: Sequence[Planned]) -> None:
+    def apply(self, planned: Sequence[DeviceSchedule]) -> None:
         """Make the user's step the latest that was extracted, under these schedules."""
 
     def free_bytes(self, device: str) -> int:

@@ -11,12 +11,12 @@ from memsaver.core.errors import BudgetError, NothingSavedWarning, over_budget
 from memsaver.core.graph import Reason
 from memsaver.core.units import format_bytes
 from memsaver.planning.backend import UNCHANGED, Transformations
+from memsaver.planning.device_schedule import DeviceSchedule
 from memsaver.planning.plan import Plan, place_of_peak
-from memsaver.planning.planned import Planned
 from memsaver.planning.request import AS_WRITTEN, Request
 from memsaver.planning.what_if import WhatIf
-from memsaver.plans.record import Part, Record
-from memsaver.plans.summary import Summary, copies_in, summarize
+from memsaver.records.record import Part, Record
+from memsaver.records.summary import Summary, copies_in, summarize
 from memsaver.report.advice import ON_ANOTHER_MACHINE, advice, main_cause, why_whole
 
 logger = logging.getLogger("memsaver")
@@ -27,8 +27,8 @@ _NOTHING_SAVED_SHARE = 0.9
 
 
 def make_plan(
-    devices: Sequence[Planned],
-    plain: Sequence[Planned],
+    devices: Sequence[DeviceSchedule],
+    plain: Sequence[DeviceSchedule],
     transformations: Transformations,
     request: Request,
 ) -> Plan:
@@ -47,16 +47,16 @@ def make_plan(
         splits=transformations.splits,
     )
     # The plan outlives the user's model, so it keeps the core graph and not the step.
-    step, ways_out = highest.step, None
+    step, remedies = highest.step, None
     graph = replace(step.graph)  # without the timelines of every attempt
     if what_if := WhatIf.of(highest, graph, request):
         reasons = {kept.reason for kept in record.summary.kept}
-        ways_out = functools.partial(what_if.ways_out, reasons)
+        remedies = functools.partial(what_if.remedies, reasons)
     run = graph, highest.schedule or graph.plain, highest.timeline, step.resident_bytes
-    return Plan(record, ways_out, functools.partial(step.allocator.least_limit, *run))
+    return Plan(record, remedies, functools.partial(step.allocator.least_limit, *run))
 
 
-def announce(plan: Plan, devices: Sequence[Planned]) -> None:
+def announce(plan: Plan, devices: Sequence[DeviceSchedule]) -> None:
     """Log a plan that has been applied, and warn if it saves nothing."""
     logger.info(
         "peak %s -> %s, %.0f%% more time",
@@ -90,8 +90,8 @@ def _why_nothing_is_saved(plan: Plan, has_backward_pass: bool) -> str | None:
 
 
 def budget_error(
-    planned: Planned,
-    plain: Sequence[Planned],
+    planned: DeviceSchedule,
+    plain: Sequence[DeviceSchedule],
     needed_bytes: int,
     max_overhead: float | None,
     by_compiler: bool,
@@ -118,7 +118,7 @@ def budget_error(
     return over_budget(*sizes, cause=cause, terms=terms, smaller=smaller)
 
 
-def _summary(planned: Planned) -> Summary:
+def _summary(planned: DeviceSchedule) -> Summary:
     step = planned.step
     summary = summarize(planned.original, planned.split, step, planned.schedule, planned.timeline)
     if step.is_device_here:
@@ -126,13 +126,13 @@ def _summary(planned: Planned) -> Summary:
     return replace(summary, device=step.device + ON_ANOTHER_MACHINE)
 
 
-def _part(planned: Planned) -> Part:
+def _part(planned: DeviceSchedule) -> Part:
     number = {node: index for index, node in enumerate(planned.step.landmarks)}
     order = planned.schedule and [number[node] for node in planned.schedule if node in number]
     return Part(planned.fingerprint(), None if order is None else list(order))
 
 
-def _checkpoints(planned: Planned) -> list[int]:
+def _checkpoints(planned: DeviceSchedule) -> list[int]:
     """The large values that recomputation starts from, and those that the user chose."""
     graph, schedule = planned.step.graph, planned.schedule or ()
     small = small_bytes(graph, planned.plain.peak_bytes)

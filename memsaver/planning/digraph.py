@@ -11,7 +11,7 @@ from memsaver.core.graph import Graph, Node, Value, check_size
 from memsaver.core.order import topological_order
 from memsaver.machine.step import Step
 from memsaver.planning.backend import Transformations
-from memsaver.planning.planned import Planned
+from memsaver.planning.device_schedule import DeviceSchedule
 
 _MOST_BYTES = 2**53  # the search adds sizes as floats, which are exact up to here
 
@@ -27,10 +27,10 @@ class DigraphBackend:
     def extract(self, transformations: Transformations) -> Sequence[Step]:
         return [self._step]
 
-    def check(self, planned: Sequence[Planned]) -> int | None:
+    def check(self, planned: Sequence[DeviceSchedule]) -> int | None:
         return None
 
-    def apply(self, planned: Sequence[Planned]) -> None:
+    def apply(self, planned: Sequence[DeviceSchedule]) -> None:
         raise TypeError("a DiGraph is only planned: its schedule is in the Plan")
 
     def free_bytes(self, device: str) -> int:

@@ -8,9 +8,9 @@ from typing import Any
 
 from memsaver.core.loops import LoopChoice
 from memsaver.core.units import format_bytes
-from memsaver.plans import file
-from memsaver.plans.record import EDITION, Record
-from memsaver.plans.summary import Settings, Summary, WayOut
+from memsaver.records import file
+from memsaver.records.record import EDITION, Record
+from memsaver.records.summary import Remedy, Settings, Summary
 from memsaver.report.advice import AS_COMPILED, in_users_terms
 from memsaver.search.splitting import Split
 
@@ -31,17 +31,17 @@ class Plan:
     """
 
     _record: Record
-    _find_ways_out: Callable[[], tuple[WayOut, ...]] | None = field(default=None, compare=False)
+    _find_remedies: Callable[[], tuple[Remedy, ...]] | None = field(default=None, compare=False)
     _find_least_limit: Callable[[], int] | None = field(default=None, compare=False)
 
     @functools.cached_property
     def _advised(self) -> Record:
         """The record with its advice, which takes a few searches."""
-        if self._find_ways_out is None:
+        if self._find_remedies is None:
             return self._record
         # Their peaks are predicted, and the plan's may be the compiler's, which can be far lower.
-        lower = (way for way in self._find_ways_out() if way.peak_bytes < self.peak_bytes)
-        return replace(self._record, ways_out=tuple(lower))
+        lower = (remedy for remedy in self._find_remedies() if remedy.peak_bytes < self.peak_bytes)
+        return replace(self._record, remedies=tuple(lower))
 
     @property
     def peak_bytes(self) -> int:

@@ -10,6 +10,7 @@ from memsaver.machine.step import Step
 from memsaver.planning import describe, transforming
 from memsaver.planning.backend import UNCHANGED, Backend, Transformations
 from memsaver.planning.budget import PlainPeak, budget_in_bytes
+from memsaver.planning.device_schedule import DeviceSchedule
 from memsaver.planning.plan import (
     CompiledPeaks,
     Plan,
@@ -19,7 +20,6 @@ from memsaver.planning.plan import (
     splits_of,
     with_compiled_peaks,
 )
-from memsaver.planning.planned import Planned
 from memsaver.planning.request import AS_WRITTEN, Request
 from memsaver.planning.saved import PlanMismatch, saved_splits, with_saved_schedules
 from memsaver.planning.transforming import Limits
@@ -53,7 +53,7 @@ def plan_only(backend: Backend, request: Request) -> Plan:
 @dataclass(frozen=True)
 class _Attempt:
     transformations: Transformations
-    devices: list[Planned]
+    devices: list[DeviceSchedule]
     judged_bytes: Sequence[int] = ()  # for each device, by the best judge there is
     by_compiler: bool = False
     compiled: CompiledPeaks | None = None  # if the plain step was compiled too
@@ -106,7 +106,7 @@ class _Attempt:
         return found
 
 
-def _described(chosen: _Attempt, plain: Sequence[Planned], request: Request) -> Plan:
+def _described(chosen: _Attempt, plain: Sequence[DeviceSchedule], request: Request) -> Plan:
     plan = describe.make_plan(chosen.devices, plain, chosen.transformations, request)
     return with_compiled_peaks(plan, chosen.compiled) if chosen.compiled else plan
 
@@ -114,9 +114,11 @@ def _described(chosen: _Attempt, plain: Sequence[Planned], request: Request) -> 
 class _Planner:
     def __init__(self, backend: Backend, request: Request) -> None:
         self.backend, self.request = backend, request
-        self.original = {s.device: _offering(s, request) for s in backend.extract(UNCHANGED)}
+        self.original = {
+            s.device: _with_rules_if_useful(s, request) for s in backend.extract(UNCHANGED)
+        }
         self.steps = list(self.original.values())
-        self.plain = [Planned(step, step) for step in self.steps]
+        self.plain = [DeviceSchedule(step, step) for step in self.steps]
         self.budget_on = functools.cache(self._budget_on)
         self._compiled_peaks: dict[tuple, int | None] = {}
 
@@ -300,10 +302,10 @@ class _Planner:
             peaks += [int(factor * max(d.likely_bytes for d in a.devices)) for a in unbudgeted]
         return max(*best.needed_bytes, min(peaks))
 
-    def _transformed(self, transformations: Transformations) -> list[Planned]:
+    def _transformed(self, transformations: Transformations) -> list[DeviceSchedule]:
         splits = dict(zip(self.original, transformations.splits, strict=False))
         return [
-            Planned(
+            DeviceSchedule(
                 self.original.get(step.device, step),
                 step,
                 budget_bytes=self.budget_on(step.device),
@@ -336,7 +338,7 @@ class _Planner:
         return replace(attempt, judged_bytes=judged, by_compiler=peak_bytes is not None)
 
 
-def _offering(step: Step, request: Request) -> Step:
+def _with_rules_if_useful(step: Step, request: Request) -> Step:
     """The step, with its rules for splitting only if they may be of use."""
     is_wanted = request.may_split and may_gain(step.graph)
     return (
@@ -346,7 +348,7 @@ def _offering(step: Step, request: Request) -> Step:
     )
 
 
-def _scheduled(device: Planned, request: Request, limit_bytes: int | None) -> Planned:
+def _scheduled(device: DeviceSchedule, request: Request, limit_bytes: int | None) -> DeviceSchedule:
     step: Step = device.step
     if request.mode is Mode.BLOCKS:
         if not any(node.blocks for node in step.graph.nodes):

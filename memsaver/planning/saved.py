@@ -8,9 +8,9 @@ from memsaver.core.graph import Schedule
 from memsaver.core.simulator import simulate
 from memsaver.core.units import format_bytes
 from memsaver.machine.step import Step
+from memsaver.planning.device_schedule import DeviceSchedule
 from memsaver.planning.plan import Plan, budget_of, splits_of, summary_of
-from memsaver.planning.planned import Planned
-from memsaver.plans.summary import copies_in
+from memsaver.records.summary import copies_in
 from memsaver.search.splitting import Split, loops_of
 
 _MODEL_ERROR = 1.1  # predictions for one schedule may differ by this between traces and releases
@@ -43,7 +43,7 @@ def _another_graph(plan: Plan) -> PlanMismatch:
     )
 
 
-def with_saved_schedules(plan: Plan, devices: Sequence[Planned]) -> list[Planned]:
+def with_saved_schedules(plan: Plan, devices: Sequence[DeviceSchedule]) -> list[DeviceSchedule]:
     parts = plan._record.parts
     if [part.fingerprint for part in parts] != [device.fingerprint() for device in devices]:
         raise _another_graph(plan)
@@ -67,7 +67,7 @@ def _schedule(order: list[int], step: Step) -> Schedule:
     return schedule
 
 
-def _check_keeps_its_budget(plan: Plan, planned: Planned) -> None:
+def _check_keeps_its_budget(plan: Plan, planned: DeviceSchedule) -> None:
     """The same graph takes more memory with other kernels."""
     budget_bytes = budget_of(plan)
     if budget_bytes and planned.peak_bytes > _MODEL_ERROR * max(budget_bytes, plan.peak_bytes):

@@ -56,7 +56,7 @@ def _choose_splits(
     steps: Sequence[Step], request: Request, limits: Limits, loops: LoopChoice | None
 ) -> tuple[Split | None, ...]:
     """On the graphs that the choice for loops leaves, which have the same nodes and values."""
-    sizes = [offer.sizes for step in steps for offer in step.loops]
+    sizes = [loop.sizes for step in steps for loop in step.loops]
     layouts = iter(loop_spacing.lay_out(sizes, loops) if loops else ())
     found: list[Split | None] = []
     for step in steps:
@@ -64,25 +64,25 @@ def _choose_splits(
         if not (request.may_split and step.splittable):
             found.append(None)
             continue
-        graph, offer, most_overhead = step.graph, step.splittable(), request.max_overhead
+        graph, splittable, most_overhead = step.graph, step.splittable(), request.max_overhead
         if any(own):
             graph = loop_spacing.checkpointed(graph, step.loops, iter(own))
-            offer = replace(
-                offer, graph=loop_spacing.checkpointed(offer.graph, step.loops, iter(own))
+            splittable = replace(
+                splittable, graph=loop_spacing.checkpointed(splittable.graph, step.loops, iter(own))
             )
             if most_overhead is not None:
                 most_overhead = max((1 + most_overhead) * step.graph.seconds / graph.seconds - 1, 0)
         limit_bytes = max(limits[step.device], 1) if limits else None
-        found.append(choose_split(graph, offer, request.mode, limit_bytes, most_overhead))
+        found.append(choose_split(graph, splittable, request.mode, limit_bytes, most_overhead))
     return tuple(found) if any(found) else ()
 
 
 def _choose_loops(steps: Sequence[Step], request: Request, limits: Limits) -> LoopChoice | None:
-    sizes = [offer.sizes for step in steps for offer in step.loops]
+    sizes = [loop.sizes for step in steps for loop in step.loops]
     if not sizes:
         return None
     step = max((s for s in steps if s.loops), key=lambda s: simulate_plain(s.graph).peak_bytes)
-    seconds = sum(step.graph.nodes[offer.forward].seconds for offer in step.loops)
+    seconds = sum(step.graph.nodes[loop.forward].seconds for loop in step.loops)
     is_too_slow = (
         request.max_overhead is not None and seconds > request.max_overhead * step.graph.seconds
     )
@@ -96,7 +96,7 @@ def _choose_loops(steps: Sequence[Step], request: Request, limits: Limits) -> Lo
 
 
 def _fastest_within(steps: Sequence[Step], limits: Limits) -> LoopChoice:
-    sizes = [offer.sizes for step in steps for offer in step.loops]
+    sizes = [loop.sizes for step in steps for loop in step.loops]
     for choice in loop_spacing.ladder(sizes) if any(limits.values()) else ():
         layouts = iter(loop_spacing.lay_out(sizes, choice))
         graphs = {

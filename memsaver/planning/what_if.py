@@ -13,9 +13,9 @@ from memsaver.core.simulator import simulate
 from memsaver.machine.allocator import Allocator
 from memsaver.machine.splittable import Splittable
 from memsaver.machine.step import METRIC, Step
-from memsaver.planning.planned import Planned
+from memsaver.planning.device_schedule import DeviceSchedule
 from memsaver.planning.request import Request
-from memsaver.plans.summary import WayOut
+from memsaver.records.summary import Remedy
 from memsaver.search.choose import Mode, choose_schedule
 from memsaver.search.splitting import estimate_lowest
 
@@ -42,15 +42,15 @@ class WhatIf:
     unsplit: tuple[Graph, Splittable] | None  # the step as written, if it may be split
 
     @classmethod
-    def of(cls, planned: Planned, graph: Graph, request: Request) -> "WhatIf | None":
+    def of(cls, planned: DeviceSchedule, graph: Graph, request: Request) -> "WhatIf | None":
         """`None` where the user has what they asked for: a budget, or their own checkpoints."""
         step = planned.step
         if planned.budget_bytes or request.saved or request.mode not in (Mode.AUTO, Mode.MEMORY):
             return None
         original, unsplit = planned.original, None
         if planned.schedule and original.splittable and not original.loops:
-            offer = original.splittable()  # copied without what the search has cached
-            unsplit = replace(original.graph), replace(offer, graph=replace(offer.graph))
+            splittable = original.splittable()  # copied without what the search has cached
+            unsplit = replace(original.graph), replace(splittable, graph=replace(splittable.graph))
         return cls(
             graph,
             planned.schedule or step.graph.plain,
@@ -65,7 +65,7 @@ class WhatIf:
             unsplit,
         )
 
-    def ways_out(self, kept_because: Collection[Reason]) -> tuple[WayOut, ...]:
+    def remedies(self, kept_because: Collection[Reason]) -> tuple[Remedy, ...]:
         """The changes that help, the best first. The reasons are those that hold the peak."""
         if not self._simulated_bytes:
             return ()
@@ -75,13 +75,13 @@ class WhatIf:
             self._searched(change, graph, self.mode, self.max_overhead, rough=True)
             for change, graph in self._changes(kept_because)
         )
-        return tuple(sorted(filter(None, found), key=lambda way: way.peak_bytes))
+        return tuple(sorted(filter(None, found), key=lambda remedy: remedy.peak_bytes))
 
     @functools.cached_property
     def _simulated_bytes(self) -> int:
         return simulate(self.graph, self.schedule).peak_bytes
 
-    def _with_more_time(self) -> WayOut | None:
+    def _with_more_time(self) -> Remedy | None:
         change = 'Pass checkpoints="memory"'
         if self.max_overhead is not None:
             change += ", without max_overhead"
@@ -92,22 +92,22 @@ class WhatIf:
             return self._searched(change, self.graph, Mode.MEMORY, None, rough=False)
         # Those chunks are smaller than today's, so this graph does not show them.
         share = lowest[0] / self._simulated_bytes
-        way = WayOut(change, int(share * self.peak_bytes), lowest[1])
-        return way if share <= _WORTH_SAYING else None
+        remedy = Remedy(change, int(share * self.peak_bytes), lowest[1])
+        return remedy if share <= _WORTH_SAYING else None
 
     def _searched(
         self, change: str, graph: Graph, mode: Mode, max_overhead: float | None, *, rough: bool
-    ) -> WayOut | None:
+    ) -> Remedy | None:
         anew = choose_schedule(graph, mode, None, max_overhead, self.spent_overhead, rough=rough)
         step = Step(graph, names=(), landmarks={}, allocator=self.allocator)
         # Not today's schedule, even where it is better: the user would get a new search's.
-        best = Planned(step, step, anew)
+        best = DeviceSchedule(step, step, anew)
         if (
             best.timeline.peak_bytes > _WORTH_SAYING * self._simulated_bytes
             or best.peak_bytes > _WORTH_SAYING * self.peak_bytes
         ):
             return None
-        return WayOut(change, best.peak_bytes, (1 + best.overhead) * (1 + self.spent_overhead) - 1)
+        return Remedy(change, best.peak_bytes, (1 + best.overhead) * (1 + self.spent_overhead) - 1)
 
     def _changes(self, kept_because: Collection[Reason]) -> Iterator[tuple[str, Graph]]:
         graph = self.graph

@@ -3,8 +3,8 @@
 from memsaver.core.graph import Reason
 from memsaver.core.units import format_bytes
 from memsaver.machine.step import OPTIMIZER
-from memsaver.plans.record import Record
-from memsaver.plans.summary import Held, Summary, Whole
+from memsaver.records.record import Record
+from memsaver.records.summary import Held, Summary, Whole
 
 # How `Summary.device` may end, which a saved plan keeps.
 ON_ANOTHER_MACHINE = " on another machine"  # the machine that planned had no such device
@@ -48,8 +48,8 @@ def advice(record: Record) -> str:
     is_held_by_loops = in_loops and 3 * in_loops > record.peak_bytes - summary.results_bytes
     if is_held_by_loops and not (record.loops or is_best_as_compiled(record)):
         return "Allow more time, so that the loop can run twice, or use smaller inputs."
-    if record.ways_out:
-        best = record.ways_out[0]
+    if record.remedies:
+        best = record.remedies[0]
         return f"{best.change}: the peak would be about {format_bytes(best.peak_bytes)}."
     if 2 * summary.results_bytes > record.peak_bytes:
         return "Freeze layers, use LoRA, or apply the gradients inside the planned step."

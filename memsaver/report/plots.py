@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from memsaver.plans.record import Record
-from memsaver.plans.summary import Curve
+from memsaver.records.record import Record
+from memsaver.records.summary import Curve
 from memsaver.report.document import printable
 from memsaver.report.tables import headline
 

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from memsaver.core.units import format_bytes
-from memsaver.plans.layer_names import name_for_all, unnumbered
-from memsaver.plans.record import Record
-from memsaver.plans.summary import Curve, Held, Recomputed, Summary
+from memsaver.records.layer_names import name_for_all, unnumbered
+from memsaver.records.record import Record
+from memsaver.records.summary import Curve, Held, Recomputed, Summary
 from memsaver.report.advice import (
     AS_COMPILED,
     advice,
@@ -87,7 +87,7 @@ def _blocks(record: Record) -> Iterator[Block]:
     yield Table(
         "What would lower the peak, by estimate",
         [Column("Peak", True), Column("Time", True), Column("Change")],
-        [[format_bytes(w.peak_bytes), f"{1 + w.overhead:.2f}x", w.change] for w in record.ways_out],
+        [[format_bytes(w.peak_bytes), f"{1 + w.overhead:.2f}x", w.change] for w in record.remedies],
     )
     if summary.device:
         yield Paragraph(
@@ -186,7 +186,7 @@ def _conclusion(record: Record) -> str:
     else:
         text += f" {_floor(summary)}"
     # Any other plan may be of the user's own checkpoints, which a search would beat.
-    is_stuck = budget_bytes is None and not record.ways_out and (saves_little or summary.chunked)
+    is_stuck = budget_bytes is None and not record.remedies and (saves_little or summary.chunked)
     return f"{text} {advice(record)}" if is_stuck and summary.device else text
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from memsaver.core.graph import Graph, Value
-from memsaver.core.loops import LoopChoice, LoopOffer, LoopSizes
+from memsaver.core.loops import LoopCandidate, LoopChoice, LoopSizes
 
 _MOST_SLOTS = 1024  # of a binomial schedule, whose table is a constant of the graph
 _SPARE_CARRIES = 2  # the start of the last leaf, and the place that the forward loop overwrites
@@ -134,20 +134,22 @@ def ladder(loops: Sequence[LoopSizes]) -> Iterator[LoopChoice]:
 
 
 def checkpointed(
-    graph: Graph, offers: Sequence[LoopOffer], layouts: Iterator[Layout | None]
+    graph: Graph, candidates: Sequence[LoopCandidate], layouts: Iterator[Layout | None]
 ) -> Graph:
     """The graph as the simulator is to see it, with the next layout for each offer."""
     nodes, values = list(graph.nodes), list(graph.values)
-    for offer, layout in zip(offers, layouts, strict=False):
+    for candidate, layout in zip(candidates, layouts, strict=False):
         if layout is None:
             continue
-        sizes, backward = offer.sizes, nodes[offer.backward]
-        for value in offer.saved:
-            values[value] = Value(layout.checkpoint_bytes(sizes) if value == offer.saved[0] else 0)
+        sizes, backward = candidate.sizes, nodes[candidate.backward]
+        for value in candidate.saved:
+            values[value] = Value(
+                layout.checkpoint_bytes(sizes) if value == candidate.saved[0] else 0
+            )
         repeats = max(layout.skipped_iterations(sizes.iterations) / max(sizes.iterations, 1), 1)
-        nodes[offer.backward] = replace(
+        nodes[candidate.backward] = replace(
             backward,
-            seconds=backward.seconds + repeats * nodes[offer.forward].seconds,
+            seconds=backward.seconds + repeats * nodes[candidate.forward].seconds,
             scratch_bytes=backward.scratch_bytes + layout.leaf * sizes.refilled_bytes,
         )
     return replace(graph, nodes=tuple(nodes), values=tuple(values))

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from memsaver.machine.costs import Kind, Work, estimate
-from memsaver.machine.splittable import Combine, Cut, Splittable, Way
+from memsaver.machine.splittable import AxisSplit, Combine, Cut, Splittable
 
 Seed = tuple[int, int]
 """Where a region starts: a value, counted among the large ones, and its axis."""
@@ -24,20 +24,20 @@ _WORTH_OF_TIME = 2  # doubling a region's time is as bad as e to this power time
 @dataclass(frozen=True)
 class Region:
     seed: Seed
-    ways: dict[int, Way]  # by node, in a topological order
+    axis_splits: dict[int, AxisSplit]  # by node, in a topological order
     extent: int
 
 
 class Regions:
     """The regions among the values of at least `least_elements` that an op with a rule makes."""
 
-    def __init__(self, offer: Splittable, least_elements: int) -> None:
-        self.offer, self.graph = offer, offer.graph
+    def __init__(self, splittable: Splittable, least_elements: int) -> None:
+        self.splittable, self.graph = splittable, splittable.graph
         self.large = [
             value
-            for node in sorted(offer.rules)
+            for node in sorted(splittable.rules)
             for value in self.graph.nodes[node].outputs
-            if offer.elements[value] >= least_elements
+            if splittable.elements[value] >= least_elements
         ]
         self.number = {value: index for index, value in enumerate(self.large)}
         self.found: list[Region] = []
@@ -45,7 +45,7 @@ class Regions:
 
     def add(self, region: Region) -> None:
         self.found.append(region)
-        self.taken.update(region.ways)
+        self.taken.update(region.axis_splits)
 
     def add_the_best(self, least_bytes: int) -> None:
         """Give each component of that size the region that shrinks it most cheaply, if any."""
@@ -64,63 +64,66 @@ class Regions:
     def _preference(self, scored: tuple[float, Region]) -> tuple[float, int]:
         """Between axes of one price, the longer leaves more sizes of chunk to choose from."""
         score, region = scored
-        return round(score, 6), -min(self.offer.planned(region.extent), _MOST_SHRINKING)
+        return round(score, 6), -min(self.splittable.planned(region.extent), _MOST_SHRINKING)
 
     def grow(self, seed: Seed) -> Region:
         """Follow an axis from its value through the large ones, as far as the rules carry it."""
-        offer, graph, value = self.offer, self.graph, self.large[seed[0]]
-        ways: dict[int, Way] = {}
+        splittable, graph, value = self.splittable, self.graph, self.large[seed[0]]
+        axis_splits: dict[int, AxisSplit] = {}
         extent = 0
-        pending = deque([(graph.producer[value], offer.way_to_make(value, Cut(seed[1])))])
+        pending = deque([(graph.producer[value], splittable.split_making(value, Cut(seed[1])))])
         while pending:
-            index, way = pending.popleft()
-            if way is None or index in ways or index in self.taken:
+            index, axis_split = pending.popleft()
+            if axis_split is None or index in axis_splits or index in self.taken:
                 continue
-            if offer.planned(common := math.gcd(extent, way.extent)) < 2:
+            if splittable.planned(common := math.gcd(extent, axis_split.extent)) < 2:
                 continue
-            ways[index], extent, node = way, common, graph.nodes[index]
-            for value, cut in zip(node.inputs, way.inputs, strict=True):
-                if cut and value in self.number and graph.producer[value] not in ways:
-                    pending.append((graph.producer[value], offer.way_to_make(value, cut)))
-            for value, made in zip(node.outputs, way.outputs, strict=True):
+            axis_splits[index], extent, node = axis_split, common, graph.nodes[index]
+            for value, cut in zip(node.inputs, axis_split.inputs, strict=True):
+                if cut and value in self.number and graph.producer[value] not in axis_splits:
+                    pending.append((graph.producer[value], splittable.split_making(value, cut)))
+            for value, made in zip(node.outputs, axis_split.outputs, strict=True):
                 if isinstance(made, Cut) and value in self.number:
-                    readers = (r for r in offer.readers[value] if r[0] not in ways)
-                    pending += [(r, offer.way_to_read(r, slot, made)) for r, slot in readers]
-        ways = dict(sorted(ways.items()))
-        for index in list(ways):
-            if self._is_better_outside(index, ways):
-                del ways[index]
-        return Region(seed, ways, extent)
+                    readers = (r for r in splittable.readers[value] if r[0] not in axis_splits)
+                    pending += [(r, splittable.split_reading(r, slot, made)) for r, slot in readers]
+        axis_splits = dict(sorted(axis_splits.items()))
+        for index in list(axis_splits):
+            if self._is_better_outside(index, axis_splits):
+                del axis_splits[index]
+        return Region(seed, axis_splits, extent)
 
-    def _is_better_outside(self, index: int, ways: Mapping[int, Way]) -> bool:
+    def _is_better_outside(self, index: int, axis_splits: Mapping[int, AxisSplit]) -> bool:
         """Whether a cheap op frees a tensor that is whole anyway, as a mask does its draw, or
         gives each chunk a term that is larger than all that it reads, as a table's gradient does.
         """
-        offer, graph, node = self.offer, self.graph, self.graph.nodes[index]
+        splittable, graph, node = self.splittable, self.graph, self.graph.nodes[index]
         if node.expensive:
             return False
-        if isinstance(ways[index].outputs[0], Combine):
-            read = (v for v, cut in zip(node.inputs, ways[index].inputs, strict=True) if cut)
-            if sum(map(offer.whole_bytes, read)) < offer.whole_bytes(node.outputs[0]):
+        if isinstance(axis_splits[index].outputs[0], Combine):
+            read = (v for v, cut in zip(node.inputs, axis_splits[index].inputs, strict=True) if cut)
+            if sum(map(splittable.whole_bytes, read)) < splittable.whole_bytes(node.outputs[0]):
                 return True
-        if any(graph.producer[value] in ways for value in node.inputs):
+        if any(graph.producer[value] in axis_splits for value in node.inputs):
             return False
         freed = (
-            offer.whole_bytes(value)
+            splittable.whole_bytes(value)
             for value in node.inputs
-            if len(offer.readers[value]) == 1 and graph.values[graph.buffer[value]].bytes
+            if len(splittable.readers[value]) == 1 and graph.values[graph.buffer[value]].bytes
         )
-        return max(freed, default=0) >= sum(map(offer.whole_bytes, node.outputs))
+        return max(freed, default=0) >= sum(map(splittable.whole_bytes, node.outputs))
 
     def _components(self, values: list[int]) -> Iterator[list[int]]:
-        offer, graph, unseen = self.offer, self.graph, set(values)
+        splittable, graph, unseen = self.splittable, self.graph, set(values)
         for first in values:
             if first in unseen:
                 unseen.remove(first)
                 component = [first]
                 for value in component:
-                    for index in (graph.producer[value], *(r for r, _ in offer.readers[value])):
-                        if index in offer.rules and index not in self.taken:
+                    for index in (
+                        graph.producer[value],
+                        *(r for r, _ in splittable.readers[value]),
+                    ):
+                        if index in splittable.rules and index not in self.taken:
                             node = graph.nodes[index]
                             fresh = unseen.intersection((*node.inputs, *node.outputs))
                             unseen -= fresh
@@ -129,83 +132,87 @@ class Regions:
 
     def _candidates(self, component: list[int]) -> list[Region]:
         """A region for each axis of the shapes that hold most of the component's bytes."""
-        offer, weights = self.offer, Counter[tuple[int, ...]]()
+        splittable, weights = self.splittable, Counter[tuple[int, ...]]()
         first: dict[tuple[int, ...], int] = {}
         for value in component:
-            weights[offer.shapes[value]] += offer.whole_bytes(value)
-            first.setdefault(offer.shapes[value], value)
+            weights[splittable.shapes[value]] += splittable.whole_bytes(value)
+            first.setdefault(splittable.shapes[value], value)
         found: list[Region] = []
         for shape, _ in weights.most_common(_SHAPES_TO_TRY):
             value = first[shape]
             for axis in range(len(shape)):
-                if all(made_as(offer, r.ways, value) != Cut(axis) for r in found):
+                if all(made_as(splittable, r.axis_splits, value) != Cut(axis) for r in found):
                     found.append(self.grow((self.number[value], axis)))
-        return [region for region in found if region.ways]
+        return [region for region in found if region.axis_splits]
 
     def _score(self, region: Region, component: list[int]) -> float:
         """A rough price, to compare the axes of one component. Infinite if it is of no use."""
-        offer, graph, ways = self.offer, self.graph, region.ways
+        splittable, graph, axis_splits = self.splittable, self.graph, region.axis_splits
         total = sum(graph.values[value].bytes for value in component)
         gone = in_place = handed_on = added_bytes = 0
-        chunk_seconds = len(ways) * launch_seconds(offer)
-        for index, way in ways.items():
+        chunk_seconds = len(axis_splits) * launch_seconds(splittable)
+        for index, axis_split in axis_splits.items():
             node = graph.nodes[index]
-            takes_no_room = any(len(offer.readers[value]) == 1 for value in node.overwrites)
-            for value, made in zip(node.outputs, way.outputs, strict=True):
+            takes_no_room = any(len(splittable.readers[value]) == 1 for value in node.overwrites)
+            for value, made in zip(node.outputs, axis_split.outputs, strict=True):
                 if isinstance(made, Combine):
-                    added_bytes += 3 * offer.whole_bytes(value)
+                    added_bytes += 3 * splittable.whole_bytes(value)
                 elif made and value in self.number:
-                    if is_needed_whole(offer, ways, value):
-                        handed_on += offer.whole_bytes(value)
+                    if is_needed_whole(splittable, axis_splits, value):
+                        handed_on += splittable.whole_bytes(value)
                     else:
                         gone += graph.values[value].bytes
                         in_place += graph.values[value].bytes * takes_no_room
-            chunk_seconds += uncut_seconds(offer, index, way)
+            chunk_seconds += uncut_seconds(splittable, index, axis_split)
         if gone - in_place <= _LEAST_GAIN * handed_on or gone < _LEAST_COVER * total:
             return math.inf
-        seconds = sum(graph.nodes[index].seconds for index in ways)
-        if (repeated := self._repeated_seconds(ways)) > (_MOST_PASSES - 1) * seconds:
+        seconds = sum(graph.nodes[index].seconds for index in axis_splits)
+        if (repeated := self._repeated_seconds(axis_splits)) > (_MOST_PASSES - 1) * seconds:
             return math.inf
-        chunk_seconds += pass_seconds(offer, added_bytes)
+        chunk_seconds += pass_seconds(splittable, added_bytes)
         whole = total - gone + handed_on + total / _MOST_SHRINKING
-        most = min(offer.planned(region.extent), _MOST_SHRINKING)
+        most = min(splittable.planned(region.extent), _MOST_SHRINKING)
         return min(
             math.log((whole + gone / chunks) / total)
             + _WORTH_OF_TIME * (repeated + chunks * chunk_seconds) / (seconds or 1.0)
             for chunks in {most, *(2**power for power in range(1, most.bit_length()))}
         )
 
-    def _repeated_seconds(self, ways: Mapping[int, Way]) -> float:
+    def _repeated_seconds(self, axis_splits: Mapping[int, AxisSplit]) -> float:
         """What is recomputed because some ops need a result of all chunks. Stops once hopeless."""
-        offer, graph = self.offer, self.graph
+        splittable, graph = self.splittable, self.graph
         levels: dict[int, int] = {}
         sinks: dict[int, list[int]] = defaultdict(list)
         backward_level = 0  # a sum of the forward pass leads to the gradients, by whatever way
-        for index, way in ways.items():
+        for index, axis_split in axis_splits.items():
             node = graph.nodes[index]
             levels[index] = max(
                 (
-                    levels[graph.producer[value]] + (not cut or made_as(offer, ways, value) != cut)
-                    for value, cut in zip(node.inputs, way.inputs, strict=True)
-                    if graph.producer[value] in ways
+                    levels[graph.producer[value]]
+                    + (not cut or made_as(splittable, axis_splits, value) != cut)
+                    for value, cut in zip(node.inputs, axis_split.inputs, strict=True)
+                    if graph.producer[value] in axis_splits
                 ),
                 default=0,
             )
             if node.backward:
                 levels[index] = max(levels[index], backward_level)
-            elif isinstance(way.outputs[0], Combine) and offer.elements[node.outputs[0]] > 1:
+            elif (
+                isinstance(axis_split.outputs[0], Combine)
+                and splittable.elements[node.outputs[0]] > 1
+            ):
                 backward_level = max(backward_level, levels[index] + 1)
-            if any(is_needed_whole(offer, ways, value) for value in node.outputs):
+            if any(is_needed_whole(splittable, axis_splits, value) for value in node.outputs):
                 sinks[levels[index]].append(index)
-        once = sum(graph.nodes[index].seconds for index in ways)
+        once = sum(graph.nodes[index].seconds for index in axis_splits)
         seconds = 0.0
         for body in sinks.values():
             seen = set(body)
             for index in body:
                 for value in graph.nodes[index].inputs:
                     before = graph.producer[value]
-                    is_fresh = before in ways and before not in seen
-                    if is_fresh and not is_needed_whole(offer, ways, value):
+                    is_fresh = before in axis_splits and before not in seen
+                    if is_fresh and not is_needed_whole(splittable, axis_splits, value):
                         seen.add(before)
                         body.append(before)
             seconds += sum(graph.nodes[index].seconds for index in body)
@@ -214,42 +221,48 @@ class Regions:
         return max(seconds - once, 0.0)
 
 
-def made_as(offer: Splittable, ways: Mapping[int, Way], value: int) -> Cut | Combine | None:
+def made_as(
+    splittable: Splittable, axis_splits: Mapping[int, AxisSplit], value: int
+) -> Cut | Combine | None:
     """How these nodes make a value, or `None` if they do not."""
-    way = ways.get(producer := offer.graph.producer[value])
-    return way and way.outputs[offer.graph.nodes[producer].outputs.index(value)]
+    axis_split = axis_splits.get(producer := splittable.graph.producer[value])
+    return axis_split and axis_split.outputs[splittable.graph.nodes[producer].outputs.index(value)]
 
 
-def is_needed_whole(offer: Splittable, ways: Mapping[int, Way], value: int) -> bool:
+def is_needed_whole(
+    splittable: Splittable, axis_splits: Mapping[int, AxisSplit], value: int
+) -> bool:
     """Whether a value that these nodes make is read in any other way than it is made."""
-    made = made_as(offer, ways, value)
-    return value in offer.results or any(
-        reader not in ways or ways[reader].inputs[slot] != made
-        for reader, slot in offer.readers[value]
+    made = made_as(splittable, axis_splits, value)
+    return value in splittable.results or any(
+        reader not in axis_splits or axis_splits[reader].inputs[slot] != made
+        for reader, slot in splittable.readers[value]
     )
 
 
-def uncut_seconds(offer: Splittable, index: int, way: Way) -> float:
+def uncut_seconds(splittable: Splittable, index: int, axis_split: AxisSplit) -> float:
     """For what a node reads or writes whole for each chunk. A lookup reads only its own rows.
 
     A product rearranges its matrices into blocks, which is slow for one that no cache holds.
     A recurrent op launches the kernels of all its time steps again.
     """
-    node, moved_bytes, shuffled = offer.graph.nodes[index], 0, 0
-    for value, part in zip((*node.inputs, *node.outputs), (*way.inputs, *way.outputs), strict=True):
+    node, moved_bytes, shuffled = splittable.graph.nodes[index], 0, 0
+    for value, part in zip(
+        (*node.inputs, *node.outputs), (*axis_split.inputs, *axis_split.outputs), strict=True
+    ):
         if isinstance(part, Combine) or (part is None and node.expensive):
-            size = offer.whole_bytes(value)
-            rearranged = offer.elements[value] * min(size / _CACHE_BYTES, 1) * node.expensive
+            size = splittable.whole_bytes(value)
+            rearranged = splittable.elements[value] * min(size / _CACHE_BYTES, 1) * node.expensive
             moved_bytes, shuffled = moved_bytes + size, shuffled + int(rearranged)
     work = Work(Kind.SHUFFLE, moved_bytes, shuffled)
-    waits = (offer.rules[index].launches - 1) * pass_seconds(offer, 0)
-    return estimate(work, offer.target).seconds - pass_seconds(offer, 0) + waits
+    waits = (splittable.rules[index].launches - 1) * pass_seconds(splittable, 0)
+    return estimate(work, splittable.target).seconds - pass_seconds(splittable, 0) + waits
 
 
-def pass_seconds(offer: Splittable, moved_bytes: int) -> float:
+def pass_seconds(splittable: Splittable, moved_bytes: int) -> float:
     """The time of a kernel that only moves these bytes."""
-    return estimate(Work(Kind.ELEMENTWISE, moved_bytes, 0), offer.target).seconds
+    return estimate(Work(Kind.ELEMENTWISE, moved_bytes, 0), splittable.target).seconds
 
 
-def launch_seconds(offer: Splittable) -> float:
-    return pass_seconds(offer, 2**14)
+def launch_seconds(splittable: Splittable) -> float:
+    return pass_seconds(splittable, 2**14)

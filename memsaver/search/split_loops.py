@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from memsaver.core.graph import Graph, Node, Reason, Value
 from memsaver.core.order import topological_order
-from memsaver.machine.splittable import Combine, Cut, Splittable, Way
+from memsaver.machine.splittable import AxisSplit, Combine, Cut, Splittable
 from memsaver.search.regions import (
     Regions,
     is_needed_whole,
@@ -28,18 +28,18 @@ _Edge = tuple[int, bool]  # an earlier node, and whether the level rises on the 
 class Loop:
     """Nodes that run together, once for each chunk. A node may be in several loops."""
 
-    offer: Splittable
+    splittable: Splittable
     extent: int  # the units that chunks are counted in
-    ways: dict[int, Way]  # by node, in a topological order
+    axis_splits: dict[int, AxisSplit]  # by node, in a topological order
     outputs: tuple[int, ...]  # the values that it makes whole, for the rest of the step
     stands_for: tuple[int, ...]  # what came after one of these nodes now comes after the loop
 
     def chunks(self, chunk: int) -> int:
         """How many chunks of this size it runs."""
-        return -(-self.offer.planned(self.extent) // chunk)
+        return -(-self.splittable.planned(self.extent) // chunk)
 
     def made_as(self, value: int) -> Cut | Combine | None:
-        return made_as(self.offer, self.ways, value)
+        return made_as(self.splittable, self.axis_splits, value)
 
     def is_inside(self, value: int, cut: Cut | None) -> bool:
         """Whether the body makes this part of a value. If not, it comes from the whole value."""
@@ -50,8 +50,10 @@ class Loop:
         """The whole values that it reads: from nodes in no loop, or from earlier loops."""
         found = (
             value
-            for index, way in self.ways.items()
-            for value, cut in zip(self.offer.graph.nodes[index].inputs, way.inputs, strict=True)
+            for index, axis_split in self.axis_splits.items()
+            for value, cut in zip(
+                self.splittable.graph.nodes[index].inputs, axis_split.inputs, strict=True
+            )
             if not self.is_inside(value, cut)
         )
         return tuple(dict.fromkeys(found))
@@ -59,17 +61,22 @@ class Loop:
     @functools.cached_property
     def after(self) -> tuple[int, ...]:
         """The nodes that come first. Each is in no loop, or an earlier loop stands for it."""
-        nodes = self.offer.graph.nodes
-        return tuple(sorted({before for index in self.ways for before in nodes[index].after}))
+        nodes = self.splittable.graph.nodes
+        return tuple(
+            sorted({before for index in self.axis_splits for before in nodes[index].after})
+        )
 
     @functools.cached_property
     def seconds(self) -> float:
         """The time of its nodes on whole tensors."""
-        return sum(self.offer.graph.nodes[index].seconds for index in self.ways)
+        return sum(self.splittable.graph.nodes[index].seconds for index in self.axis_splits)
 
     @functools.cached_property
     def uncut_seconds(self) -> dict[int, float]:
-        return {index: uncut_seconds(self.offer, index, way) for index, way in self.ways.items()}
+        return {
+            index: uncut_seconds(self.splittable, index, axis_split)
+            for index, axis_split in self.axis_splits.items()
+        }
 
 
 @dataclass(frozen=True)
@@ -86,7 +93,7 @@ def lay_out(regions: Regions, most_nodes: float = math.inf) -> Layout | None:
     A node's level rises along each edge that leaves a region, or needs all of its chunks. The
     nodes of one region and level share a loop, so no loop can come to depend on itself.
     """
-    offer = regions.offer
+    splittable = regions.splittable
     members = _Members(regions)
     members.add_small_nodes_between()
     levels = members.latest_levels()
@@ -96,34 +103,37 @@ def lay_out(regions: Regions, most_nodes: float = math.inf) -> Layout | None:
 
     def is_handed_on(value: int) -> bool:
         """Between two loops of a region a small value is kept, and a large one recomputed."""
-        home = offer.graph.producer[value]
-        return is_needed_whole(offer, members.ways[members.region_of[home]], value) or (
+        home = splittable.graph.producer[value]
+        return is_needed_whole(splittable, members.axis_splits[members.region_of[home]], value) or (
             value not in regions.number
-            and any(levels[reader] != levels[home] for reader, _ in offer.readers[value])
+            and any(levels[reader] != levels[home] for reader, _ in splittable.readers[value])
         )
 
-    handed_on = {v for i in members.region_of for v in offer.graph.nodes[i].outputs}
+    handed_on = {v for i in members.region_of for v in splittable.graph.nodes[i].outputs}
     handed_on = set(filter(is_handed_on, handed_on))
-    awaited = {before for node in offer.graph.nodes for before in node.after}
+    awaited = {before for node in splittable.graph.nodes for before in node.after}
     loops = []
     for (level, region), own in sorted(groups.items()):
-        nodes, ways = offer.graph.nodes, members.ways[region]
+        nodes, axis_splits = splittable.graph.nodes, members.axis_splits[region]
         outputs = tuple(v for index in own for v in nodes[index].outputs if v in handed_on)
         stands_for = tuple(index for index in own if index in awaited)
-        body = list(dict.fromkeys([*(offer.graph.producer[v] for v in outputs), *stands_for]))
+        body = list(dict.fromkeys([*(splittable.graph.producer[v] for v in outputs), *stands_for]))
         seen = set(body)
         for index in body:
             for value in nodes[index].inputs:
-                before = offer.graph.producer[value]
+                before = splittable.graph.producer[value]
                 is_there = value in handed_on and levels[before] < level
-                if before in ways and before not in seen and not is_there:
+                if before in axis_splits and before not in seen and not is_there:
                     seen.add(before)
                     body.append(before)
         if (most_nodes := most_nodes - len(body)) < 0:
             return None
         if body:
-            extent, in_order = regions.found[region].extent, {i: ways[i] for i in sorted(body)}
-            loops.append(Loop(offer, extent, in_order, outputs, stands_for))
+            extent, in_order = (
+                regions.found[region].extent,
+                {i: axis_splits[i] for i in sorted(body)},
+            )
+            loops.append(Loop(splittable, extent, in_order, outputs, stands_for))
     return Layout(loops, frozenset(members.region_of))
 
 
@@ -131,19 +141,27 @@ class _Members:
     """Which region each node belongs to, and at which level."""
 
     def __init__(self, regions: Regions) -> None:
-        self.regions, self.offer, self.graph = regions, regions.offer, regions.offer.graph
-        self.ways = [dict(region.ways) for region in regions.found]
-        self.region_of = {index: number for number, ways in enumerate(self.ways) for index in ways}
+        self.regions, self.splittable, self.graph = (
+            regions,
+            regions.splittable,
+            regions.splittable.graph,
+        )
+        self.axis_splits = [dict(region.axis_splits) for region in regions.found]
+        self.region_of = {
+            index: number
+            for number, axis_splits in enumerate(self.axis_splits)
+            for index in axis_splits
+        }
         self.followers = self._regions_after_another()
 
     def _edges(self, index: int) -> list[_Edge]:
         node, region_of, producer = self.graph.nodes[index], self.region_of, self.graph.producer
         found = [(before, before in region_of) for before in node.after]
-        ways = self.ways[region_of[index]] if index in region_of else {}
+        axis_splits = self.axis_splits[region_of[index]] if index in region_of else {}
         for slot, value in enumerate(node.inputs):
             rises = producer[value] in region_of
-            if rises and ways and (cut := ways[index].inputs[slot]):
-                rises = made_as(self.offer, ways, value) != cut
+            if rises and axis_splits and (cut := axis_splits[index].inputs[slot]):
+                rises = made_as(self.splittable, axis_splits, value) != cut
             found.append((producer[value], rises))
         return found
 
@@ -177,31 +195,37 @@ class _Members:
                 self._leave(index)
                 levels[index] = self._earliest_level(index, self._edges(index), levels)
         for index in reversed(joined):
-            ways = self.ways[self.region_of[index]]
-            readers = (r for v in self.graph.nodes[index].outputs for r, _ in self.offer.readers[v])
-            if not any(reader in ways and levels[reader] == levels[index] for reader in readers):
+            axis_splits = self.axis_splits[self.region_of[index]]
+            readers = (
+                r for v in self.graph.nodes[index].outputs for r, _ in self.splittable.readers[v]
+            )
+            if not any(
+                reader in axis_splits and levels[reader] == levels[index] for reader in readers
+            ):
                 self._leave(index)
 
     def _join(self, index: int, levels: list[int]) -> int | None:
         """Put a node in the region of its latest input that is cut, and return that producer."""
-        offer, graph, node = self.offer, self.graph, self.graph.nodes[index]
-        if index not in offer.rules:
+        splittable, graph, node = self.splittable, self.graph, self.graph.nodes[index]
+        if index not in splittable.rules:
             return None
         options = []
         for slot, value in enumerate(node.inputs):
             if (region := self.region_of.get(source := graph.producer[value])) is not None:
-                made = made_as(offer, self.ways[region], value)
-                way = offer.way_to_read(index, slot, made) if isinstance(made, Cut) else None
-                if way and way.extent % self.regions.found[region].extent == 0:
-                    options.append((source, region, way))
+                made = made_as(splittable, self.axis_splits[region], value)
+                axis_split = (
+                    splittable.split_reading(index, slot, made) if isinstance(made, Cut) else None
+                )
+                if axis_split and axis_split.extent % self.regions.found[region].extent == 0:
+                    options.append((source, region, axis_split))
         if not options:
             return None
-        source, region, way = max(options, key=lambda option: levels[option[0]])
-        self.region_of[index], self.ways[region][index] = region, way
+        source, region, axis_split = max(options, key=lambda option: levels[option[0]])
+        self.region_of[index], self.axis_splits[region][index] = region, axis_split
         return source
 
     def _leave(self, index: int) -> None:
-        del self.ways[self.region_of.pop(index)][index]
+        del self.axis_splits[self.region_of.pop(index)][index]
 
     def latest_levels(self) -> list[float]:
         """Each node in the last of its region's loops that it can join, so that few remain."""
@@ -209,7 +233,9 @@ class _Members:
         earliest: list[int] = []
         for index in self.graph.plain:
             earliest.append(self._earliest_level(index, edges[index], earliest))
-        in_use = [sorted({earliest[index] for index in ways}) for ways in self.ways]
+        in_use = [
+            sorted({earliest[index] for index in axis_splits}) for axis_splits in self.axis_splits
+        ]
         latest = [math.inf] * len(earliest)
         for index in reversed(self.graph.plain):
             if index in self.region_of:
@@ -220,9 +246,9 @@ class _Members:
         return latest
 
 
-def outer_graph(offer: Splittable, layout: Layout) -> tuple[Graph, list[int]]:
+def outer_graph(splittable: Splittable, layout: Layout) -> tuple[Graph, list[int]]:
     """The step with one node for each loop, which costs nothing yet, and the indices of those."""
-    graph = offer.graph
+    graph = splittable.graph
     # A loop takes the number of the node that makes its last output.
     nodes = {i: node for i, node in enumerate(graph.nodes) if i not in layout.replaced}
     place = {index: index for index in nodes}
@@ -231,7 +257,7 @@ def outer_graph(offer: Splittable, layout: Layout) -> tuple[Graph, list[int]]:
         own = [*(graph.producer[value] for value in loop.outputs), *loop.stands_for]
         homes.append(home := max(own))
         place.update(dict.fromkeys(own, home))
-        backward = any(graph.nodes[index].backward for index in loop.ways)
+        backward = any(graph.nodes[index].backward for index in loop.axis_splits)
         nodes[home] = Node(
             loop.inputs,
             loop.outputs,
@@ -251,7 +277,7 @@ def outer_graph(offer: Splittable, layout: Layout) -> tuple[Graph, list[int]]:
 
     def new_value(value: int) -> Value:
         if graph.producer[value] in layout.replaced:
-            return Value(offer.whole_bytes(value))
+            return Value(splittable.whole_bytes(value))
         old = graph.values[value]
         return old if old.view_of is None else Value(0, number[old.view_of])
 
@@ -279,8 +305,8 @@ def _renumbered(node: Node, number: Mapping[int, int], after: Sequence[int]) -> 
 
 def body_graph(loop: Loop, chunk: int) -> Graph:
     """One chunk's work. The loop's inputs and outputs, which it writes in place, are not in it."""
-    offer, graph = loop.offer, loop.offer.graph
-    share = chunk / offer.planned(loop.extent)
+    splittable, graph = loop.splittable, loop.splittable.graph
+    share = chunk / splittable.planned(loop.extent)
     nodes: list[Node] = []
     values: list[Value] = []
     number: dict[tuple[int, Cut | Combine | None], int] = {}
@@ -291,20 +317,20 @@ def body_graph(loop: Loop, chunk: int) -> Graph:
         values.append(made)
         return len(values) - 1
 
-    for index, way in loop.ways.items():
+    for index, axis_split in loop.axis_splits.items():
         node, read = graph.nodes[index], {}
-        for value, cut in zip(node.inputs, way.inputs, strict=True):
+        for value, cut in zip(node.inputs, axis_split.inputs, strict=True):
             if cut and (value, cut) not in number:
-                size = int(offer.whole_bytes(value) * share)
+                size = int(splittable.whole_bytes(value) * share)
                 sliced = new(value, cut, Value(size))
-                nodes.append(Node((), (sliced,), pass_seconds(offer, 2 * size)))
+                nodes.append(Node((), (sliced,), pass_seconds(splittable, 2 * size)))
             if cut:
                 read[value] = number[value, cut]
         made, moved_bytes = [], 0
-        for value, part in zip(node.outputs, way.outputs, strict=True):
+        for value, part in zip(node.outputs, axis_split.outputs, strict=True):
             old = graph.values[value]
             if isinstance(part, Combine):
-                made.append(new(value, part, Value(offer.whole_bytes(value))))
+                made.append(new(value, part, Value(splittable.whole_bytes(value))))
             elif old.view_of in read:
                 made.append(new(value, part, Value(0, read[old.view_of])))
             else:
@@ -312,12 +338,12 @@ def body_graph(loop: Loop, chunk: int) -> Graph:
                 made.append(new(value, part, Value(int(old.bytes * share))))
         # What does not shrink with the chunk: whole operands, and the launch of a kernel.
         fixed = loop.uncut_seconds[index] + pass_seconds(
-            offer, min(int(moved_bytes * share), 2**14)
+            splittable, min(int(moved_bytes * share), 2**14)
         )
-        touched_bytes = sum(map(offer.whole_bytes, (*node.inputs, *node.outputs)))
+        touched_bytes = sum(map(splittable.whole_bytes, (*node.inputs, *node.outputs)))
         # A convolution's buffer may not follow the batch. A draw reads no chunk, and its does.
-        is_fixed = any(way.inputs) and node.scratch_bytes > 2 * touched_bytes
-        is_cut = all(isinstance(part, Cut) for part in way.outputs)
+        is_fixed = any(axis_split.inputs) and node.scratch_bytes > 2 * touched_bytes
+        is_cut = all(isinstance(part, Cut) for part in axis_split.outputs)
         nodes.append(
             Node(
                 tuple(read.values()),
@@ -329,14 +355,14 @@ def body_graph(loop: Loop, chunk: int) -> Graph:
                 expensive=node.expensive,
             )
         )
-        for value, part, own in zip(node.outputs, way.outputs, made, strict=True):
+        for value, part, own in zip(node.outputs, axis_split.outputs, made, strict=True):
             if value in outputs:
-                size = int(offer.whole_bytes(value) * (share if isinstance(part, Cut) else 1))
+                size = int(splittable.whole_bytes(value) * (share if isinstance(part, Cut) else 1))
                 nodes.append(
                     Node(
                         (own,),
                         (),
-                        pass_seconds(offer, 3 * size),
+                        pass_seconds(splittable, 3 * size),
                         scratch_bytes=_widened_bytes(loop, value),
                         kept_because=Reason.RESULT,
                         backward=node.backward,
@@ -356,5 +382,7 @@ def wide_sums_bytes(loop: Loop) -> int:
 
 
 def _widened_bytes(loop: Loop, value: int) -> int:
-    is_narrow = loop.made_as(value) is Combine.SUM and loop.offer.item_bytes[value] < SUM_ITEM_BYTES
-    return SUM_ITEM_BYTES * loop.offer.elements[value] if is_narrow else 0
+    is_narrow = (
+        loop.made_as(value) is Combine.SUM and loop.splittable.item_bytes[value] < SUM_ITEM_BYTES
+    )
+    return SUM_ITEM_BYTES * loop.splittable.elements[value] if is_narrow else 0

@@ -8,7 +8,7 @@ any reason, is among the fixed ones, or reads from another device. Scalars need 
 that out, drop the nodes in `Layout.replaced` and build each `Loop`, with its `Chunking`:
 
 - It runs over `range(0, loop.extent, chunking.chunk)`, and the last chunk may be shorter.
-- The body runs `loop.ways` in order. An input with a `Cut` is the body's own value if
+- The body runs `loop.axis_splits` in order. An input with a `Cut` is the body's own value if
   `loop.is_inside(value, cut)`, and else that part of the whole value. An input with `None` is
   whole. A whole value comes from a node that stays, or from an earlier loop's `outputs`.
 - Where an op holds a size (a reshape, a broadcast), it gets the chunk's. Where its result depends
@@ -96,7 +96,7 @@ def may_gain(graph: Graph) -> bool:
 
 def choose_split(
     graph: Graph,
-    offer: Splittable,
+    splittable: Splittable,
     mode: Mode,
     budget_bytes: int | None = None,
     max_overhead: float | None = None,
@@ -105,33 +105,35 @@ def choose_split(
 
     The same question is searched only once.
     """
-    best = _best_outcome(graph, offer, mode, budget_bytes, max_overhead)
+    best = _best_outcome(graph, splittable, mode, budget_bytes, max_overhead)
     return best.split if best else None
 
 
-def estimate_lowest(graph: Graph, offer: Splittable) -> tuple[int, float] | None:
+def estimate_lowest(graph: Graph, splittable: Splittable) -> tuple[int, float] | None:
     """The simulated peak and the overhead that "memory" expects of its split, if it takes one."""
-    best = _best_outcome(graph, offer, Mode.MEMORY, None, None)
+    best = _best_outcome(graph, splittable, Mode.MEMORY, None, None)
     return (best.peak_bytes, best.extra_seconds / graph.seconds) if best else None
 
 
 def _best_outcome(
     graph: Graph,
-    offer: Splittable,
+    splittable: Splittable,
     mode: Mode,
     budget_bytes: int | None,
     max_overhead: float | None,
 ) -> _Outcome | None:
-    if mode not in (Mode.AUTO, Mode.MEMORY) or not offer.rules or not graph.seconds:
+    if mode not in (Mode.AUTO, Mode.MEMORY) or not splittable.rules or not graph.seconds:
         return None
 
     def search() -> tuple:
-        best = _Search(graph, offer, mode, budget_bytes, max_overhead).run()
+        best = _Search(graph, splittable, mode, budget_bytes, max_overhead).run()
         if not (best and best.split):
             return ()
         return *astuple(best.split), int(best.peak_bytes), float(best.extra_seconds)
 
-    found = remembered(graph, ("split", offer.digest, mode, budget_bytes, max_overhead), search)
+    found = remembered(
+        graph, ("split", splittable.digest, mode, budget_bytes, max_overhead), search
+    )
     if not found:
         return None
     least_elements, seeds, chunkings, peak_bytes, extra_seconds = found
@@ -139,25 +141,26 @@ def _best_outcome(
     return _Outcome(split, peak_bytes, extra_seconds)
 
 
-def layout_for(offer: Splittable, least_elements: int, seeds: Sequence[Seed]) -> Layout:
+def layout_for(splittable: Splittable, least_elements: int, seeds: Sequence[Seed]) -> Layout:
     """The loops that grow from these seeds. Raises `ValueError` for those of another graph."""
-    if (key := (least_elements, tuple(seeds))) in offer.layouts:
-        return offer.layouts[key]
-    regions = Regions(offer, least_elements)
+    if (key := (least_elements, tuple(seeds))) in splittable.layouts:
+        return splittable.layouts[key]
+    regions = Regions(splittable, least_elements)
     for value, axis in seeds:
         if not (
-            0 <= value < len(regions.large) and 0 <= axis < len(offer.shapes[regions.large[value]])
+            0 <= value < len(regions.large)
+            and 0 <= axis < len(splittable.shapes[regions.large[value]])
         ):
             raise ValueError("it splits a tensor that the step does not have")
         regions.add(regions.grow((value, axis)))
-    layout = offer.layouts[key] = lay_out(regions)
+    layout = splittable.layouts[key] = lay_out(regions)
     assert layout
     return layout
 
 
-def loops_of(offer: Splittable, split: Split) -> Layout:
+def loops_of(splittable: Splittable, split: Split) -> Layout:
     """The loops of a split, one for each of its chunkings. Raises `ValueError` if they are not."""
-    layout = layout_for(offer, split.least_elements, split.seeds)
+    layout = layout_for(splittable, split.least_elements, split.seeds)
     if len(layout.loops) != len(split.chunkings) or any(c.chunk < 1 for c in split.chunkings):
         raise ValueError("it splits the step into other loops")
     return layout
@@ -170,20 +173,22 @@ def schedule_body(body: Graph, chunking: Chunking, *, rough: bool = False) -> Sc
     return choose_schedule(body, Mode.AUTO, *limits, rough=rough)
 
 
-def what_stopped(offer: Splittable, split: Split | None, peak_bytes: int) -> tuple[int, int] | None:
+def what_stopped(
+    splittable: Splittable, split: Split | None, peak_bytes: int
+) -> tuple[int, int] | None:
     """The step's node for whose sake the largest tensor stays whole, and that tensor's bytes.
 
     `None` if it is little of the peak, or no op without a rule is to blame.
     """
-    graph = offer.graph
-    layout = loops_of(offer, split) if split else Layout([], frozenset())
+    graph = splittable.graph
+    layout = loops_of(splittable, split) if split else Layout([], frozenset())
     sizes = {
         value: graph.values[value].bytes
         for index, node in enumerate(graph.nodes)
         if index not in layout.replaced
         for value in node.outputs
     }
-    sizes.update((v, offer.whole_bytes(v)) for loop in layout.loops for v in loop.outputs)
+    sizes.update((v, splittable.whole_bytes(v)) for loop in layout.loops for v in loop.outputs)
     results = {graph.buffer[value] for value in graph.results}
     largest = max(sizes.keys() - results, key=lambda v: (sizes[v], -v), default=None)
     if largest is None or sizes[largest] < max(peak_bytes // 8, LEAST_TENSOR_BYTES):
@@ -191,14 +196,14 @@ def what_stopped(offer: Splittable, split: Split | None, peak_bytes: int) -> tup
     # The nearest op with no rule, among those that tensors about as large connect.
     values, seen = [largest], {largest}
     for value in values:
-        for index in (graph.producer[value], *(reader for reader, _ in offer.readers[value])):
+        for index in (graph.producer[value], *(reader for reader, _ in splittable.readers[value])):
             node = graph.nodes[index]
-            if index not in offer.rules:
+            if index not in splittable.rules:
                 if graph.output_bytes[index]:
-                    return offer.origin(index), sizes[largest]
+                    return splittable.origin(index), sizes[largest]
                 continue
             fresh = [v for v in (*node.inputs, *node.outputs) if v not in seen]
-            fresh = [v for v in fresh if 4 * offer.elements[v] >= offer.elements[largest]]
+            fresh = [v for v in fresh if 4 * splittable.elements[v] >= splittable.elements[largest]]
             seen.update(fresh)
             values += fresh
     return None
@@ -210,12 +215,12 @@ class _Search:
     def __init__(
         self,
         graph: Graph,
-        offer: Splittable,
+        splittable: Splittable,
         mode: Mode,
         budget_bytes: int | None = None,
         max_overhead: float | None = None,
     ) -> None:
-        self.graph, self.offer, self.mode = graph, offer, mode
+        self.graph, self.splittable, self.mode = graph, splittable, mode
         self.budget_bytes, self.max_overhead = budget_bytes, max_overhead
         self.goal = goal_for(graph, mode, budget_bytes, max_overhead)
         self.most_extra_seconds = self.goal.most_extra_seconds
@@ -234,17 +239,17 @@ class _Search:
 
     def _ladder(self) -> Iterator[tuple[int, Regions]]:
         """The lowest threshold first: one loop over the batch, if there is one, is hard to beat."""
-        offer, graph = self.offer, self.offer.graph
+        splittable, graph = self.splittable, self.splittable.graph
         sizes = {
-            offer.elements[value]
-            for index in offer.rules
+            splittable.elements[value]
+            for index in splittable.rules
             for value in graph.nodes[index].outputs
             if graph.values[value].bytes
         }
         plain_bytes = simulate(self.graph, self.graph.plain).peak_bytes
         top, tried = max(sizes, default=0), set[int]()
         for least in sorted({min(s for s in sizes if s * rung >= top) for rung in _RUNGS if top}):
-            regions = Regions(offer, least)
+            regions = Regions(splittable, least)
             regions.add_the_best(plain_bytes // _MOST_SAVING)
             if regions.taken and regions.taken != tried:
                 tried = regions.taken
@@ -253,7 +258,7 @@ class _Search:
     def _is_hard_to_beat(self, outcome: _Outcome) -> bool:
         """One loop is nearly the whole step, and no single op is much of what is left."""
         assert outcome.split
-        loops = loops_of(self.offer, outcome.split).loops
+        loops = loops_of(self.splittable, outcome.split).loops
         return (
             len(loops) == 1
             and loops[0].seconds > _WHOLE_SHARE * self.graph.seconds
@@ -300,7 +305,7 @@ class _Search:
         layout = lay_out(regions, _MOST_NODES_PER_MEMBER * len(regions.taken) + 256)
         if not layout or not layout.loops:
             return None
-        outer, places = outer_graph(self.offer, layout)
+        outer, places = outer_graph(self.splittable, layout)
         base_seconds = outer.seconds - self.graph.seconds
         floor_bytes = lower_bound_bytes(outer)
         hope = _Outcome(None, floor_bytes, base_seconds + sum(lp.seconds for lp in layout.loops))
@@ -310,7 +315,7 @@ class _Search:
             return None
         options = [self._options(loop) for loop in layout.loops]
         seeds = tuple(region.seed for region in regions.found)
-        self.offer.layouts[least, seeds] = layout
+        self.splittable.layouts[least, seeds] = layout
 
         def fit(
             peak_bytes: int, around: list[int], seconds: float
@@ -364,7 +369,7 @@ class _Search:
 
     def _options(self, loop: Loop) -> list[_Option]:
         """Ever smaller chunks, while they still shrink the loop."""
-        extent = self.offer.planned(loop.extent)
+        extent = self.splittable.planned(loop.extent)
         found: list[_Option] = []
         order = None
         for chunk in _chunk_sizes(extent):
@@ -389,7 +394,7 @@ class _Search:
         """For a loop that is most of the step, and still most of its peak at the smallest chunk."""
         smallest = options[-1]
         if (
-            len(loop.ways) < _LARGE_BODY_NODES
+            len(loop.axis_splits) < _LARGE_BODY_NODES
             or loop.seconds < _LARGE_BODY_SHARE * self.graph.seconds
             or 3 * smallest.scratch_bytes < without.peak_bytes
             or without.peak_bytes <= (self.budget_bytes or 0)

@@ -11,7 +11,7 @@ from memsaver.keras import versions
 from memsaver.machine import cards
 from memsaver.planning import Plan
 from memsaver.planning.request import AS_WRITTEN, Request
-from memsaver.plans.summary import Settings
+from memsaver.records.summary import Settings
 from memsaver.report.advice import note_on_absent_device
 from memsaver.report.document import Column, Paragraph, Report, Table
 from memsaver.tools.announce import announce

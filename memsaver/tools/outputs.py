@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from memsaver.plans.file import FORMAT
+from memsaver.records.file import FORMAT
 
 _MODEL_SUFFIXES = (".keras", ".h5", ".hdf5")
 _END_BYTES = 2**16  # a file names its maker near its start or, as a PDF does, near its end

@@ -9,7 +9,7 @@ from memsaver import planning
 from memsaver.core.units import format_bytes
 from memsaver.planning import Plan
 from memsaver.planning.request import AS_WRITTEN, Request
-from memsaver.plans.summary import Settings
+from memsaver.records.summary import Settings
 from memsaver.report.advice import note_on_absent_device
 from memsaver.report.document import Column, Paragraph, Report, Table
 from memsaver.report.plots import plot_tradeoff

@@ -14,7 +14,7 @@ from memsaver.tf.analysis import devices
 from memsaver.tf.analysis.measure import measure
 from memsaver.tf.api import pipeline
 from memsaver.tf.api.function import planned_function, trace_dry
-from memsaver.tf.graph.setting import Setting
+from memsaver.tf.graph.trace_context import TraceContext
 from memsaver.tools import batches
 
 
@@ -34,8 +34,8 @@ class TensorFlowSteps:
             request = replace(request, max_shapes=_tensor_specs(request.max_shapes))
         if (graph := self._traced.get(key := batches.describe(batch))) is not None:
             with graph.as_default():
-                setting = Setting(self.device, self.xla, True)
-                return pipeline.plan_finished(graph, request, setting).plan
+                context = TraceContext(self.device, self.xla, True)
+                return pipeline.plan_finished(graph, request, context).plan
         step = planned_function(one_step(self.model), request, jit_compile=self.xla)
         self._traced = {}
         plan, self._traced[key] = trace_dry(step, (_tensor_specs(batch),), self.device)

@@ -14,7 +14,7 @@ from memsaver.keras.model import check_is_compiled
 from memsaver.machine.devices import Measurement, read_device
 from memsaver.planning import Plan
 from memsaver.planning.request import Request
-from memsaver.plans.summary import Settings
+from memsaver.records.summary import Settings
 from memsaver.tools import batches
 from memsaver.tools.announce import announce
 from memsaver.tools.model_source import cause_of, load_model, precision_of_new_layers

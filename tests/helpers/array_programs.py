@@ -73,7 +73,7 @@ class Program:
     def opaque(self, value):
         return self.add(np.flip, [value], self.shapes[value])
 
-    def offer(self, results):
+    def splittable(self, results):
         graph = Graph(tuple(self.nodes), tuple(self.values), tuple(results))
         return Splittable(graph, self.rules, self.shapes, [4] * len(self.values))
 
@@ -112,12 +112,12 @@ class Program:
                 return (slice(None),) * cut.axis + (part.ravel(),)
 
             own = {}
-            for index, way in loop.ways.items():
+            for index, axis_split in loop.axis_splits.items():
                 inputs = [
                     own[v] if loop.is_inside(v, cut) else whole[v][where(v, cut) if cut else ...]
-                    for v, cut in zip(self.nodes[index].inputs, way.inputs, strict=True)
+                    for v, cut in zip(self.nodes[index].inputs, axis_split.inputs, strict=True)
                 ]
-                shape, (made,) = list(self.shapes[index]), way.outputs
+                shape, (made,) = list(self.shapes[index]), axis_split.outputs
                 if isinstance(made, Cut):
                     shape[made.axis] = len(where(index, made)[-1])
                 own[index] = self._apply(index, inputs, shape)

@@ -2,24 +2,24 @@
 
 import itertools
 
-from memsaver.jax.offer import offer_of
+from memsaver.jax.splittable import splittable_of
 from memsaver.jax.splitting import with_loops
 from memsaver.machine.splittable import Cut
 from memsaver.search.split_loops import Layout, Loop
 from memsaver.search.splitting import Chunking
 
 
-def ways_of(offer, index):
+def axis_splits_of(splittable, index):
     """Along each axis of each operand and output, also as a merged axis of two groups."""
-    node = offer.graph.nodes[index]
-    ways = (
-        offer.way_to_read(index, slot, Cut(axis, groups))
+    node = splittable.graph.nodes[index]
+    axis_splits = (
+        splittable.split_reading(index, slot, Cut(axis, groups))
         for slot, value in enumerate((*node.inputs, *node.outputs))
-        for axis, size in enumerate(offer.shapes[value])
+        for axis, size in enumerate(splittable.shapes[value])
         for groups in (1, 2)
         if size % groups == 0
     )
-    return [way for way in dict.fromkeys(ways) if way]
+    return [axis_split for axis_split in dict.fromkeys(axis_splits) if axis_split]
 
 
 def uneven_chunking(extent):
@@ -29,10 +29,16 @@ def uneven_chunking(extent):
 
 def split_programs(extracted, kind):
     """Yields a way and its program, for each node that is of this kind or has such an op fused."""
-    offer = offer_of(extracted)
-    for index in offer.rules:
-        node, op = offer.graph.nodes[index], extracted.ops[index - 1]
+    splittable = splittable_of(extracted)
+    for index in splittable.rules:
+        node, op = splittable.graph.nodes[index], extracted.ops[index - 1]
         if any(each.kind == kind for each in (op, *extracted.fusion.ops_behind(op.inputs))):
-            for way in ways_of(offer, index):
-                layout = Layout([Loop(offer, way.extent, {index: way}, node.outputs, ())], {index})
-                yield way, with_loops(extracted, layout, [uneven_chunking(way.extent)])
+            for axis_split in axis_splits_of(splittable, index):
+                layout = Layout(
+                    [Loop(splittable, axis_split.extent, {index: axis_split}, node.outputs, ())],
+                    {index},
+                )
+                yield (
+                    axis_split,
+                    with_loops(extracted, layout, [uneven_chunking(axis_split.extent)]),
+                )

@@ -5,50 +5,58 @@ import random
 import numpy as np
 import tensorflow as tf
 
-from memsaver.machine.splittable import Cut, Way
+from memsaver.machine.splittable import AxisSplit, Cut
 from memsaver.search.regions import Regions
 from memsaver.search.splitting import Chunking, Split, layout_for
 from memsaver.tf.analysis import input_sizes
 from memsaver.tf.analysis.extract import extract
 from memsaver.tf.analysis.shapes import Shapes
 from memsaver.tf.graph.joint import finished_joint
+from memsaver.tf.splitting.analysis import analyze_splits
 from memsaver.tf.splitting.apply import apply_split
-from memsaver.tf.splitting.offer import offer_of
 from tests.helpers.passes import Passed
 
 
-def random_split(offer, draw, regions=4):
+def random_split(splittable, draw, regions=4):
     """A split of regions from random seeds, or `None` if they make no loop."""
-    sizes = sorted({offer.elements[v] for n in offer.rules for v in offer.graph.nodes[n].outputs})
+    sizes = sorted(
+        {
+            splittable.elements[v]
+            for n in splittable.rules
+            for v in splittable.graph.nodes[n].outputs
+        }
+    )
     least = draw.choice(sizes or [1])
-    large = Regions(offer, least).large
+    large = Regions(splittable, least).large
     picked = draw.choices(range(len(large)), k=regions if large else 0)
-    seeds = [(at, draw.randrange(len(s))) for at in picked if (s := offer.shapes[large[at]])]
+    seeds = [(at, draw.randrange(len(s))) for at in picked if (s := splittable.shapes[large[at]])]
     chunkings = [
         Chunking(
-            draw.randint(1, offer.planned(loop.extent) - 1),
+            draw.randint(1, splittable.planned(loop.extent) - 1),
             body_overhead=draw.choice([None, None, None, 1.0]),
         )
-        for loop in layout_for(offer, least, seeds).loops
+        for loop in layout_for(splittable, least, seeds).loops
     ]
     return Split(least, tuple(seeds), tuple(chunkings)) if chunkings else None
 
 
-def ways_of(offer, index):
-    node = offer.graph.nodes[index]
-    ways = [
-        offer.way_to_read(index, slot, Cut(axis, groups))
+def axis_splits_of(splittable, index):
+    node = splittable.graph.nodes[index]
+    axis_splits = [
+        splittable.split_reading(index, slot, Cut(axis, groups))
         for slot, value in enumerate(node.inputs)
-        for axis, size in enumerate(offer.shapes[value])
+        for axis, size in enumerate(splittable.shapes[value])
         for groups in ((1, 2) if size == 4 else (1,))
     ]
-    ways += [
-        offer.way_to_make(value, Cut(axis, groups))
+    axis_splits += [
+        splittable.split_making(value, Cut(axis, groups))
         for value in node.outputs
-        for axis, size in enumerate(offer.shapes[value])
+        for axis, size in enumerate(splittable.shapes[value])
         for groups in ((1, 2) if size == 4 else (1,))
     ]
-    return list(dict.fromkeys(way for way in ways if isinstance(way, Way)))
+    return list(
+        dict.fromkeys(axis_split for axis_split in axis_splits if isinstance(axis_split, AxisSplit))
+    )
 
 
 def forced(step, choose, examples, *, xla=False, unknown=()):
@@ -63,16 +71,16 @@ def forced(step, choose, examples, *, xla=False, unknown=()):
         (extracted,) = extract(
             joint, Shapes(joint.ops, given), default_device="CPU:0", compiled=xla
         )
-        offer = offer_of(extracted)
-        if chosen := choose(offer.splittable, extracted):
-            apply_split(extracted, offer, chosen)
+        analysis = analyze_splits(extracted)
+        if chosen := choose(analysis.splittable, extracted):
+            apply_split(extracted, analysis, chosen)
         return chosen
 
     return Passed(step, split, input_signature=signature(examples, unknown), jit_compile=xla)
 
 
 def at_random(seed):
-    return lambda offer, extracted: random_split(offer, random.Random(seed))
+    return lambda splittable, extracted: random_split(splittable, random.Random(seed))
 
 
 def signature(examples, unknown):

@@ -299,8 +299,10 @@ def test_the_report_prices_half_the_batch():
     def planned(rows):
         return memsaver.plan(jax.grad(chain), layers(6), normal(rows, 32), split=False)
 
-    ways = {way.change: way.peak_bytes for way in planned(2000)._advised.ways_out}
-    assert 0.9 <= ways["Halve the batch"] / planned(1000).peak_bytes <= 1.5  # scratch stays whole
+    remedies = {remedy.change: remedy.peak_bytes for remedy in planned(2000)._advised.remedies}
+    assert (
+        0.9 <= remedies["Halve the batch"] / planned(1000).peak_bytes <= 1.5
+    )  # scratch stays whole
 
 
 def test_measure_leaves_donated_arguments_alone():

@@ -17,11 +17,11 @@ import memsaver
 from memsaver.core.graph import Reason
 from memsaver.jax import kernels, primitives
 from memsaver.jax.backend import ProgramBackend
-from memsaver.jax.extract import Setting, extract
-from memsaver.jax.offer import offer_of
+from memsaver.jax.extract import CompileContext, extract
 from memsaver.jax.program import flatten
 from memsaver.jax.races import with_races_kept
 from memsaver.jax.rules import rule_of
+from memsaver.jax.splittable import splittable_of
 from memsaver.jax.splitting import with_loops
 from memsaver.machine.splittable import Combine, Cut
 from memsaver.planning import plan_and_apply
@@ -34,8 +34,8 @@ from tests.helpers.jax_steps import assert_close, normal
 
 pytestmark = pytest.mark.usefixtures("traceable_cudnn")
 
-FORWARD, BACKWARD = (f"dot_product_attention_{way}_wrapper" for way in ("fwd", "bwd"))
-GPU = Setting("GPU:0")
+FORWARD, BACKWARD = (f"dot_product_attention_{half}_wrapper" for half in ("fwd", "bwd"))
+GPU = CompileContext("GPU:0")
 BATCH, HEADS, QUERIES, KEYS, FEATURES = 5, 6, 4, 10, 8
 
 
@@ -76,7 +76,7 @@ def traced_alike(program, fn, args):
     return jaxpr.jaxpr
 
 
-def axes_offered(extracted, kind):
+def splittable_axes(extracted, kind):
     rule = rule_of(extracted.program, op_of(extracted, kind))
     return set(itertools.chain(*rule.inputs)) - {None} if rule else set()
 
@@ -112,13 +112,17 @@ def test_attention_is_cut_along_the_batch_and_the_heads_that_are_alike(name):
     step = with_gradients(functools.partial(attend, **options))
     extracted = extracted_from(step, *args)
     for kind in (FORWARD, BACKWARD):
-        assert axes_offered(extracted, kind) == axes
-        ways = [(way, p) for way, p in split_programs(extracted, kind) if way.inputs[0].groups == 1]
-        assert len(ways) == len(axes)
-        for way, program in ways:
+        assert splittable_axes(extracted, kind) == axes
+        axis_splits = [
+            (axis_split, p)
+            for axis_split, p in split_programs(extracted, kind)
+            if axis_split.inputs[0].groups == 1
+        ]
+        assert len(axis_splits) == len(axes)
+        for axis_split, program in axis_splits:
             found = equations(traced_alike(program, step, args), kind)
-            sizes = [eqn.invars[0].aval.shape[way.inputs[0].axis] for eqn, _ in found]
-            assert sizes == ([2, 1] if way.extent == BATCH else [4, 2])
+            sizes = [eqn.invars[0].aval.shape[axis_split.inputs[0].axis] for eqn, _ in found]
+            assert sizes == ([2, 1] if axis_split.extent == BATCH else [4, 2])
 
 
 def assert_rule_holds(fn, operands, labels, result_labels, label, combine):
@@ -159,7 +163,7 @@ def test_attention_with_its_heads_first_is_cut_along_those():
     args = [spec(BATCH, 3, KEYS, FEATURES)] * 3
     for kind in (FORWARD, BACKWARD):
         found = list(split_programs(extracted_from(step, *args), kind))
-        assert [way.inputs[0] for way, _ in found] == [Cut(0), Cut(1)]
+        assert [axis_split.inputs[0] for axis_split, _ in found] == [Cut(0), Cut(1)]
         for _, program in found:
             traced_alike(program, step, args)
 
@@ -167,7 +171,7 @@ def test_attention_with_its_heads_first_is_cut_along_those():
 def test_attention_that_depends_on_a_head_s_number_or_on_packing_is_not_cut_there():
     def axes(**options):
         fn = functools.partial(fused_attention.dot_product_attention, **options)
-        return axes_offered(extracted_from(with_gradients(fn), *attention_operands()), BACKWARD)
+        return splittable_axes(extracted_from(with_gradients(fn), *attention_operands()), BACKWARD)
 
     assert axes(mask_type=fused_attention.MaskType.ALIBI) == {"batch"}
     lengths, offsets = np.ones((BATCH, 2), "int32"), np.ones((BATCH, 3), "int32")
@@ -240,7 +244,7 @@ def test_a_kernel_with_dropout_is_neither_recomputed_nor_split(kind):
     extracted = extracted_from(with_gradients(fn), *args)
     nodes = [i for i, op in enumerate(extracted.ops, start=1) if op.kind in primitives.CUDNN]
     assert [extracted.step.graph.nodes[i].kept_because for i in nodes] == [Reason.STATEFUL] * 2
-    assert offer_of(extracted).rules.keys().isdisjoint(nodes)
+    assert splittable_of(extracted).rules.keys().isdisjoint(nodes)
 
     block = jax.make_jaxpr(with_gradients(memsaver.checkpointed(fn)))(*args)
     assert len(list(equations(block.jaxpr, kind))) == 1
@@ -271,21 +275,25 @@ def assert_reserves_are_paired(jaxpr):
 def test_an_lstm_s_reserve_space_never_enters_or_leaves_a_loop(loops, batches):
     options = {"layers": 2, "bidirectional": True}
     step, args = with_gradients(functools.partial(lstm, **options)), lstm_operands(**options)
-    offer = offer_of(extracted := extracted_from(step, *args))
+    splittable = splittable_of(extracted := extracted_from(step, *args))
     node = {op.kind: index for index, op in enumerate(extracted.ops, start=1)}
     built = []
     for kinds in loops:
-        ways = {node[kind]: offer.way_to_read(node[kind], 0, Cut(0)) for kind in kinds}
-        outputs = tuple(value for index in ways for value in offer.graph.nodes[index].outputs)
-        built.append(Loop(offer, BATCH, ways, outputs, ()))
-    layout = Layout(built, frozenset(index for loop in built for index in loop.ways))
+        axis_splits = {
+            node[kind]: splittable.split_reading(node[kind], 0, Cut(0)) for kind in kinds
+        }
+        outputs = tuple(
+            value for index in axis_splits for value in splittable.graph.nodes[index].outputs
+        )
+        built.append(Loop(splittable, BATCH, axis_splits, outputs, ()))
+    layout = Layout(built, frozenset(index for loop in built for index in loop.axis_splits))
     program = with_loops(extracted, layout, [Chunking(2), Chunking(3)][: len(loops)])
     assert assert_reserves_are_paired(traced_alike(program, step, args)) == batches
 
 
 def test_an_lstm_whose_reserve_space_is_returned_is_not_split():
     extracted = extracted_from(lambda *args: jax.vjp(lstm, *args), *lstm_operands())
-    assert not axes_offered(extracted, "rnn_fwd")
+    assert not splittable_axes(extracted, "rnn_fwd")
 
 
 @pytest.mark.slow
@@ -314,10 +322,10 @@ def test_the_lstm_rule_holds_for_the_values_of_jax_s_reference():
 
 def test_each_chunk_of_an_lstm_pays_for_all_time_steps():
     """A small batch leaves a GPU idle, so a split is priced far above its share of the work."""
-    offer = offer_of(extracted := extracted_from(lstm, *lstm_operands(64, 500, 32, 32)))
+    splittable = splittable_of(extracted := extracted_from(lstm, *lstm_operands(64, 500, 32, 32)))
     index = extracted.ops.index(op_of(extracted, "rnn_fwd")) + 1
-    loop = Loop(offer, 64, {index: offer.way_to_read(index, 0, Cut(0))}, (), ())
-    assert body_graph(loop, 8).seconds > 0.9 * offer.graph.nodes[index].seconds
+    loop = Loop(splittable, 64, {index: splittable.split_reading(index, 0, Cut(0))}, (), ())
+    assert body_graph(loop, 8).seconds > 0.9 * splittable.graph.nodes[index].seconds
 
 
 def transformer(weights, x):

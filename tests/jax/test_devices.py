@@ -4,7 +4,7 @@ import pytest
 
 import memsaver
 from memsaver.jax import devices
-from memsaver.jax.extract import Setting, extract
+from memsaver.jax.extract import CompileContext, extract
 from memsaver.jax.program import flatten
 from memsaver.machine.accelerators import H100
 
@@ -12,7 +12,7 @@ from memsaver.machine.accelerators import H100
 def seconds(product, dtype="float32", device="GPU:0"):
     x = jax.ShapeDtypeStruct((2**15, 2**15), dtype)
     program = flatten(jax.make_jaxpr(lambda a, b: product(a, b))(x, x))
-    return extract(program, Setting(device)).step.graph.seconds
+    return extract(program, CompileContext(device)).step.graph.seconds
 
 
 def dot(precision):

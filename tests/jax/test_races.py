@@ -6,7 +6,7 @@ import pytest
 
 import memsaver
 from memsaver.jax import scans
-from memsaver.jax.extract import Setting
+from memsaver.jax.extract import CompileContext
 from memsaver.jax.program import flatten
 from tests.helpers.jax_steps import chain, layers, normal
 
@@ -48,5 +48,5 @@ def test_a_replayed_scan_stores_a_racing_scatter(device, is_stored, is_nested):
 
     step = jax.grad(lambda w, x: jax.lax.scan(lambda *a: (layer(*a), None), x, w)[0].sum())
     program = flatten(jax.make_jaxpr(step)(jnp.stack(ARGS[0]), ARGS[1]))
-    (pair,) = scans.find_pairs(program, Setting(device))
+    (pair,) = scans.find_pairs(program, CompileContext(device))
     assert (pair.stored_count > 0) == is_stored

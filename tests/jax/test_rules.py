@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 from memsaver.jax import primitives
 from memsaver.jax.bodies import bodies_of
-from memsaver.jax.extract import Setting, extract
+from memsaver.jax.extract import CompileContext, extract
 from memsaver.jax.program import flatten
 from memsaver.jax.rules import _RULES
 from tests.helpers.jax_chunks import split_programs
@@ -85,7 +85,7 @@ def placed(kind):
 
 def extracted_from(kind, fn, args):
     program = flatten(jax.make_jaxpr(placed(kind)(fn))(*args))
-    return extract(bodies_of(program.ops[0])[0] if kind == "pvary" else program, Setting())
+    return extract(bodies_of(program.ops[0])[0] if kind == "pvary" else program, CompileContext())
 
 
 def results_of(kind, fn, args):
@@ -100,7 +100,9 @@ def results_of(kind, fn, args):
         programs += split_programs(fused, kind)
     run_all = placed(kind)(lambda *xs: [program(*xs) for _, program in programs])
     found = jax.jit(run_all, compiler_options=QUICK_COMPILE)(*args)
-    return jax.tree.leaves(expected), list(zip((way for way, _ in programs), found, strict=True))
+    return jax.tree.leaves(expected), list(
+        zip((axis_split for axis_split, _ in programs), found, strict=True)
+    )
 
 
 def check(kind, case, dtype):
@@ -110,9 +112,9 @@ def check(kind, case, dtype):
     with jax.enable_x64(dtype in WIDE):
         args = [operand(x, dtype, draws) if isinstance(x, tuple) else x for x in operands]
         expected, splits = results_of(kind, fn, args) or ([], [])
-        for way, found in splits:
+        for axis_split, found in splits:
             for pair in zip(found, expected, strict=True):
-                assert_same(*pair, f"{kind}, case {case}, in {dtype}, {way}")
+                assert_same(*pair, f"{kind}, case {case}, in {dtype}, {axis_split}")
     return len(splits)
 
 

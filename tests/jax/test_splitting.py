@@ -9,11 +9,11 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import memsaver
-from memsaver.jax.extract import Setting, extract
-from memsaver.jax.offer import offer_of
+from memsaver.jax.extract import CompileContext, extract
 from memsaver.jax.primitives import reason_to_keep
 from memsaver.jax.program import flatten
 from memsaver.jax.rules import _RULES
+from memsaver.jax.splittable import splittable_of
 from memsaver.jax.splitting import with_loops
 from memsaver.machine.splittable import Cut
 from memsaver.search.regions import Regions
@@ -101,23 +101,28 @@ QUICK = ("dot_general", "reshape")
 
 
 def extracted_from(fn, *args):
-    return extract(flatten(jax.make_jaxpr(fn)(*args)), Setting())
+    return extract(flatten(jax.make_jaxpr(fn)(*args)), CompileContext())
 
 
 @pytest.mark.parametrize("kinds", [k if k in QUICK else slow(k) for k in CASES])
 def test_each_way_to_cut_an_op_gives_the_whole_op(kinds):
     """In chunks of two, so that most axes leave a shorter one."""
     extracted = extracted_from(CASES[kinds], X, Y)
-    offer, programs, seen = offer_of(extracted), [], set()
-    for index in offer.rules:
-        node, op = offer.graph.nodes[index], extracted.ops[index - 1]
-        ways = {
-            offer.way_to_read(index, slot, Cut(axis))
+    splittable, programs, seen = splittable_of(extracted), [], set()
+    for index in splittable.rules:
+        node, op = splittable.graph.nodes[index], extracted.ops[index - 1]
+        axis_splits = {
+            splittable.split_reading(index, slot, Cut(axis))
             for slot, value in enumerate((*node.inputs, *node.outputs))
-            for axis in range(len(offer.shapes[value]))
+            for axis in range(len(splittable.shapes[value]))
         }
-        for way in ways - {None} if op.kind in f"{kinds} stack unstack".split() else ():
-            layout = Layout([Loop(offer, way.extent, {index: way}, node.outputs, ())], {index})
+        for axis_split in (
+            axis_splits - {None} if op.kind in f"{kinds} stack unstack".split() else ()
+        ):
+            layout = Layout(
+                [Loop(splittable, axis_split.extent, {index: axis_split}, node.outputs, ())],
+                {index},
+            )
             programs.append(with_loops(extracted, layout, [Chunking(2)]))
             seen.update(each.kind for each in (op, *extracted.fusion.ops_behind(op.inputs)))
     assert seen >= set(kinds.split())
@@ -134,7 +139,7 @@ def test_a_draw_with_no_parts_has_no_rule(impl):
     key = jax.random.key(0, impl="rbg" if impl == "rbg" else None)
     with jax.threefry_partitionable(impl != "legacy"):
         extracted = extracted_from(lambda key: jax.random.bits(key, (4, 4)), key)
-    assert not offer_of(extracted).rules
+    assert not splittable_of(extracted).rules
 
 
 @pytest.mark.slow
@@ -142,10 +147,10 @@ def test_a_draw_with_no_parts_has_no_rule(impl):
 def test_random_programs_split_at_random_equal_plain(seed):
     step, draw = jax.value_and_grad(random_loss(100 + seed), (0, 1)), random.Random(seed)
     extracted = extracted_from(step, *inputs())
-    regions = Regions(offer := offer_of(extracted), SHAPE[0] * SHAPE[1] * SHAPE[2])
+    regions = Regions(splittable := splittable_of(extracted), SHAPE[0] * SHAPE[1] * SHAPE[2])
     for value in draw.sample(range(len(regions.large)), 4):
-        axis = draw.randrange(len(offer.shapes[regions.large[value]]))
-        if (region := regions.grow((value, 0 if seed % 2 else axis))).ways:
+        axis = draw.randrange(len(splittable.shapes[regions.large[value]]))
+        if (region := regions.grow((value, 0 if seed % 2 else axis))).axis_splits:
             regions.add(region)
     layout = lay_out(regions)
     assert layout.loops
@@ -243,12 +248,15 @@ def test_one_hot_labels_do_not_part_the_forward_pass_from_the_backward_one():
         return jnp.mean(-jnp.sum(jax.nn.one_hot(labels, 32) * jax.nn.log_softmax(h), -1))
 
     args = [normal(32, 32)] * 4, normal(8, 16, 32), jnp.zeros((8, 16), "int32")
-    offer = offer_of(extracted_from(jax.grad(loss), *args))
-    regions = Regions(offer, args[1].size)
+    splittable = splittable_of(extracted_from(jax.grad(loss), *args))
+    regions = Regions(splittable, args[1].size)
     regions.add_the_best(0)
     assert len(regions.found) == 2, "the labels' gradient is summed by itself"
     loops = lay_out(regions).loops
-    assert sum(any(offer.graph.nodes[i].expensive for i in loop.ways) for loop in loops) == 1
+    assert (
+        sum(any(splittable.graph.nodes[i].expensive for i in loop.axis_splits) for loop in loops)
+        == 1
+    )
 
 
 def test_results_of_a_planned_split_have_their_bits_and_their_weak_types():

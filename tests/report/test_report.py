@@ -15,7 +15,7 @@ import tf_keras
 
 import memsaver
 from memsaver.core.units import format_bytes
-from memsaver.plans.layer_names import name_for_all
+from memsaver.records.layer_names import name_for_all
 from memsaver.report.document import Column, Paragraph, Report, Table
 from memsaver.report.plots import plot_tradeoff, pyplot
 
@@ -122,13 +122,13 @@ def test_report_names_a_metric_and_its_advice_comes_true():
     holder = " ".join(report.split()).partition("The peak is at ")[2].split()[:2]
     assert holder[0] in ("metric", "loss")  # by the version of Keras
     assert " ".join(holder)[:11] in plan.plot().axes[0].texts[0].get_text()
-    ways = {way.change: way.peak_bytes for way in plan._advised.ways_out}
+    remedies = {remedy.change: remedy.peak_bytes for remedy in plan._advised.remedies}
     for change, changed in (
         ("Train without the metric sparse_categorical_accuracy", planned([], 8)),
         ("Halve the batch", planned(["accuracy"], 4)),
     ):  # the allocator may waste up to as much again on so few tensors
         held_bytes = max(changed._record.summary.after.bytes)
-        assert 0.9 * held_bytes <= ways[change] <= min(2 * held_bytes, 0.9 * plan.peak_bytes)
+        assert 0.9 * held_bytes <= remedies[change] <= min(2 * held_bytes, 0.9 * plan.peak_bytes)
 
 
 def test_report_names_the_layer_of_a_compiled_calls_gradient():
@@ -173,9 +173,9 @@ def test_the_advice_to_spend_more_time_allows_for_smaller_chunks():
     ids = tf.TensorSpec((8, 128), tf.int32)
     plan = memsaver.plan(language_model([]), ids, ids, max_overhead=0.05)
     lowest = memsaver.plan(language_model([]), ids, ids, checkpoints="memory")
-    (way,) = (way for way in plan._advised.ways_out if "memory" in way.change)
-    assert 0.8 * lowest.peak_bytes <= way.peak_bytes <= 2 * lowest.peak_bytes
-    assert way.overhead == pytest.approx(lowest.overhead, abs=0.1)
+    (remedy,) = (remedy for remedy in plan._advised.remedies if "memory" in remedy.change)
+    assert 0.8 * lowest.peak_bytes <= remedy.peak_bytes <= 2 * lowest.peak_bytes
+    assert remedy.overhead == pytest.approx(lowest.overhead, abs=0.1)
 
 
 def test_a_size_stays_on_one_line():

@@ -51,14 +51,14 @@ def centred(p, x):
 
 
 def choose(program, results, mode=Mode.AUTO, *limits):
-    offer = program.offer(results)
-    return offer, splitting.choose_split(offer.graph, offer, mode, *limits)
+    splittable = program.splittable(results)
+    return splittable, splitting.choose_split(splittable.graph, splittable, mode, *limits)
 
 
-def outcome(offer, split, mode=Mode.AUTO, budget=None):
+def outcome(splittable, split, mode=Mode.AUTO, budget=None):
     """The peak and the time ratio, as a backend would come to them."""
-    layout = splitting.loops_of(offer, split)
-    outer, places = outer_graph(offer, layout)
+    layout = splitting.loops_of(splittable, split)
+    outer, places = outer_graph(splittable, layout)
     priced = {}
     for loop, chunking, place in zip(layout.loops, split.chunkings, places, strict=True):
         body = body_graph(loop, chunking.chunk)
@@ -66,29 +66,34 @@ def outcome(offer, split, mode=Mode.AUTO, budget=None):
         seconds = one.seconds * -(-loop.extent // chunking.chunk)
         priced[place] = replace(outer.nodes[place], scratch_bytes=one.peak_bytes, seconds=seconds)
     outer = outer.with_nodes(priced)
-    spent = outer.seconds / offer.graph.seconds - 1
+    spent = outer.seconds / splittable.graph.seconds - 1
     timeline = simulate(outer, choose_schedule(outer, mode, budget, None, spent))
-    return timeline.peak_bytes, timeline.seconds / offer.graph.seconds
+    return timeline.peak_bytes, timeline.seconds / splittable.graph.seconds
 
 
 def test_any_regions_of_random_programs_give_the_whole_results():
     looped = regrouped = recomputed = 0
     for seed in range(600):
         (program, results), draw = random_program(seed), random.Random(seed)
-        offer, least = program.offer(results), draw.choice([1, 12, 30, 70])
-        large = Regions(offer, least).large
+        splittable, least = program.splittable(results), draw.choice([1, 12, 30, 70])
+        large = Regions(splittable, least).large
         picked = draw.sample(range(len(large)), min(len(large), 3))
-        seeds = [(at, draw.randrange(len(offer.shapes[large[at]]))) for at in picked]
-        layout = splitting.layout_for(offer, least, seeds)
+        seeds = [(at, draw.randrange(len(splittable.shapes[large[at]]))) for at in picked]
+        layout = splitting.layout_for(splittable, least, seeds)
         chunks = [draw.randint(1, loop.extent) for loop in layout.loops]
         pairs = zip(program.run(results, layout, chunks), program.run(results), strict=True)
         for got, want in pairs:
             np.testing.assert_allclose(got, want, atol=1e-8, err_msg=f"seed {seed}")
-        outer = outer_graph(offer, layout)[0]
+        outer = outer_graph(splittable, layout)[0]
         for graph in (outer, *map(body_graph, layout.loops, chunks)):
             simulate(graph, graph.plain)
-        nodes = [index for loop in layout.loops for index in loop.ways]
-        cuts = [cut for loop in layout.loops for way in loop.ways.values() for cut in way.inputs]
+        nodes = [index for loop in layout.loops for index in loop.axis_splits]
+        cuts = [
+            cut
+            for loop in layout.loops
+            for axis_split in loop.axis_splits.values()
+            for cut in axis_split.inputs
+        ]
         looped += bool(nodes)
         recomputed += len(set(nodes)) < len(nodes)
         regrouped += any(cut and cut.groups > 1 for cut in cuts)
@@ -97,17 +102,17 @@ def test_any_regions_of_random_programs_give_the_whole_results():
 
 def test_logits_their_loss_and_both_gradients_share_one_loop_along_the_length():
     program, results = language_head()
-    offer, split = choose(program, results)
-    (loop,) = splitting.loops_of(offer, split).loops
+    splittable, split = choose(program, results)
+    (loop,) = splitting.loops_of(splittable, split).loops
     assert [loop.made_as(v) for v in results] == [Cut(1), Cut(0, groups=2), Combine.SUM]
-    peak, ratio = outcome(offer, split)
-    assert peak < lower_bound_bytes(offer.graph) / 12 and ratio <= 1.34
+    peak, ratio = outcome(splittable, split)
+    assert peak < lower_bound_bytes(splittable.graph) / 12 and ratio <= 1.34
 
 
 def test_of_two_axes_at_one_price_the_longer_is_cut(monkeypatch):
     program, results = language_head(batch=4)
     monkeypatch.setattr(Regions, "_score", lambda self, region, component: 0.0)
-    regions = Regions(program.offer(results), 4 * 2048 * 4096)
+    regions = Regions(program.splittable(results), 4 * 2048 * 4096)
     regions.add_the_best(0)
     assert regions.found[0].extent == 2048
 
@@ -119,9 +124,9 @@ def test_a_size_that_is_unknown_is_the_extent_itself():
     shapes = [tuple(sized.get(size, size) for size in shape) for shape in program.shapes]
     shapes = [(batch * length, *s[1:]) if s[0] == 4096 else s for s in shapes]
     unknown = {batch: 2, length: 2048}
-    offer = replace(program.offer(results), shapes=shapes, unknown_sizes=unknown)
-    split = splitting.choose_split(offer.graph, offer, Mode.AUTO)
-    (loop,) = splitting.loops_of(offer, split).loops
+    splittable = replace(program.splittable(results), shapes=shapes, unknown_sizes=unknown)
+    split = splitting.choose_split(splittable.graph, splittable, Mode.AUTO)
+    (loop,) = splitting.loops_of(splittable, split).loops
     assert (loop.extent, loop.made_as(results[1])) == (length, Cut(0, groups=batch))
 
 
@@ -131,19 +136,21 @@ def test_independent_examples_become_one_loop_that_recomputes_inside():
         inputs = tuple(tuple(None if k in ("l", -2) else k for k in each) for each in rule.inputs)
         outputs = tuple(tuple(None if k in ("l", -2) else k for k in e) for e in rule.outputs)
         program.rules[index] = replace(rule, inputs=inputs, outputs=outputs)
-    offer = program.offer(results)
-    split = splitting.choose_split(offer.graph, offer, Mode.MEMORY)
-    (loop,) = splitting.loops_of(offer, split).loops
+    splittable = program.splittable(results)
+    split = splitting.choose_split(splittable.graph, splittable, Mode.MEMORY)
+    (loop,) = splitting.loops_of(splittable, split).loops
     assert loop.extent == 8 and set(loop.outputs) == set(results)
     assert split.chunkings[0].body_overhead
-    unsplit = simulate(offer.graph, choose_schedule(offer.graph, Mode.MEMORY))
-    assert outcome(offer, split, Mode.MEMORY)[0] < unsplit.peak_bytes
+    unsplit = simulate(splittable.graph, choose_schedule(splittable.graph, Mode.MEMORY))
+    assert outcome(splittable, split, Mode.MEMORY)[0] < unsplit.peak_bytes
 
 
 def test_statistics_of_the_batch_end_a_region():
-    offer, split = choose(*layers(3, batch=16, width=32, wide=64, between=centred))
-    assert len(splitting.loops_of(offer, split).loops) == 6  # forward and backward, three times
-    peak, ratio = outcome(offer, split)
+    splittable, split = choose(*layers(3, batch=16, width=32, wide=64, between=centred))
+    assert (
+        len(splitting.loops_of(splittable, split).loops) == 6
+    )  # forward and backward, three times
+    peak, ratio = outcome(splittable, split)
     assert peak < 16 * MIB and ratio <= 1.45
 
 
@@ -153,8 +160,8 @@ def test_nothing_is_split_where_loops_would_hand_on_as_much_as_they_save():
 
 @pytest.mark.parametrize("budget", [8 * MIB, 40 * MIB, 100 * MIB])
 def test_a_budget_gets_chunks_no_smaller_than_it_needs(budget):
-    offer, split = choose(*language_head(), Mode.AUTO, budget)
-    assert budget / 3 < outcome(offer, split, budget=budget)[0] <= budget
+    splittable, split = choose(*language_head(), Mode.AUTO, budget)
+    assert budget / 3 < outcome(splittable, split, budget=budget)[0] <= budget
 
 
 @pytest.mark.parametrize("mode", [Mode.SPEED, Mode.CHOSEN, Mode.BLOCKS])
@@ -169,20 +176,20 @@ def test_a_split_stays_within_max_overhead():
 
 def test_small_steps_are_not_tried():
     small, large = language_head(length=64, words=512), language_head()
-    assert [splitting.may_gain(p.offer(r).graph) for p, r in (small, large)] == [False, True]
+    assert [splitting.may_gain(p.splittable(r).graph) for p, r in (small, large)] == [False, True]
 
 
 def test_the_op_that_stops_a_split_is_named():
     program, results = language_head(blocked=True)
-    offer, split = choose(program, results)
-    stopper, size = splitting.what_stopped(offer, split, 128 * MIB)
+    splittable, split = choose(program, results)
+    stopper, size = splitting.what_stopped(splittable, split, 128 * MIB)
     assert program.functions[stopper] is np.flip and size == 64 * MIB
-    offer, split = choose(*language_head())
-    assert splitting.what_stopped(offer, split, outcome(offer, split)[0]) is None
+    splittable, split = choose(*language_head())
+    assert splitting.what_stopped(splittable, split, outcome(splittable, split)[0]) is None
 
 
 def test_the_split_of_another_graph_is_refused():
-    offer, split = choose(*language_head())
+    splittable, split = choose(*language_head())
     for wrong in (replace(split, seeds=((99, 0),)), replace(split, chunkings=())):
         with pytest.raises(ValueError, match="it splits"):
-            splitting.loops_of(offer, wrong)
+            splitting.loops_of(splittable, wrong)

@@ -12,7 +12,7 @@ import tensorflow as tf
 from memsaver.core.shapes import is_within
 from memsaver.tf.analysis import input_sizes
 from memsaver.tf.analysis.shapes import MOST_ELEMENTS, Shape
-from memsaver.tf.graph.setting import InputShapes
+from memsaver.tf.graph.trace_context import InputShapes
 from memsaver.tf.private import tracing
 
 _GROWTHS = (2, 1.3)  # room left in a size that has grown, so that plans stay few

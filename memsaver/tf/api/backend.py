@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 
 import tensorflow as tf
 
-from memsaver.machine.allocator import Allocator, Replayed
+from memsaver.machine.allocator import Allocator, BfcAllocator
 from memsaver.machine.splittable import Splittable
 from memsaver.machine.step import Step
-from memsaver.planning import UNCHANGED, Planned, Transformations
+from memsaver.planning import UNCHANGED, DeviceSchedule, Transformations
 from memsaver.planning.request import Request
 from memsaver.search.choose import Mode
 from memsaver.tf.analysis import devices, input_sizes
@@ -19,7 +19,7 @@ from memsaver.tf.analysis.extract import Extracted, extract
 from memsaver.tf.analysis.shapes import Shapes
 from memsaver.tf.graph import drafts
 from memsaver.tf.graph.joint import Joint, finished_joint, spans_workers
-from memsaver.tf.graph.setting import InputShapes, Setting
+from memsaver.tf.graph.trace_context import InputShapes, TraceContext
 from memsaver.tf.loops import pairs
 from memsaver.tf.passes import bodies, compiling
 from memsaver.tf.passes.dump import Dumper
@@ -27,10 +27,10 @@ from memsaver.tf.passes.rewrite import rewrite
 from memsaver.tf.private import workers, xla
 from memsaver.tf.private.op_facts import FuncGraph
 from memsaver.tf.splitting import softmaxes
+from memsaver.tf.splitting.analysis import SplitAnalysis, analyze_splits
 from memsaver.tf.splitting.apply import apply_split
-from memsaver.tf.splitting.offer import Offer, offer_of
 
-PlanInner = Callable[[FuncGraph, Request, Setting], object]
+PlanInner = Callable[[FuncGraph, Request, TraceContext], object]
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class GraphBackend:
     graph: tf.Graph
     joint: Joint
     request: Request
-    setting: Setting
+    context: TraceContext
     given: InputShapes
     dumper: Dumper
     plan_inner: PlanInner | None  # `None` while the graph is unfinished, and so offers nothing
@@ -60,7 +60,7 @@ class GraphBackend:
         self._is_unchecked = False
         if self.request.mode is Mode.CHOSEN:
             self._chosen = {op.name for op in chosen_ops(self.request.chosen, self.graph)}
-        self._offers: dict[int, Offer] = {}  # by the number of the device
+        self._analyses: dict[int, SplitAnalysis] = {}  # by the number of the device
         self._latest = self._extracted(self.graph, self.joint, self.given)
         self._versions = {UNCHANGED: self._latest}
 
@@ -74,10 +74,10 @@ class GraphBackend:
         self._latest = self._versions[transformations]
         return [device.step for device in self._latest.devices]
 
-    def check(self, planned: Sequence[Planned]) -> int | None:
-        if not (self.setting.compiled and self.is_whole_program):
+    def check(self, planned: Sequence[DeviceSchedule]) -> int | None:
+        if not (self.context.compiled and self.is_whole_program):
             return None
-        version, setting = self._latest, self.setting
+        version, context = self._latest, self.context
         if not devices.is_present(planned[0].step.device):
             return None
         peak_bytes = compiling.peak_bytes(
@@ -85,13 +85,13 @@ class GraphBackend:
             version.devices[0],
             planned[0],
             self.graph,
-            setting.variables,
-            setting.values,
+            context.variables,
+            context.values,
         )
         self._is_unchecked = peak_bytes is None and bool(version.joint.ops)
         return peak_bytes
 
-    def apply(self, planned: Sequence[Planned]) -> None:
+    def apply(self, planned: Sequence[DeviceSchedule]) -> None:
         version = self._latest
         for device, schedule in zip(version.devices, planned, strict=True):
             rewrite(device, schedule)
@@ -99,7 +99,7 @@ class GraphBackend:
             drafts.graft(version.graph, self.graph)
         self.dumper.dump("rewrite")
         if self.is_whole_program and self.request.has_absolute_budget:
-            input_sizes.guard(self.given, self.joint, self.setting.compiled)
+            input_sizes.guard(self.given, self.joint, self.context.compiled)
         if self._is_unchecked and self.request.has_absolute_budget:
             warnings.warn(
                 "memsaver cannot promise the budget: XLA does not compile this step from its "
@@ -114,7 +114,7 @@ class GraphBackend:
         if not device.startswith("CPU"):  # the batch may still be on the host
             shapes = self.original[0].shapes
             free_bytes -= sum(shapes.bytes(op.outputs[0]) for op in self.given)
-        if spans_workers(self.joint) and not self.setting.dry:
+        if spans_workers(self.joint) and not self.context.dry:
             free_bytes = min(workers.exchange(free_bytes))
         return max(free_bytes, 1)
 
@@ -123,68 +123,72 @@ class GraphBackend:
         version = self._to_split if transformations.splits else self._versions[UNCHANGED]
         graph, joint, given, found = version.graph, version.joint, version.given, version.devices
         shapes = found[0].shapes
-        may_be_undone = self.setting.dry or self.request.may_retry or self.setting.compiled
+        may_be_undone = self.context.dry or self.request.may_retry or self.context.compiled
         if may_be_undone or graph is not self.graph:
             draft = drafts.draft_of(graph, joint.ops, joint.results)
             given = {draft.copies.copies[op]: shape for op, shape in given.items()}
             found = [_on_draft(device, draft) for device in found]
             graph, joint = draft.graph, finished_joint(draft.graph)
-            shapes = Shapes(joint.ops, given, observed=self.setting.observed)
+            shapes = Shapes(joint.ops, given, observed=self.context.observed)
         for name, request in transformations.inner_steps:
             self._plan_inner(graph.get_operation_by_name(name), shapes, request)
         for index, split in enumerate(transformations.splits):
             if split:
-                apply_split(found[index], self._offer(index), split)
+                apply_split(found[index], self._analysis(index), split)
         if transformations.splits and graph is self.graph:
             self.dumper.dump("split")
         if transformations.loops:
             if transformations.splits:
-                shapes = Shapes(finished_joint(graph).ops, given, observed=self.setting.observed)
-            pairs.checkpoint_loops(graph, shapes, transformations.loops, self.setting.compiled)
+                shapes = Shapes(finished_joint(graph).ops, given, observed=self.context.observed)
+            pairs.checkpoint_loops(graph, shapes, transformations.loops, self.context.compiled)
         if graph is self.graph and (transformations.loops or transformations.inner_steps):
             self.dumper.dump("checkpoint_loops")
-        return self._extracted(graph, finished_joint(graph), given, makes_offers=False)
+        return self._extracted(graph, finished_joint(graph), given, lists_candidates=False)
 
     def _plan_inner(self, caller: tf.Operation, shapes: Shapes, request: Request) -> None:
         def plan_body(body: FuncGraph, given: InputShapes) -> None:
             assert self.plan_inner
-            setting = Setting(
+            context = TraceContext(
                 device=devices.device_of(caller.device, self._default_device()),
-                compiled=self.setting.compiled or xla.is_compiled_call(caller),
+                compiled=self.context.compiled or xla.is_compiled_call(caller),
                 real_shapes=lambda graph: [given],
             )
-            self.plan_inner(body, request, setting)
+            self.plan_inner(body, request, context)
 
         bodies.replace_bodies(caller, shapes, plan_body)
 
     def _default_device(self) -> str:
-        return self.setting.device or devices.default_device()
+        return self.context.device or devices.default_device()
 
     def _extracted(
-        self, graph: tf.Graph, joint: Joint, given: InputShapes, makes_offers: bool = True
+        self, graph: tf.Graph, joint: Joint, given: InputShapes, lists_candidates: bool = True
     ) -> _Version:
-        shapes = Shapes(joint.ops, given, observed=self.setting.observed)
+        shapes = Shapes(joint.ops, given, observed=self.context.observed)
         if self.request.has_absolute_budget:
-            input_sizes.check_known(shapes, self.setting.watch is not None)
+            input_sizes.check_known(shapes, self.context.watch is not None)
         found = extract(
             joint,
             shapes,
             default_device=self._default_device(),
-            compiled=self.setting.compiled,
+            compiled=self.context.compiled,
             profile=self.request.profile,
             chosen={op for op in joint.ops if op.name in self._chosen},
         )
-        offered, callers = [], set()
-        if makes_offers and self.plan_inner:
-            offered = pairs.find_pairs(graph, shapes, self.setting.compiled)
+        loop_pairs, callers = [], set()
+        if lists_candidates and self.plan_inner:
+            loop_pairs = pairs.find_pairs(graph, shapes, self.context.compiled)
             # A differentiated loop keeps all that its body makes: only the pair can save.
-            callers = set(bodies.callers_of_steps(joint.ops)) - {p.refill.loop.op for p in offered}
+            callers = set(bodies.callers_of_steps(joint.ops)) - {
+                p.refill.loop.op for p in loop_pairs
+            }
         for index, device in enumerate(found):
             step = replace(
                 device.step,
                 allocator=self._with_the_batch(device.step),
-                loops=pairs.offers(offered, device),
-                splittable=self._splittable(index) if makes_offers and self.plan_inner else None,
+                loops=pairs.candidates(loop_pairs, device),
+                splittable=self._splittable(index)
+                if lists_candidates and self.plan_inner
+                else None,
                 inner_steps=tuple(node for node, op in enumerate(device.ops) if op in callers),
                 has_checkpointed_loops=any(map(pairs.is_checkpointed, device.ops)),
             )
@@ -192,18 +196,18 @@ class GraphBackend:
         return _Version(graph, joint, given, found)
 
     def _with_the_batch(self, step: Step) -> Allocator:
-        if isinstance(step.allocator, Replayed) and step.device == self._default_device():
-            return replace(step.allocator, incoming=self.setting.incoming)
+        if isinstance(step.allocator, BfcAllocator) and step.device == self._default_device():
+            return replace(step.allocator, incoming=self.context.incoming)
         return step.allocator
 
     def _splittable(self, device: int) -> Callable[[], Splittable]:
-        return lambda: self._offer(device).splittable
+        return lambda: self._analysis(device).splittable
 
-    def _offer(self, device: int) -> Offer:
-        if device not in self._offers:
+    def _analysis(self, device: int) -> SplitAnalysis:
+        if device not in self._analyses:
             own, original = self._to_split.devices[device], self.original[device]
-            self._offers[device] = offer_of(own, None if own is original else original)
-        return self._offers[device]
+            self._analyses[device] = analyze_splits(own, None if own is original else original)
+        return self._analyses[device]
 
     @functools.cached_property
     def _to_split(self) -> _Version:
@@ -214,7 +218,9 @@ class GraphBackend:
         draft = drafts.draft_of(self.graph, self.joint.ops, self.joint.results)
         softmaxes.open_softmaxes([draft.copies.copies[op] for op in ops])
         given = {draft.copies.copies[op]: shape for op, shape in self.given.items()}
-        return self._extracted(draft.graph, finished_joint(draft.graph), given, makes_offers=False)
+        return self._extracted(
+            draft.graph, finished_joint(draft.graph), given, lists_candidates=False
+        )
 
 
 def _on_draft(device: Extracted, draft: drafts.Draft) -> Extracted:

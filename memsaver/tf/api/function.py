@@ -28,8 +28,8 @@ from memsaver.tf.api.arguments import (
 )
 from memsaver.tf.api.replanning import Choice, Need, TracePlans
 from memsaver.tf.api.supervisor import Run, Supervisor, Trace
-from memsaver.tf.graph.setting import Setting
 from memsaver.tf.graph.state import state_of
+from memsaver.tf.graph.trace_context import TraceContext
 from memsaver.tf.passes.dump import Dumper
 from memsaver.tf.private import stand_ins, tracing, xla
 from memsaver.tf.private.op_facts import FuncGraph
@@ -102,7 +102,7 @@ def trace_dry(
 
     Without `plans_whole_step`, the plan is the one that the step's own `gradients` would make.
     """
-    step.setting, step.plans_whole_step = Setting(device, dry=True), plans_whole_step
+    step.context, step.plans_whole_step = TraceContext(device, dry=True), plans_whole_step
     graph = step.get_concrete_function(*args).graph
     if (plan := state_of(graph).plan) is None:
         raise RuntimeError(pipeline.MISSING_HOOK)
@@ -123,7 +123,7 @@ class _Running(threading.local):
 
 class PlannedFunction(stand_ins.ServedFunction):
     request: Request
-    setting = Setting()
+    context = TraceContext()
     plans_whole_step = True
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -218,7 +218,7 @@ class PlannedFunction(stand_ins.ServedFunction):
         reuse.tie_to_runtime(graph)
         compiled = self._is_compiled()
         if not self.plans_whole_step:
-            state_of(graph).dry_run = self.request, self._setting(compiled)
+            state_of(graph).dry_run = self.request, self._context(compiled)
 
         def finish(asked: Request) -> None:
             is_planned = state_of(graph).plan and not self.plans_whole_step
@@ -227,7 +227,7 @@ class PlannedFunction(stand_ins.ServedFunction):
             request, dumper = self._request_for(graph, asked), Dumper(graph)
             pipeline.run_passes(graph, request, dumper)
             plans = TracePlans(graph, asked, request, self._running.call, compiled=compiled)
-            if not self.setting.dry:
+            if not self.context.dry:
                 plans.keep_original()
             need = plans.need_of(self._running.call, self._running.is_on)
             self._plan(graph, plans, request, need, dumper)
@@ -273,15 +273,15 @@ class PlannedFunction(stand_ins.ServedFunction):
         self, graph: FuncGraph, plans: TracePlans, request: Request, need: Need, dumper: Dumper
     ) -> Choice:
         outgrown = plans.choices[-1].made_for.shapes if plans.choices else None
-        setting = self._setting(plans.compiled, outgrown)
-        setting = replace(
-            setting,
+        context = self._context(plans.compiled, outgrown)
+        context = replace(
+            context,
             values=need.values,
             foreseen=need.foreseen,
-            observed={**setting.observed, **need.foreseen},
+            observed={**context.observed, **need.foreseen},
         )
         revision = self._supervisor.revision
-        outcome = pipeline.plan_after_passes(graph, request, setting, dumper)
+        outcome = pipeline.plan_after_passes(graph, request, context, dumper)
         if need.is_eager and plans.streams:
             plans.streams.attach(graph)
         trace = Trace(replace(outcome, shapes={}), request, revision)
@@ -301,19 +301,19 @@ class PlannedFunction(stand_ins.ServedFunction):
         request = self._for_a_smaller_batch(self.request.or_else(asked), graph)
         return self._supervisor.amended(request)
 
-    def _setting(self, compiled: bool, outgrown: InputSizes | None = None) -> Setting:
+    def _context(self, compiled: bool, outgrown: InputSizes | None = None) -> TraceContext:
         running, call, history = self._running, self._running.call, self._shapes
         needs_room = self.request.has_limit_in_bytes
-        setting = replace(
-            self.setting,
+        context = replace(
+            self.context,
             compiled=compiled,
             variables=running.variables,
             real_shapes=lambda graph: history.candidates(graph, call, needs_room, outgrown),
         )
         if compiled or not running.is_on:
-            return setting
+            return context
         return replace(
-            setting,
+            context,
             observed=self._supervisor.sizes_to_plan_for(self.request),
             watch=self._supervisor.observer.watch,
             incoming=array_bytes_of_call(*running.arguments),

@@ -12,8 +12,8 @@ from memsaver.tf.analysis import input_sizes
 from memsaver.tf.analysis.chosen import chosen_ops
 from memsaver.tf.api import pipeline, reuse
 from memsaver.tf.graph import edit
-from memsaver.tf.graph.setting import Setting
 from memsaver.tf.graph.state import state_of
+from memsaver.tf.graph.trace_context import TraceContext
 from memsaver.tf.private import op_facts, tracing
 
 
@@ -54,9 +54,9 @@ def gradients(
 
     reuse.tie_to_runtime(graph)
     state, count = state_of(graph), op_facts.op_count(graph)
-    setting = Setting(variables=op_facts.passed_handles(graph))
+    context = TraceContext(variables=op_facts.passed_handles(graph))
     if state.dry_run:  # `plan` asks what this very call would do
-        request, setting = state.dry_run[0].or_else(request), state.dry_run[1]
+        request, context = state.dry_run[0].or_else(request), state.dry_run[1]
     elif state.asked:  # the whole step will be planned
         state.ask(request)
         return _differentiate(graph, ys, xs, grad_ys, kwargs)
@@ -67,7 +67,7 @@ def gradients(
         if graph.building_function:
             results += [y for y in ys if tf.is_symbolic_tensor(y) and y.graph is graph]
         try:
-            pipeline.plan_gradients(results, request, setting, op_facts.creation_index(made[0]))
+            pipeline.plan_gradients(results, request, context, op_facts.creation_index(made[0]))
         except BudgetError:
             _take_back(graph, made)
             raise

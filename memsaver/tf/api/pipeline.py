@@ -29,8 +29,8 @@ from memsaver.tf.graph.joint import (
     ops_behind,
     spans_workers,
 )
-from memsaver.tf.graph.setting import InputShapes, Setting
 from memsaver.tf.graph.state import state_of
+from memsaver.tf.graph.trace_context import InputShapes, TraceContext
 from memsaver.tf.loops import open_ended
 from memsaver.tf.passes import asserts, branches, calls, constants, placement, transposes, updates
 from memsaver.tf.passes.dump import Dumper
@@ -75,11 +75,11 @@ def plan_blocks_when_traced(graph: FuncGraph) -> None:
     """Recompute the graph's `checkpointed` blocks, unless more is to be planned anyway."""
     if tracing.awaits_end_of_trace(graph):
         return
-    setting = Setting(compiled=xla.is_compiled_by_xla())
+    context = TraceContext(compiled=xla.is_compiled_by_xla())
 
     def at_end() -> None:
         if state_of(graph).blocks and any(map(makes_gradient, graph.get_operations())):
-            plan_finished(graph, AS_WRITTEN, setting)
+            plan_finished(graph, AS_WRITTEN, context)
 
     tracing.when_traced(graph, at_end)
     warn_if_hooks_are_missing()
@@ -92,16 +92,16 @@ def warn_if_hooks_are_missing() -> None:
 
 @collector.paused()
 def plan_gradients(
-    tensors: Sequence[tf.Tensor], request: Request, setting: Setting, first_new: int
+    tensors: Sequence[tf.Tensor], request: Request, context: TraceContext, first_new: int
 ) -> None:
     """Plan for these results now. `first_new` is the creation index of the first backward op."""
     graph = tensors[0].graph
     is_traced = tracing.is_being_traced(graph)
-    setting = replace(setting, compiled=setting.compiled or xla.is_compiled_by_xla())
+    context = replace(context, compiled=context.compiled or xla.is_compiled_by_xla())
     ops = ops_behind(tensors, graph)
 
     def plan_at_the_end() -> None:
-        plan_when_traced(graph, lambda asked: plan_finished(graph, asked, setting))
+        plan_when_traced(graph, lambda asked: plan_finished(graph, asked, context))
         state_of(graph).ask(request)
 
     if is_traced and (
@@ -117,7 +117,7 @@ def plan_gradients(
     # A `Session` may have run the forward ops already, and may run them with other feeds.
     joint = joint_graph(ops, tensors, fixed_before=-1 if is_traced else first_new)
     try:
-        _plan(graph, joint, request, setting, dumper, is_finished=False)
+        _plan(graph, joint, request, context, dumper, is_finished=False)
     except PlanMismatch:
         if not is_traced:
             raise
@@ -145,19 +145,19 @@ def _may_split(ops: set[tf.Operation], request: Request) -> bool:
 
 @collector.paused()
 def plan_finished(
-    graph: FuncGraph, request: Request, setting: Setting, *, is_whole_program: bool = True
+    graph: FuncGraph, request: Request, context: TraceContext, *, is_whole_program: bool = True
 ) -> Outcome:
     """Plan all of a function whose trace has ended. A dry run may do so again and again."""
     dumper = Dumper(graph)
     run_passes(graph, request, dumper)
-    return _plan(graph, finished_joint(graph), request, setting, dumper, True, is_whole_program)
+    return _plan(graph, finished_joint(graph), request, context, dumper, True, is_whole_program)
 
 
 @collector.paused()
 def plan_after_passes(
-    graph: FuncGraph, request: Request, setting: Setting, dumper: Dumper
+    graph: FuncGraph, request: Request, context: TraceContext, dumper: Dumper
 ) -> Outcome:
-    return _plan(graph, finished_joint(graph), request, setting, dumper, is_finished=True)
+    return _plan(graph, finished_joint(graph), request, context, dumper, is_finished=True)
 
 
 @collector.paused()
@@ -179,8 +179,8 @@ def run_passes(graph: FuncGraph, request: Request, dumper: Dumper) -> None:
         dumper.dump("interleave_updates")
 
 
-def _plan_inner(graph: FuncGraph, request: Request, setting: Setting) -> Outcome:
-    return plan_finished(graph, request, setting, is_whole_program=False)
+def _plan_inner(graph: FuncGraph, request: Request, context: TraceContext) -> Outcome:
+    return plan_finished(graph, request, context, is_whole_program=False)
 
 
 def _skips_asserts() -> bool:
@@ -191,7 +191,7 @@ def _plan(
     graph: tf.Graph,
     joint: Joint,
     request: Request,
-    setting: Setting,
+    context: TraceContext,
     dumper: Dumper,
     is_finished: bool,
     is_whole_program: bool = True,
@@ -208,23 +208,23 @@ def _plan(
     placement.place_gradients(joint)
     candidates = [input_sizes.input_shapes(graph, request.max_shapes)]
     if request.max_shapes is None:
-        candidates = setting.real_shapes(graph) or candidates
+        candidates = context.real_shapes(graph) or candidates
     plan_inner = _plan_inner if is_finished else None
     bounded = frozenset[str]()
-    if is_finished and _bounds_open_loops(joint, request, setting):
-        shapes = Shapes(joint.ops, candidates[0], observed=setting.observed)
+    if is_finished and _bounds_open_loops(joint, request, context):
+        shapes = Shapes(joint.ops, candidates[0], observed=context.observed)
         bounded = open_ended.bound_memory(graph, shapes)
     for given in candidates:
         backend = GraphBackend(
-            graph, joint, request, setting, given, dumper, plan_inner, is_whole_program
+            graph, joint, request, context, given, dumper, plan_inner, is_whole_program
         )
         shapes = backend.original[0].shapes
-        if shapes.guessed and setting.watch and not request.saved and given is candidates[0]:
-            setting.watch(graph, shapes.guessed)
+        if shapes.guessed and context.watch and not request.saved and given is candidates[0]:
+            context.watch(graph, shapes.guessed)
             joint = finished_joint(graph)
             backend = replace(backend, joint=joint)
         try:
-            is_dry = setting.dry or is_for_tpu
+            is_dry = context.dry or is_for_tpu
             plan, misses_budget = _plan_for_guesses(backend, given is candidates[-1], is_dry)
             break
         except BudgetError:
@@ -232,8 +232,8 @@ def _plan(
                 raise
     state_of(graph).plan = plan
     guessed = {tensor.name: shapes.guess_for(tensor) for tensor in shapes.guessed}
-    if request.has_absolute_budget and is_whole_program and not (setting.dry or setting.compiled):
-        is_reported = setting.watch and not request.saved
+    if request.has_absolute_budget and is_whole_program and not (context.dry or context.compiled):
+        is_reported = context.watch and not request.saved
         open_ended.warn_of_unchecked(shapes, guessed if is_reported else bounded)
     used = [device.step.device for device in backend.original]
     return Outcome(
@@ -241,7 +241,7 @@ def _plan(
         given,
         guessed=guessed,
         devices=used,
-        is_compiled=setting.compiled,
+        is_compiled=context.compiled,
         has_other_workers=spans_workers(joint),
         misses_budget=misses_budget,
         loop_counters=frozenset(t.name for t in shapes.guessed if is_loop_counter(t)),
@@ -250,9 +250,9 @@ def _plan(
     )
 
 
-def _bounds_open_loops(joint: Joint, request: Request, setting: Setting) -> bool:
+def _bounds_open_loops(joint: Joint, request: Request, context: TraceContext) -> bool:
     """Not under XLA, which needs a maximum, nor where the user has limited the time."""
-    if setting.compiled or not any(op.type in rules.LOOPS for op in joint.ops):
+    if context.compiled or not any(op.type in rules.LOOPS for op in joint.ops):
         return False
     if saved := request.saved:
         return bool(planning.budget_of(saved) and loop_choice_of(saved))
@@ -284,7 +284,7 @@ def _plan_for_guesses(
         return planning.plan_and_apply(backend, request, quietly=not backend.is_whole_program)
 
     request, shapes = backend.request, backend.original[0].shapes
-    guessed = [tensor for tensor in shapes.guessed if tensor.name not in backend.setting.foreseen]
+    guessed = [tensor for tensor in shapes.guessed if tensor.name not in backend.context.foreseen]
     try:
         return planned(replace(request, may_miss_budget=False)), False
     except BudgetError as error:
@@ -292,13 +292,13 @@ def _plan_for_guesses(
             raise
         if not (request.may_miss_budget or isinstance(request.budget, Share)):
             least = {tensor.name: (1,) * len(shapes.guess_for(tensor)) for tensor in guessed}
-            least.update(backend.setting.foreseen)
-            hopeful = replace(backend, setting=replace(backend.setting, observed=least, dry=True))
+            least.update(backend.context.foreseen)
+            hopeful = replace(backend, context=replace(backend.context, observed=least, dry=True))
             try:
                 planning.plan_only(hopeful, request)
             except BudgetError:
                 raise error from None
-    if guessed and not backend.setting.watch:
+    if guessed and not backend.context.watch:
         warnings.warn(
             f"memsaver cannot promise the budget, as the size of {guessed[0].name} depends on the "
             "data. It takes the lowest peak. memsaver.function would measure that size.",

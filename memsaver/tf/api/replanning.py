@@ -38,7 +38,7 @@ class Need:
 
     is_eager: bool  # or else the function is handed out, and may be saved
     shapes: InputSizes | None
-    values: Mapping[str, np.ndarray]  # as in `Setting`
+    values: Mapping[str, np.ndarray]  # as in `TraceContext`
     foreseen: Mapping[str, Shape]
 
     @property

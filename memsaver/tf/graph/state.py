@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from memsaver.planning import Plan
 from memsaver.planning.request import Request
-from memsaver.tf.graph.setting import Setting
+from memsaver.tf.graph.trace_context import TraceContext
 from memsaver.tf.private import op_facts
 
 
@@ -32,7 +32,7 @@ class GraphState:
     is_differentiating: bool = False  # `gradients` is building a backward pass that it will plan
     # While the whole step awaits its plan: what its calls of `gradients` have asked for so far.
     asked: Request | None = None
-    dry_run: tuple[Request, Setting] | None = None  # of `plan`, which `gradients` is to follow
+    dry_run: tuple[Request, TraceContext] | None = None  # of `plan`, which `gradients` is to follow
 
     def ask(self, request: Request) -> None:
         self.asked = self.asked and self.asked.joined_with(request)

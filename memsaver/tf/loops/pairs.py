@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from memsaver.core.errors import NothingSavedWarning
-from memsaver.core.loops import LoopChoice, LoopOffer, LoopSizes
+from memsaver.core.loops import LoopCandidate, LoopChoice, LoopSizes
 from memsaver.search import loop_spacing
 from memsaver.search.loop_spacing import Layout
 from memsaver.tf.analysis.extract import Extracted
@@ -64,7 +64,7 @@ def checkpoint_loops(graph: FuncGraph, shapes: Shapes, choice: LoopChoice, compi
     return len(rewrites)
 
 
-def offers(pairs: list[Pair], device: Extracted) -> tuple[LoopOffer, ...]:
+def candidates(pairs: list[Pair], device: Extracted) -> tuple[LoopCandidate, ...]:
     """The pairs that run on this device, in the terms of its core graph."""
     node_of = {op: node for node, op in enumerate(device.ops)} if pairs else {}
     found = []
@@ -73,7 +73,7 @@ def offers(pairs: list[Pair], device: Extracted) -> tuple[LoopOffer, ...]:
             forward = node_of[pair.refill.loop.op]
             outputs = device.step.graph.nodes[forward].outputs
             saved = tuple(outputs[a.forward_slot] for a in pair.refill.accumulators)
-            found.append(LoopOffer(forward, node_of[pair.backward.op], saved, pair.sizes))
+            found.append(LoopCandidate(forward, node_of[pair.backward.op], saved, pair.sizes))
     return tuple(found)
 
 

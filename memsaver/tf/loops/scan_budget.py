@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from memsaver.core.errors import over_budget
 from memsaver.core.graph import Graph, Node, Value
-from memsaver.core.loops import LoopOffer
+from memsaver.core.loops import LoopCandidate
 from memsaver.core.simulator import simulate
 from memsaver.core.units import Budget, Share, format_bytes
 from memsaver.machine import bfc
@@ -36,12 +36,12 @@ def layout(budget: Budget | None, pair: Pair) -> Layout | None:
         return simple if loop_spacing.is_worthwhile(simple, sizes) else None
 
     _check_sizes_are_known(budget, pair, has_length)
-    graph, offer = _core_graph(pair)
+    graph, candidate = _core_graph(pair)
     working_bytes = simulate(graph, graph.plain).peak_bytes - sizes.all_plain_bytes
     waste_bytes = bfc.most_lost_at_region_ends(sizes.carry_bytes, working_bytes)
 
     def peak_with(layout: Layout | None) -> int:
-        laid_out = loop_spacing.checkpointed(graph, [offer], iter([layout]))
+        laid_out = loop_spacing.checkpointed(graph, [candidate], iter([layout]))
         return simulate(laid_out, laid_out.plain).peak_bytes + waste_bytes
 
     plain_bytes = peak_with(None)
@@ -79,7 +79,7 @@ def _check_sizes_are_known(budget: Budget, pair: Pair, has_length: bool) -> None
         )
 
 
-def _core_graph(pair: Pair) -> tuple[Graph, LoopOffer]:
+def _core_graph(pair: Pair) -> tuple[Graph, LoopCandidate]:
     """The two loops alone. They lie in two functions, so no one step holds both."""
     forward, backward = pair.refill.loop, pair.backward
     outside = Shapes([])  # the gradient loop's graph is unfinished; its static shapes will do
@@ -99,4 +99,4 @@ def _core_graph(pair: Pair) -> tuple[Graph, LoopOffer]:
         Node((), (0, 1), 0, scratch_bytes=in_flight_bytes),
         Node((0, 1), (2,), 0, scratch_bytes=in_flight_bytes),
     )
-    return Graph(nodes, tuple(map(Value, sizes))), LoopOffer(0, 1, (0,), pair.sizes)
+    return Graph(nodes, tuple(map(Value, sizes))), LoopCandidate(0, 1, (0,), pair.sizes)

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from memsaver.core.errors import NothingSavedWarning
-from memsaver.planning import Planned
+from memsaver.planning import DeviceSchedule
 from memsaver.tf.analysis.extract import Extracted
 from memsaver.tf.analysis.measure import assigned_bytes
 from memsaver.tf.analysis.shapes import Shapes
@@ -24,7 +24,7 @@ _OPAQUE = (tf.resource, tf.variant, tf.string)
 def peak_bytes(
     joint: Joint,
     extracted: Extracted,
-    planned: Planned,
+    planned: DeviceSchedule,
     captures_of: FuncGraph,
     variables: Sequence[tf.Tensor] = (),
     values: Mapping[str, np.ndarray] | None = None,

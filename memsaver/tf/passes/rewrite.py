@@ -11,7 +11,7 @@ from memsaver.core.coarsen import small_bytes
 from memsaver.core.graph import Schedule
 from memsaver.machine.stages import find_stages
 from memsaver.machine.waits import find_waits
-from memsaver.planning import Planned
+from memsaver.planning import DeviceSchedule
 from memsaver.tf.analysis.extract import Extracted
 from memsaver.tf.graph import edit, rules
 from memsaver.tf.graph.state import state_of
@@ -22,7 +22,7 @@ from memsaver.tf.private import graph_edits, xla
 _JOINED_AT_ONCE = 8
 
 
-def rewrite(extracted: Extracted, planned: Planned) -> None:
+def rewrite(extracted: Extracted, planned: DeviceSchedule) -> None:
     if planned.schedule is None:
         return
     enforce = _with_barriers if extracted.target.compiled else _with_control_edges
@@ -30,7 +30,7 @@ def rewrite(extracted: Extracted, planned: Planned) -> None:
     enforce(_Run(extracted, unfolding), planned.schedule, planned)
 
 
-def _with_control_edges(run: "_Run", schedule: Schedule, planned: Planned) -> None:
+def _with_control_edges(run: "_Run", schedule: Schedule, planned: DeviceSchedule) -> None:
     graph, extracted = run.graph, run.extracted
     waits = find_waits(graph, schedule, planned.timeline, planned.limit_bytes)
     awaited = {position for positions in waits.values() for position in positions}
@@ -96,7 +96,7 @@ def _finished(op: tf.Operation) -> tf.Operation:
     return edit.make_op("IdentityN", op.outputs, {"T": types}, origin=op, name="finished")
 
 
-def _with_barriers(run: "_Run", schedule: Schedule, planned: Planned) -> None:
+def _with_barriers(run: "_Run", schedule: Schedule, planned: DeviceSchedule) -> None:
     """Pass all that is alive through one barrier a stage, so that no stage can start early."""
     graph, extracted = run.graph, run.extracted
     barriers.warn_if_ignored(extracted.target)

@@ -12,44 +12,49 @@ from memsaver.tf.graph import edit, functions
 from memsaver.tf.graph.replace import Replacement, replace
 from memsaver.tf.graph.state import state_of
 from memsaver.tf.private import eager, graph_edits
+from memsaver.tf.splitting.analysis import SplitAnalysis
 from memsaver.tf.splitting.loops import LoopBuilder
-from memsaver.tf.splitting.offer import Offer
 from memsaver.tf.splitting.placing import beside
 from memsaver.tf.splitting.size_tensors import SizeTensors
 from memsaver.tf.splitting.sizes import Measured, all_known
 
 
-def apply_split(extracted: Extracted, offer: Offer, split: Split) -> None:
-    """`extracted` holds the ops to edit: those that `offer` was read from, or copies of them."""
+def apply_split(extracted: Extracted, analysis: SplitAnalysis, split: Split) -> None:
+    """`extracted` holds the ops to edit: those that `analysis` was read from, or copies of them."""
     graph = extracted.ops[0].graph
     with graph.as_default(), tf.control_dependencies(None), eager.unrecorded():
-        _Splitter(graph, extracted, offer).run(split)
+        _Splitter(graph, extracted, analysis).run(split)
 
 
 class _Splitter:
-    def __init__(self, graph: tf.Graph, extracted: Extracted, offer: Offer) -> None:
-        self.graph, self.extracted, self.offer = graph, extracted, offer
+    def __init__(self, graph: tf.Graph, extracted: Extracted, analysis: SplitAnalysis) -> None:
+        self.graph, self.extracted, self.analysis = graph, extracted, analysis
         self.ops, self.tensors = extracted.ops, extracted.tensors
-        self.core = offer.splittable.graph
-        self.sizes = SizeTensors(offer.sizes, self._read_unknown)
+        self.core = analysis.splittable.graph
+        self.sizes = SizeTensors(analysis.sizes, self._read_unknown)
 
     def run(self, split: Split) -> None:
-        layout = loops_of(self.offer.splittable, split)
+        layout = loops_of(self.analysis.splittable, split)
         dead = set(self.graph.get_operations()) - functions.live_ops(self.graph, self.graph.outputs)
         checks = [
             (at, self._check(self.ops[at], *pair))
-            for at, pair in zip(self.offer.checked_at, self.offer.sizes.checks, strict=True)
+            for at, pair in zip(self.analysis.checked_at, self.analysis.sizes.checks, strict=True)
         ]
         made: dict[int, tf.Tensor] = {}
         stands_for: dict[int, tf.Operation] = {}
         for loop, chunking in zip(layout.loops, split.chunkings, strict=True):
-            largest = max(loop.ways, key=self.core.output_bytes.__getitem__)
-            with beside(self.ops[max(loop.ways)]):
-                builder = LoopBuilder(loop, chunking, self.offer, self.extracted, self.ops[largest])
+            largest = max(loop.axis_splits, key=self.core.output_bytes.__getitem__)
+            with beside(self.ops[max(loop.axis_splits)]):
+                builder = LoopBuilder(
+                    loop, chunking, self.analysis, self.extracted, self.ops[largest]
+                )
                 call = builder.build(self.sizes)
-            awaited = [*self._awaited(loop, call), *(c for at, c in checks if at in loop.ways)]
+            awaited = [
+                *self._awaited(loop, call),
+                *(c for at, c in checks if at in loop.axis_splits),
+            ]
             graph_edits.set_control_inputs(call, dict.fromkeys(awaited))
-            if any(self.core.nodes[index].backward for index in loop.ways):
+            if any(self.core.nodes[index].backward for index in loop.axis_splits):
                 state_of(self.graph).backward.add(call.name)
             made.update(zip(loop.outputs, call.outputs, strict=True))
             stands_for.update(dict.fromkeys(loop.stands_for, call))
@@ -62,9 +67,9 @@ class _Splitter:
             for index in layout.replaced
         }
         replacements.update(
-            (self.ops[i], self._shapes_from_sizes(i)) for i in self.offer.shape_readers
+            (self.ops[i], self._shapes_from_sizes(i)) for i in self.analysis.shape_readers
         )
-        for index, awaited_nodes in self.offer.hints.items():
+        for index, awaited_nodes in self.analysis.hints.items():
             if (op := self.ops[index]) not in replacements:
                 hints = {self.ops[before] for before in awaited_nodes}
                 graph_edits.set_control_inputs(op, [c for c in op.control_inputs if c not in hints])
@@ -72,7 +77,7 @@ class _Splitter:
         replace(self.graph, replacements | _dead_readers(replacements, dead))
 
     def _read_unknown(self, prime: int) -> tf.Tensor:
-        unknown = self.offer.sizes.unknown[prime]
+        unknown = self.analysis.sizes.unknown[prime]
         assert isinstance(unknown, Measured)
         with beside(self.tensors[unknown.value].op):
             return tf.shape(self.tensors[unknown.value])[unknown.axis]
@@ -95,13 +100,13 @@ class _Splitter:
         outputs = []
         with beside(op):
             for value, old in zip(node.outputs, op.outputs, strict=True):
-                sizes = self.offer.values[value]
+                sizes = self.analysis.values[value]
                 if all_known(sizes):
                     new = tf.constant(sizes.astype(np.int64), old.dtype)
                 elif sizes.ndim:
                     new = tf.cast(self.sizes.vector(list(sizes)), old.dtype)
                 else:  # a number of elements may be too large for an int32
-                    known, primes = self.offer.sizes.factors(sizes.item())
+                    known, primes = self.analysis.sizes.factors(sizes.item())
                     factors = [tf.cast(self.sizes[prime], old.dtype) for prime in primes]
                     new = known * tf.reduce_prod(factors)
                 outputs.append(edit.gated_identity(new, awaited, origin=op, name="shape"))

@@ -8,16 +8,16 @@ import numpy as np
 import tensorflow as tf
 
 from memsaver.core.graph import Node
-from memsaver.machine.splittable import Combine, Cut, Way
+from memsaver.machine.splittable import AxisSplit, Combine, Cut
 from memsaver.search.split_loops import SUM_ITEM_BYTES, Loop
 from memsaver.tf.analysis.extract import Extracted
 from memsaver.tf.analysis.shapes import attributes
 from memsaver.tf.graph import edit
 from memsaver.tf.private import graph_edits, op_facts
 from memsaver.tf.splitting import formulas
+from memsaver.tf.splitting.analysis import SplitAnalysis
 from memsaver.tf.splitting.einsums import Arrangement, Order
 from memsaver.tf.splitting.formulas import Size
-from memsaver.tf.splitting.offer import Offer
 from memsaver.tf.splitting.signatures import SHAPE_INPUT, VALUES_PER_COUNT
 from memsaver.tf.splitting.size_tensors import SizeTensors, times, vector
 from memsaver.tf.splitting.sizes import Dims, all_known
@@ -38,7 +38,7 @@ class Chunk:
     """Builds in the current graph. `start` is a multiple of `stride`, in units of the extent."""
 
     loop: Loop
-    offer: Offer
+    analysis: SplitAnalysis
     extracted: Extracted
     spans: Spans
     sizes: SizeTensors
@@ -53,18 +53,20 @@ class Chunk:
         self._vectors: dict[tuple, tf.Tensor] = {}
         self._constants: dict[tuple, tf.Tensor] = {}  # equal ones are made once
         self._captured = op_facts.captured_constants(self.extracted.ops[0].graph)
-        self._shapes = self.offer.dims
+        self._shapes = self.analysis.dims
         self._ranges: dict[int, tuple[Size, Size]] = {1: (self.start, self.size)}  # by `is_cut`
 
     def run(self, index: int) -> None:
         """Add a node. Its outputs are then in `parts`."""
-        op, way = self.extracted.ops[index], self.loop.ways[index]
-        node = self.offer.splittable.graph.nodes[index]
+        op, axis_split = self.extracted.ops[index], self.loop.axis_splits[index]
+        node = self.analysis.splittable.graph.nodes[index]
         maker = _MAKERS.get(op.type, Chunk._copy)
-        call = _Call(self, index, op, way, node.inputs, node.outputs)
+        call = _Call(self, index, op, axis_split, node.inputs, node.outputs)
         arranged = self.einsums.get(index)
         outputs = self._einsum(call, arranged) if arranged else maker(self, call)
-        self.parts.update(zip(zip(node.outputs, way.outputs, strict=True), outputs, strict=True))
+        self.parts.update(
+            zip(zip(node.outputs, axis_split.outputs, strict=True), outputs, strict=True)
+        )
 
     def read(self, value: int, cut: Cut | None) -> tf.Tensor:
         if (value, cut) not in self.parts:
@@ -112,7 +114,7 @@ class Chunk:
 
     def _whole(self, value: int) -> tf.Tensor:
         """Axes and other small constants are made again, as kernels and XLA need them known."""
-        tensor, known = self.extracted.tensors[value], self.offer.values.get(value)
+        tensor, known = self.extracted.tensors[value], self.analysis.values.get(value)
         if known is not None and all_known(known):
             key: tuple = (tensor.dtype, known.shape, *known.flat)
             if key not in self._constants:
@@ -141,7 +143,7 @@ class Chunk:
         )
 
     def _producer(self, value: int) -> Node:
-        graph = self.offer.splittable.graph
+        graph = self.analysis.splittable.graph
         return graph.nodes[graph.producer[value]]
 
     def _positions(self, call: "_Call", axis: int) -> tf.Tensor:
@@ -188,10 +190,10 @@ class Chunk:
         may_turn = is_eigen and op.outputs[0].dtype == tf.float32 and op.get_attr("transpose_b")
         if not (may_turn and call.cut and call.cut.axis == 0):
             return self._copy(call)
-        planned, whole = self.offer.sizes.planned, call.inputs[1]
+        planned, whole = self.analysis.sizes.planned, call.inputs[1]
         span = self.spans.of(call.dims, call.cut)
         rows = planned(span.groups * span.rest) * self.stride
-        is_large = self.offer.splittable.whole_bytes(whole) >= _TURNED_BYTES
+        is_large = self.analysis.splittable.whole_bytes(whole) >= _TURNED_BYTES
         if not is_large or rows >= min(map(planned, self._shapes[whole])):
             return self._copy(call)
         flags = {"transpose_a": {"b": False}, "transpose_b": {"b": not op.get_attr("transpose_a")}}
@@ -204,19 +206,19 @@ class Chunk:
         return [tf.reshape(call.read(0), self.shape(call.dims, call.cut))]
 
     def _tile(self, call: "_Call") -> Sequence[tf.Tensor]:
-        multiples = tuple(self.offer.values[call.inputs[1]].flat)
-        spreads = call.way.inputs[0] is None
+        multiples = tuple(self.analysis.values[call.inputs[1]].flat)
+        spreads = call.axis_split.inputs[0] is None
         return self._with_sizes(call, 1, multiples, call.cut if spreads else None)
 
     def _sum(self, call: "_Call") -> Sequence[tf.Tensor]:
         """In the gradient of a broadcast, the sizes of the run tell which axes to sum."""
-        if call.index not in self.offer.unbroadcasts:
+        if call.index not in self.analysis.unbroadcasts:
             return self._copy(call)
         kept = self.dims(call.dims, call.cut)
         if not call.op.get_attr("keep_dims"):
-            for axis in self.offer.values[call.inputs[1]].flat:
+            for axis in self.analysis.values[call.inputs[1]].flat:
                 kept.insert(axis, 1)
-        given = self.shape(self._shapes[call.inputs[0]], call.way.inputs[0])
+        given = self.shape(self._shapes[call.inputs[0]], call.axis_split.inputs[0])
         axes = tf.raw_ops.BroadcastGradientArgs(s0=given, s1=vector(kept)).r1
         total = tf.reduce_sum(call.read(0), axes, keepdims=True)
         return [tf.reshape(total, self.shape(call.dims, call.cut))]
@@ -230,7 +232,7 @@ class Chunk:
         return [tf.cast(mean, dtype) * share]
 
     def _running_sum(self, call: "_Call") -> Sequence[tf.Tensor]:
-        axis = self.offer.values[call.inputs[1]].item() % len(call.dims)
+        axis = self.analysis.values[call.inputs[1]].item() % len(call.dims)
         if not call.cut or call.cut.axis != axis:
             return self._copy(call)
         ones, counts = call.read(0), self._positions(call, axis)
@@ -240,7 +242,7 @@ class Chunk:
         rank = len(call.dims)
         if not call.cut or call.cut.axis < rank - 2:
             return self._copy(call)
-        below, above = (min(self.offer.values[v].item(), 2**30) for v in call.inputs[1:])
+        below, above = (min(self.analysis.values[v].item(), 2**30) for v in call.inputs[1:])
         rows, columns = self._positions(call, rank - 2), self._positions(call, rank - 1)
         tests = [rows - below <= columns] if below >= 0 else []
         tests += [columns - above <= rows] if above >= 0 else []
@@ -265,7 +267,7 @@ class Chunk:
         may_overrun = span.groups != call.cut.groups
         if may_overrun:
             whole = math.prod(call.dims), run_count * span.extent
-            inner = self.offer.sizes.derive(formulas.rounded_up, *whole)
+            inner = self.analysis.sizes.derive(formulas.rounded_up, *whole)
         steps = (self.stride, span.extent) if run_count > 1 else (self.stride,)
         is_aligned = all(step * inner % per_count == 0 for step in steps)
         extent, row = self.sizes[span.extent], self.sizes[inner]
@@ -294,21 +296,21 @@ class _Call:
     chunk: Chunk
     index: int
     op: tf.Operation
-    way: Way
+    axis_split: AxisSplit
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
 
     def read(self, slot: int) -> tf.Tensor:
-        return self.chunk.read(self.inputs[slot], self.way.inputs[slot])
+        return self.chunk.read(self.inputs[slot], self.axis_split.inputs[slot])
 
     @property
     def dims(self) -> Dims:
         """Of the whole first output."""
-        return self.chunk.offer.dims[self.outputs[0]]
+        return self.chunk.analysis.dims[self.outputs[0]]
 
     @property
     def cut(self) -> Cut | None:
-        return made if isinstance(made := self.way.outputs[0], Cut) else None
+        return made if isinstance(made := self.axis_split.outputs[0], Cut) else None
 
 
 _MAKERS: dict[str, Callable[[Chunk, _Call], Sequence[tf.Tensor]]] = {

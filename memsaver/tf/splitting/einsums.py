@@ -6,7 +6,7 @@ that of the result (einsum_op_impl.h). For a tensor that all chunks share, once 
 
 from dataclasses import dataclass
 
-from memsaver.machine.splittable import Combine, Cut, Way
+from memsaver.machine.splittable import AxisSplit, Combine, Cut
 from memsaver.search.split_loops import Loop
 from memsaver.tf.analysis.extract import Extracted
 
@@ -25,9 +25,9 @@ class Arrangement:
 
 def arrangements(loop: Loop, extracted: Extracted, chunk: int) -> dict[int, Arrangement]:
     """By node. XLA chooses its own layouts."""
-    offer, found = loop.offer, {}
-    share = chunk / offer.planned(loop.extent)
-    for index, way in () if extracted.target.compiled else loop.ways.items():
+    splittable, found = loop.splittable, {}
+    share = chunk / splittable.planned(loop.extent)
+    for index, axis_split in () if extracted.target.compiled else loop.axis_splits.items():
         if extracted.ops[index].type != "Einsum":
             continue
         equation = extracted.ops[index].get_attr("equation").decode().replace(" ", "")
@@ -35,16 +35,20 @@ def arrangements(loop: Loop, extracted: Extracted, chunk: int) -> dict[int, Arra
         labels = "".join(terms)
         if len(terms) != 3 or "." in labels or any(labels.count(k) == 1 for k in labels):
             continue
-        node = offer.graph.nodes[index]
-        pairs = zip((*node.inputs, *node.outputs), (*way.inputs, *way.outputs), strict=True)
-        sizes = [offer.elements[v] * (share if isinstance(part, Cut) else 1) for v, part in pairs]
-        options = (_arranged(terms, sizes, way, slots) for slots in ((0, 1), (1, 0)))
+        node = splittable.graph.nodes[index]
+        pairs = zip(
+            (*node.inputs, *node.outputs), (*axis_split.inputs, *axis_split.outputs), strict=True
+        )
+        sizes = [
+            splittable.elements[v] * (share if isinstance(part, Cut) else 1) for v, part in pairs
+        ]
+        options = (_arranged(terms, sizes, axis_split, slots) for slots in ((0, 1), (1, 0)))
         found[index] = min(options, key=lambda option: option[0])[1]
     return found
 
 
 def _arranged(
-    terms: list[str], sizes: list[float], way: Way, slots: tuple[int, int]
+    terms: list[str], sizes: list[float], axis_split: AxisSplit, slots: tuple[int, int]
 ) -> tuple[float, Arrangement]:
     """With the operands in this order, and the elements that each chunk then moves."""
     left, right, result = terms[slots[0]], terms[slots[1]], terms[2]
@@ -58,14 +62,14 @@ def _arranged(
         if term != straight:
             if term == batch + other + one:
                 moved += _ADJOINT_SHARE * sizes[slot]
-            elif way.inputs[slot]:
+            elif axis_split.inputs[slot]:
                 moved += sizes[slot]
             else:
                 term, order = straight, tuple(map(term.index, straight))
         written.append(term)
         operands.append((slot, order))
     product, order = batch + rows + columns, Order()
-    if product != result and way.outputs[0] is Combine.SUM:
+    if product != result and axis_split.outputs[0] is Combine.SUM:
         result, order = product, tuple(map(result.index, product))
     elif product != result:
         moved += sizes[2]

@@ -11,8 +11,8 @@ from memsaver.search.split_loops import Loop
 from memsaver.tf.analysis.extract import Extracted
 from memsaver.tf.graph import splice
 from memsaver.tf.private import op_facts, op_gradients
+from memsaver.tf.splitting.analysis import SplitAnalysis
 from memsaver.tf.splitting.chunks import Chunk
-from memsaver.tf.splitting.offer import Offer
 from memsaver.tf.splitting.size_tensors import SizeTensors
 from memsaver.tf.splitting.spans import Spans
 
@@ -24,7 +24,7 @@ class WholeGradient:
     """Runs the loop's ops again as one chunk, so it is exact, and saves no memory."""
 
     loop: Loop
-    offer: Offer
+    analysis: SplitAnalysis
     extracted: Extracted
     spans: Spans
     values: Sequence[int]  # the call's first inputs
@@ -64,24 +64,24 @@ class WholeGradient:
         inputs = [tf.identity(tensor) for tensor in arguments]
         values = dict(zip(self.values, inputs, strict=False))
         unknowns = dict(zip(self.unknowns, inputs[len(values) :], strict=True))
-        sizes = SizeTensors(self.offer.sizes, unknowns.__getitem__)
+        sizes = SizeTensors(self.analysis.sizes, unknowns.__getitem__)
         start, size = tf.constant(0, tf.int32), sizes[self.spans.extent]
-        shared = loop, self.offer, self.extracted, self.spans, sizes
+        shared = loop, self.analysis, self.extracted, self.spans, sizes
         chunk = Chunk(*shared, lambda value, _: values[value], start, size, 1)
         whole = {id(tensors[value]): tensor for value, tensor in values.items()}
 
         def counterpart(tensor: tf.Tensor) -> tf.Tensor:
             return stand_in(tensor, lambda each: whole.get(id(each)))
 
-        for index, way in loop.ways.items():
+        for index, axis_split in loop.axis_splits.items():
             chunk.run(index)
-            op, node = self.extracted.ops[index], loop.offer.graph.nodes[index]
-            keys = list(zip(node.outputs, way.outputs, strict=True))
+            op, node = self.extracted.ops[index], loop.splittable.graph.nodes[index]
+            keys = list(zip(node.outputs, axis_split.outputs, strict=True))
             made = [tf.cast(chunk.parts[key], tensors[key[0]].dtype) for key in keys]
             if op_facts.has_attribute(op, op_gradients.OVERRIDE):
                 read = [
                     chunk.read(value, cut) if _has_gradient(tensors[value]) else None
-                    for value, cut in zip(node.inputs, way.inputs, strict=True)
+                    for value, cut in zip(node.inputs, axis_split.inputs, strict=True)
                 ]
                 custom = splice.rebound_gradient(op, counterpart)
                 made = _with_gradient(

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from memsaver.core.graph import Reason, Value
 from memsaver.machine.splittable import Combine, Cut
-from memsaver.planning import Planned
+from memsaver.planning import DeviceSchedule
 from memsaver.search.split_loops import Loop, loop_seconds, wide_sums_bytes
 from memsaver.search.splitting import Chunking, schedule_body
 from memsaver.tf.analysis.extract import Extracted, extract
@@ -26,11 +26,11 @@ from memsaver.tf.passes.rewrite import rewrite
 from memsaver.tf.private import graph_edits, libraries, op_facts, op_gradients, xla
 from memsaver.tf.private.op_facts import FuncGraph
 from memsaver.tf.splitting import stores
+from memsaver.tf.splitting.analysis import SplitAnalysis
 from memsaver.tf.splitting.chunks import Chunk, sum_dtype
 from memsaver.tf.splitting.einsums import Order, arrangements
 from memsaver.tf.splitting.formulas import Size
 from memsaver.tf.splitting.gradient import WholeGradient
-from memsaver.tf.splitting.offer import Offer
 from memsaver.tf.splitting.size_tensors import SizeTensors
 from memsaver.tf.splitting.sizes import Dims, is_known
 from memsaver.tf.splitting.spans import Spans
@@ -45,21 +45,21 @@ class LoopBuilder:
         self,
         loop: Loop,
         chunking: Chunking,
-        offer: Offer,
+        analysis: SplitAnalysis,
         extracted: Extracted,
         origin: tf.Operation,
     ) -> None:
-        self.loop, self.chunking, self.offer = loop, chunking, offer
+        self.loop, self.chunking, self.analysis = loop, chunking, analysis
         self.extracted, self.origin = extracted, origin
         self.compiled = extracted.target.compiled
-        self.shapes, self.planned = offer.dims, offer.sizes.planned
+        self.shapes, self.planned = analysis.dims, analysis.sizes.planned
         self.chunk = min(chunking.chunk, self.planned(loop.extent))
-        self.spans = spans = Spans(loop, offer, self.chunk)
+        self.spans = spans = Spans(loop, analysis, self.chunk)
         divides = self.chunk == 1 or (is_known(spans.extent) and spans.extent % self.chunk == 0)
         self.is_even = divides and spans.chunk == self.chunk
         self.einsums = arrangements(loop, extracted, self.chunk)
         self.turned = {
-            loop.offer.graph.nodes[index].outputs[0]: arranged.result
+            loop.splittable.graph.nodes[index].outputs[0]: arranged.result
             for index, arranged in self.einsums.items()
             if arranged.result
         }
@@ -99,8 +99,8 @@ class LoopBuilder:
         op_gradients.set_gradient(call, gradient)
         return call
 
-    def _scratch_bytes(self, body: Planned) -> int:
-        size = self.loop.offer.whole_bytes
+    def _scratch_bytes(self, body: DeviceSchedule) -> int:
+        size = self.loop.splittable.whole_bytes
         during = body.timeline.peak_bytes + sum(size(v) for v, order in self.values if order)
         dtypes = {value: self.extracted.tensors[value].dtype for value in self.loop.outputs}
         widened = sum(2 * size(v) for v, dtype in dtypes.items() if _stored_dtype(dtype) != dtype)
@@ -116,7 +116,7 @@ class LoopBuilder:
 
     def _fill_body(self) -> list[tf.Tensor]:
         """Returns the updated results."""
-        body, loop, nodes = self.body, self.loop, self.offer.splittable.graph.nodes
+        body, loop, nodes = self.body, self.loop, self.analysis.splittable.graph.nodes
         start, end, size = counters = [_argument(tf.int32, ()) for _ in range(3)]
         results = {
             value: _argument(dtype, [size if is_known(size) else None for size in dims])
@@ -130,11 +130,11 @@ class LoopBuilder:
                 self.values[value, order] = _argument(tensor.dtype, shape)
             return self.values[value, order]
 
-        sizes = SizeTensors(self.offer.sizes, _arguments_into(self.unknowns), derives=False)
+        sizes = SizeTensors(self.analysis.sizes, _arguments_into(self.unknowns), derives=False)
         own_size = self.chunk if self.is_even else size
         chunk = Chunk(
             loop,
-            self.offer,
+            self.analysis,
             self.extracted,
             self.spans,
             sizes,
@@ -145,7 +145,7 @@ class LoopBuilder:
             self.einsums,
         )
         updated = {}
-        for index in loop.ways:
+        for index in loop.axis_splits:
             first = op_facts.op_count(body)
             chunk.run(index)
             for value in filter(results.__contains__, nodes[index].outputs):
@@ -184,10 +184,10 @@ class LoopBuilder:
             self.body.outputs.append(in_tensorflow)
             stores.make_convertible(in_place, in_tensorflow)
 
-    def _plan_body(self, updated: list[tf.Tensor]) -> Planned:
+    def _plan_body(self, updated: list[tf.Tensor]) -> DeviceSchedule:
         body, original = self.body, self.extracted
         given = {
-            new.op: _in_order(self.offer.planned_shapes[value], order)
+            new.op: _in_order(self.analysis.planned_shapes[value], order)
             for (value, order), new in self.values.items()
         }
         for value, result in zip(self.loop.outputs, body.inputs[3:], strict=False):
@@ -215,7 +215,7 @@ class LoopBuilder:
             }
         )
         step = replace(extracted.step, graph=graph)
-        planned = Planned(step, step, schedule_body(graph, self.chunking))
+        planned = DeviceSchedule(step, step, schedule_body(graph, self.chunking))
         rewrite(replace(extracted, step=step), planned)
         return planned
 
@@ -225,7 +225,7 @@ class LoopBuilder:
         tensors = self.extracted.tensors
         values = {value: _argument(tensors[value].dtype, tensors[value].shape) for value in taken}
         unknowns: dict[int, tf.Tensor] = {}
-        sizes = SizeTensors(self.offer.sizes, _arguments_into(unknowns))
+        sizes = SizeTensors(self.analysis.sizes, _arguments_into(unknowns))
         # These are made only once the loop's inputs are there. Nothing else would hold them back.
         gate = [] if self.compiled else [tf.group([tf.identity(t) for t in values.values()])]
         with tf.control_dependencies(gate):
@@ -248,7 +248,9 @@ class LoopBuilder:
             self._returned(*pair, sizes) for pair in zip(loop.outputs, results, strict=True)
         ]
         wrapper.inputs = [*values.values(), *unknowns.values()]
-        gradient = WholeGradient(loop, self.offer, self.extracted, self.spans, taken, [*unknowns])
+        gradient = WholeGradient(
+            loop, self.analysis, self.extracted, self.spans, taken, [*unknowns]
+        )
         wrapper.outputs = gradient.for_saved_models(wrapper.inputs, returned)
         with tf.control_dependencies([outputs[0], *wrapper.outputs]):
             wrapper.control_outputs = [tf.no_op("done")]  # what a control edge from the call means

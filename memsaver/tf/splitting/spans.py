@@ -12,7 +12,7 @@ from typing import NamedTuple
 from memsaver.machine.splittable import Combine, Cut
 from memsaver.search.split_loops import Loop
 from memsaver.tf.splitting import formulas
-from memsaver.tf.splitting.offer import Offer
+from memsaver.tf.splitting.analysis import SplitAnalysis
 from memsaver.tf.splitting.sizes import Dims
 
 
@@ -28,10 +28,10 @@ class Span(NamedTuple):
 class Spans:
     """All are sizes of `Sizes`. Unless unknown sizes are broadcast, they are the nominal ones."""
 
-    def __init__(self, loop: Loop, offer: Offer, chunk: int) -> None:
-        self._loop, self._offer, self._sizes = loop, offer, offer.sizes
+    def __init__(self, loop: Loop, analysis: SplitAnalysis, chunk: int) -> None:
+        self._loop, self._analysis, self._sizes = loop, analysis, analysis.sizes
         self.extent = self._longest_extent()
-        conditions = {pair for index in loop.ways for pair in self._conditions(index)}
+        conditions = {pair for index in loop.axis_splits for pair in self._conditions(index)}
         are_met = {self._are_equal(*pair) for pair in sorted(conditions)} - {1}
         may_cut = self._sizes.derive(formulas.least, 1, *sorted(are_met))
         self.chunk = self._either(may_cut, chunk, self.extent)
@@ -62,12 +62,16 @@ class Spans:
 
     def _cut_tensors(self, index: int) -> list[tuple[Dims, Cut]]:
         """Those that a node reads, and then those that it makes."""
-        node, way = self._loop.offer.graph.nodes[index], self._loop.ways[index]
-        pairs = zip((*node.inputs, *node.outputs), (*way.inputs, *way.outputs), strict=True)
-        return [(self._offer.dims[value], cut) for value, cut in pairs if isinstance(cut, Cut)]
+        node, axis_split = self._loop.splittable.graph.nodes[index], self._loop.axis_splits[index]
+        pairs = zip(
+            (*node.inputs, *node.outputs), (*axis_split.inputs, *axis_split.outputs), strict=True
+        )
+        return [(self._analysis.dims[value], cut) for value, cut in pairs if isinstance(cut, Cut)]
 
     def _longest_extent(self) -> int:
-        sizes = {dims[cut.axis] for i in self._loop.ways for dims, cut in self._cut_tensors(i)}
+        sizes = {
+            dims[cut.axis] for i in self._loop.axis_splits for dims, cut in self._cut_tensors(i)
+        }
         pairs = [(size, self._multiple(size)) for size in sorted(sizes)]
         extents = {
             self._sizes.derive(formulas.rounded_down, size, n) if size % n else size // n
@@ -83,10 +87,12 @@ class Spans:
         are_cut = [self.of(*tensor).is_cut for tensor in tensors]
         for (dims, cut), is_cut in zip(tensors, are_cut, strict=True):
             yield self._either(is_cut, 1, dims[cut.axis]), 1
-        if Combine.SUM in self._loop.ways[index].outputs:  # or each chunk would add the same term
+        if (
+            Combine.SUM in self._loop.axis_splits[index].outputs
+        ):  # or each chunk would add the same term
             yield from ((is_cut, 1) for is_cut in are_cut)
-        reshapes = self._loop.offer.rules[index].reshapes
-        if reshapes or index in self._offer.unbroadcasts:
+        reshapes = self._loop.splittable.rules[index].reshapes
+        if reshapes or index in self._analysis.unbroadcasts:
             yield are_cut[0], are_cut[-1]
         if reshapes:
             yield self._outer(*tensors[0]), self._outer(*tensors[-1])

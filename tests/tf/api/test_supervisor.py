@@ -10,11 +10,11 @@ import pytest
 import tensorflow as tf
 
 import memsaver
-from memsaver.machine.allocator import Replayed
-from memsaver.planning import Planned
+from memsaver.machine.allocator import BfcAllocator
+from memsaver.planning import DeviceSchedule
 from memsaver.planning.request import Request
 from memsaver.tf.api import pipeline
-from memsaver.tf.graph.setting import Setting
+from memsaver.tf.graph.trace_context import TraceContext
 from tests.helpers import HELPERS
 from tests.helpers.steps import TENSOR_BYTES, X, assert_close, peak, tape_step
 
@@ -27,7 +27,7 @@ def first_call(step, *args):
 @pytest.fixture
 def wrong_prediction(monkeypatch):
     monkeypatch.setattr(
-        Replayed, "peak_bytes", lambda self, graph, order, line: line.peak_bytes // 2
+        BfcAllocator, "peak_bytes", lambda self, graph, order, line: line.peak_bytes // 2
     )
 
 
@@ -40,8 +40,8 @@ def test_a_step_over_its_budget_warns_with_both_figures_and_later_steps_hold():
 
 
 def test_a_budget_that_a_run_shows_to_be_out_of_reach_is_not_missed_in_silence(monkeypatch):
-    monkeypatch.setattr(Replayed, "peak_bytes", lambda *args: args[-1].peak_bytes // 8)
-    monkeypatch.setattr(Planned, "most_bytes", property(lambda planned: planned.peak_bytes))
+    monkeypatch.setattr(BfcAllocator, "peak_bytes", lambda *args: args[-1].peak_bytes // 8)
+    monkeypatch.setattr(DeviceSchedule, "most_bytes", property(lambda planned: planned.peak_bytes))
     step = memsaver.function(tape_step, budget="2MiB", split=False)
     with pytest.warns(UserWarning, match="plans again"):
         first_call(step, X)
@@ -64,7 +64,7 @@ def test_a_step_within_its_budget_is_planned_once_and_leaves_the_statistics_alon
 def test_only_a_gpu_is_expected_to_autotune():
     for device, runs in (("GPU:0", 1), ("CPU:0", 0)):
         draft = tf.function(tf.sin).get_concrete_function(X).graph
-        outcome = pipeline.plan_finished(draft, Request(), Setting(device, dry=True))
+        outcome = pipeline.plan_finished(draft, Request(), TraceContext(device, dry=True))
         assert outcome.autotuning_runs == runs
 
 

@@ -133,8 +133,8 @@ def is_split_and_exact(seed, xla=False):
 
         return [normal(size(0), size(1), 4, seed=slot) for slot in range(3)]
 
-    def choose(offer, extracted):
-        splits = (random_split(offer, draw, draw.choice([1, 1, 2])) for _ in range(9))
+    def choose(splittable, extracted):
+        splits = (random_split(splittable, draw, draw.choice([1, 1, 2])) for _ in range(9))
         return next(filter(None, splits), None)
 
     first = batch((3, 4), draw.choice([0, 0, 0, 0.3]))

@@ -11,7 +11,7 @@ from memsaver.machine.splittable import Combine
 from memsaver.search.split_loops import Layout, Loop
 from memsaver.search.splitting import Chunking, Split
 from memsaver.tf.splitting.signatures import SIGNATURES
-from tests.helpers.splits import assert_same, forced, ways_of
+from tests.helpers.splits import assert_same, axis_splits_of, forced
 from tests.tf.splitting.rule_cases import CASES
 
 NAMES = (
@@ -79,25 +79,27 @@ def plain_runs(name, seed):
 def in_loops(name, turn, counts):
     """Cuts each op of this type in the `turn`th of its ways, those that combine first."""
 
-    def choose(offer, extracted):
+    def choose(splittable, extracted):
         by_extent = {}
-        for index in (i for i in offer.rules if extracted.ops[i].type == name):
-            ways = ways_of(offer, index)
-            ways.sort(key=lambda way: not isinstance(way.outputs[0], Combine))
-            counts.append(len(ways))
-            way = ways[turn % len(ways)]
-            by_extent.setdefault(way.extent, {})[index] = way
+        for index in (i for i in splittable.rules if extracted.ops[i].type == name):
+            axis_splits = axis_splits_of(splittable, index)
+            axis_splits.sort(key=lambda axis_split: not isinstance(axis_split.outputs[0], Combine))
+            counts.append(len(axis_splits))
+            axis_split = axis_splits[turn % len(axis_splits)]
+            by_extent.setdefault(axis_split.extent, {})[index] = axis_split
         loops = [
             Loop(
-                offer,
+                splittable,
                 extent,
-                ways,
-                tuple(v for i in ways for v in offer.graph.nodes[i].outputs),
+                axis_splits,
+                tuple(v for i in axis_splits for v in splittable.graph.nodes[i].outputs),
                 (),
             )
-            for extent, ways in by_extent.items()
+            for extent, axis_splits in by_extent.items()
         ]
-        offer.layouts[0, ()] = Layout(loops, frozenset(i for loop in loops for i in loop.ways))
+        splittable.layouts[0, ()] = Layout(
+            loops, frozenset(i for loop in loops for i in loop.axis_splits)
+        )
         return Split(0, (), tuple(Chunking(1 + (loop.extent > 2)) for loop in loops))
 
     return choose

@@ -126,9 +126,9 @@ def is_split_and_exact(seed):
         step, autograph=False, input_signature=signature(batches[:1], unknown)
     )
 
-    def choose_split(graph, offer, *goal):
+    def choose_split(graph, splittable, *goal):
         regions = draw.choice([1, 1, 1, 2, 4])
-        splits = filter(None, (random_split(offer, draw, regions) for _ in range(9)))
+        splits = filter(None, (random_split(splittable, draw, regions) for _ in range(9)))
         if is_limited:
             return min(splits, key=lambda split: len(split.chunkings), default=None)
         return next(splits, None)

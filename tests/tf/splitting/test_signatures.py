@@ -11,7 +11,7 @@ from memsaver.search.splitting import Chunking, Split
 from memsaver.tf.private import op_facts
 from memsaver.tf.splitting.signatures import SIGNATURES
 from tests.helpers.passes import normal
-from tests.helpers.splits import assert_same, forced, signature, ways_of
+from tests.helpers.splits import assert_same, axis_splits_of, forced, signature
 
 raw = tf.raw_ops
 
@@ -171,17 +171,32 @@ CASES = {
 def each_op_alone(turn, cut_types, counts):
     """Puts each op in a loop of its own, in the `turn`th of its ways."""
 
-    def choose(offer, extracted):
-        loops, awaited = [], {before for node in offer.graph.nodes for before in node.after}
-        for index in offer.rules:
-            if ways := ways_of(offer, index):
-                way, outputs = ways[(turn + index) % len(ways)], offer.graph.nodes[index].outputs
-                made = tuple(v for v, part in zip(outputs, way.outputs, strict=True) if part)
-                loops.append(Loop(offer, way.extent, {index: way}, made, (*awaited & {index},)))
+    def choose(splittable, extracted):
+        loops, awaited = [], {before for node in splittable.graph.nodes for before in node.after}
+        for index in splittable.rules:
+            if axis_splits := axis_splits_of(splittable, index):
+                axis_split, outputs = (
+                    axis_splits[(turn + index) % len(axis_splits)],
+                    splittable.graph.nodes[index].outputs,
+                )
+                made = tuple(v for v, part in zip(outputs, axis_split.outputs, strict=True) if part)
+                loops.append(
+                    Loop(
+                        splittable,
+                        axis_split.extent,
+                        {index: axis_split},
+                        made,
+                        (*awaited & {index},),
+                    )
+                )
                 cut_types.add(extracted.ops[index].type)
-                counts.append(len(ways))
-        offer.layouts[0, ()] = Layout(loops, frozenset(i for loop in loops for i in loop.ways))
-        return Split(0, (), tuple(Chunking(1 + (offer.planned(lp.extent) > 2)) for lp in loops))
+                counts.append(len(axis_splits))
+        splittable.layouts[0, ()] = Layout(
+            loops, frozenset(i for loop in loops for i in loop.axis_splits)
+        )
+        return Split(
+            0, (), tuple(Chunking(1 + (splittable.planned(lp.extent) > 2)) for lp in loops)
+        )
 
     return choose
 
@@ -229,11 +244,17 @@ def test_rules_hold_under_xla(case, unknown):
 def test_partial_sums_of_halves_are_added_in_float32():
     x = tf.ones((4100, 2), tf.float16)  # in float16, 2048 + 1 is 2048
 
-    def by_rows(offer, extracted):
-        (index,) = [i for i in offer.rules if extracted.ops[i].type == "Sum"]
-        way = offer.way_to_read(index, 0, Cut(0))
-        loop = Loop(offer, way.extent, {index: way}, offer.graph.nodes[index].outputs, ())
-        offer.layouts[0, ()] = Layout([loop], frozenset([index]))
+    def by_rows(splittable, extracted):
+        (index,) = [i for i in splittable.rules if extracted.ops[i].type == "Sum"]
+        axis_split = splittable.split_reading(index, 0, Cut(0))
+        loop = Loop(
+            splittable,
+            axis_split.extent,
+            {index: axis_split},
+            splittable.graph.nodes[index].outputs,
+            (),
+        )
+        splittable.layouts[0, ()] = Layout([loop], frozenset([index]))
         return Split(0, (), (Chunking(1),))
 
     np.testing.assert_array_equal(forced(lambda x: tf.reduce_sum(x, 0), by_rows, [x])(x), 4100)
@@ -245,11 +266,19 @@ def test_a_loop_makes_small_constants_itself_and_tells_them_apart():
         factors = [one - rate, rate - one, one + rate, *tf.unstack(tf.constant([2.0, 3.0]))]
         return [x * factor for factor in factors] + [x / zero for zero in (0.0, -0.0)]
 
-    def in_one_loop(offer, extracted):
-        ways = {index: offer.way_to_read(index, 0, Cut(0)) for index in offer.rules}
-        ways = {i: way for i, way in ways.items() if extracted.ops[i].outputs[0].shape == x.shape}
-        made = tuple(v for index in ways for v in offer.graph.nodes[index].outputs)
-        offer.layouts[0, ()] = Layout([Loop(offer, 3, ways, made, ())], frozenset(ways))
+    def in_one_loop(splittable, extracted):
+        axis_splits = {
+            index: splittable.split_reading(index, 0, Cut(0)) for index in splittable.rules
+        }
+        axis_splits = {
+            i: axis_split
+            for i, axis_split in axis_splits.items()
+            if extracted.ops[i].outputs[0].shape == x.shape
+        }
+        made = tuple(v for index in axis_splits for v in splittable.graph.nodes[index].outputs)
+        splittable.layouts[0, ()] = Layout(
+            [Loop(splittable, 3, axis_splits, made, ())], frozenset(axis_splits)
+        )
         return Split(0, (), (Chunking(1),))
 
     x = normal(3, 4)
@@ -273,12 +302,12 @@ def test_a_gpu_would_copy_nothing_back_to_the_host_for_a_chunk_of_a_draw():
     def step(x):
         return x * tf.random.stateless_uniform(tf.shape(x, tf.int64), (1, 2))
 
-    def by_columns(offer, extracted):
-        (index,) = [i for i in offer.rules if "Random" in extracted.ops[i].type]
-        outputs = offer.graph.nodes[index].outputs
-        way = offer.way_to_make(outputs[0], Cut(1))
-        loop = Loop(offer, way.extent, {index: way}, outputs, ())
-        offer.layouts[0, ()] = Layout([loop], frozenset([index]))
+    def by_columns(splittable, extracted):
+        (index,) = [i for i in splittable.rules if "Random" in extracted.ops[i].type]
+        outputs = splittable.graph.nodes[index].outputs
+        axis_split = splittable.split_making(outputs[0], Cut(1))
+        loop = Loop(splittable, axis_split.extent, {index: axis_split}, outputs, ())
+        splittable.layouts[0, ()] = Layout([loop], frozenset([index]))
         return Split(0, (), (Chunking(2),))
 
     x = normal(3, 5, 7)

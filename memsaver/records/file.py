@@ -13,9 +13,9 @@ from typing import Any
 
 from memsaver.core.graph import Reason
 from memsaver.core.loops import LoopChoice
-from memsaver.plans import summary
-from memsaver.plans.migrations import FORMAT_VERSION, migrate
-from memsaver.plans.record import Part, Record
+from memsaver.records import summary
+from memsaver.records.migrations import FORMAT_VERSION, migrate
+from memsaver.records.record import Part, Record
 from memsaver.search.splitting import Chunking, Split
 
 FORMAT = "memsaver-plan"
@@ -39,10 +39,11 @@ STORED_KEYS: dict[type, str] = {
     summary.Kept: "reason name source count bytes",
     summary.Chunked: "name layer source ops chunks bytes",
     summary.Whole: "name kind source bytes",
-    summary.WayOut: "change peak_bytes overhead",
+    summary.Remedy: "change peak_bytes overhead",
     summary.Curve: "end bytes recomputing",
     summary.Settings: "model batch inputs targets loss optimizer metrics precision xla device",
 }
+_FIELD_OF_KEY = {"ways_out": "remedies"}  # any other key is its field's name
 
 
 def save(record: Record, path: str | os.PathLike[str]) -> None:
@@ -76,7 +77,7 @@ def load(path: str | os.PathLike[str]) -> Record:
 
 def _write(item: Any) -> Any:
     if keys := STORED_KEYS.get(type(item)):
-        return {key: _write(getattr(item, key)) for key in keys.split()}
+        return {key: _write(getattr(item, _FIELD_OF_KEY.get(key, key))) for key in keys.split()}
     if isinstance(item, list | tuple):
         return [_write(part) for part in item]
     if isinstance(item, Reason):
@@ -98,7 +99,8 @@ def _read(kind: Any, item: Any, where: str) -> Any:
         keys, kinds = STORED_KEYS[kind].split(), {f.name: f.type for f in dataclasses.fields(kind)}
         if missing := [key for key in keys if key not in item]:
             raise ValueError(f"{where} has no {missing[0]!r}")
-        return kind(**{key: _read(kinds[key], item[key], f"{where}.{key}") for key in keys})
+        fields = ((key, _FIELD_OF_KEY.get(key, key)) for key in keys)
+        return kind(**{name: _read(kinds[name], item[k], f"{where}.{k}") for k, name in fields})
     if kind is Reason and isinstance(item, str) and item in Reason.__members__:
         return Reason[item]
     if kind in (int, float):

@@ -28,7 +28,7 @@ _PLAIN_DTYPES = {
 
 
 @dataclass(frozen=True)
-class Offer:
+class SplitAnalysis:
     """Nodes and values are numbered as in the step, so it holds for a copy of the graph too."""
 
     splittable: Splittable
@@ -42,14 +42,14 @@ class Offer:
     hints: dict[int, set[int]]  # by node, those that it waits for only to save memory
 
 
-def offer_of(extracted: Extracted, opened_from: Extracted | None = None) -> Offer:
+def analyze_splits(extracted: Extracted, opened_from: Extracted | None = None) -> SplitAnalysis:
     """`opened_from` is the user's step, if `extracted` is a draft of it with more ops."""
-    offer = _Reader(extracted).run()
+    analysis = _Reader(extracted).run()
     if opened_from is None:
-        return offer
+        return analysis
     node_of = {edit.origin_of(op): node for node, op in enumerate(opened_from.ops)}
     origins = [node_of[edit.origin_of(op)] for op in extracted.ops]
-    return replace(offer, splittable=replace(offer.splittable, origins=origins))
+    return replace(analysis, splittable=replace(analysis.splittable, origins=origins))
 
 
 def _hints_of(extracted: Extracted) -> dict[tf.Operation, set[tf.Operation]]:
@@ -89,7 +89,7 @@ class _Reader:
         self.data_dependent = set(self.shapes.estimated)
         self.hints = _hints_of(extracted)
 
-    def run(self) -> Offer:
+    def run(self) -> SplitAnalysis:
         for index, op in enumerate(self.extracted.ops):
             self._visit(index, op)
             self.checked_at += [index] * (len(self.sizes.checks) - len(self.checked_at))
@@ -114,7 +114,7 @@ class _Reader:
             for op, each in self.hints.items()
             if (here := {node_of[before] for before in each if before in node_of})
         }
-        return Offer(
+        return SplitAnalysis(
             splittable,
             self.sizes,
             dims,

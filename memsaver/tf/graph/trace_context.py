@@ -10,7 +10,7 @@ InputShapes = dict[tf.Operation, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
-class Setting:
+class TraceContext:
     device: str | None = None  # of the ops that name none; by default, TensorFlow's choice here
     compiled: bool = False
     dry: bool = False  # plan, and leave the graph as it is

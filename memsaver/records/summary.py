@@ -9,7 +9,7 @@ import numpy as np
 from memsaver.core.graph import Graph, Reason, Schedule
 from memsaver.core.simulator import Timeline, lower_bound_bytes, simulate_plain
 from memsaver.machine.step import Place, Step
-from memsaver.plans.layer_names import name_for_all, unnumbered
+from memsaver.records.layer_names import name_for_all, unnumbered
 from memsaver.search.splitting import Split, loops_of, what_stopped
 
 _LISTED = 8
@@ -76,7 +76,7 @@ class Whole:
 
 
 @dataclass(frozen=True)
-class WayOut:
+class Remedy:
     """A change that the user could make, with the figures that it would give."""
 
     change: str
@@ -179,13 +179,18 @@ def summarize(
 
 def _chunked(step: Step, split: Split | None) -> Iterator[Chunked]:
     if split and step.splittable:
-        offer = step.splittable()
-        sizes = offer.graph.output_bytes
-        for loop, chunking in zip(loops_of(offer, split).loops, split.chunkings, strict=True):
-            node = max(loop.ways, key=sizes.__getitem__)
-            place, name = step.locate(offer.origin(node)), str(step.names[offer.origin(node)])
+        splittable = step.splittable()
+        sizes = splittable.graph.output_bytes
+        for loop, chunking in zip(loops_of(splittable, split).loops, split.chunkings, strict=True):
+            node = max(loop.axis_splits, key=sizes.__getitem__)
+            place, name = (
+                step.locate(splittable.origin(node)),
+                str(step.names[splittable.origin(node)]),
+            )
             chunks = loop.chunks(chunking.chunk)
-            yield Chunked(name, place.layer, place.source, len(loop.ways), chunks, sizes[node])
+            yield Chunked(
+                name, place.layer, place.source, len(loop.axis_splits), chunks, sizes[node]
+            )
 
 
 def _stays_whole(step: Step, split: Split | None, peak_bytes: int) -> Whole | None:

@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 
 from memsaver.core.graph import Schedule
 from memsaver.core.simulator import Timeline, simulate, simulate_plain
-from memsaver.machine.allocator import Replayed
+from memsaver.machine.allocator import BfcAllocator
 from memsaver.machine.step import Step
 from memsaver.machine.waits import unordered_peak_bytes
 from memsaver.search.splitting import Split
 
 
 @dataclass(frozen=True)
-class Planned:
+class DeviceSchedule:
     """`step` is `original` after its transformations. With no schedule it runs as it likes."""
 
     original: Step
@@ -63,7 +63,7 @@ class Planned:
         That is bad luck, the batch, and the scratch that no peak shows.
         """
         allocator = self.step.allocator
-        if not (isinstance(allocator, Replayed) and allocator.incoming):
+        if not (isinstance(allocator, BfcAllocator) and allocator.incoming):
             return self._unlucky_bytes + self.timeline.peak_bytes - self._counted.peak_bytes
         alone = replace(self, step=replace(self.step, allocator=replace(allocator, incoming=())))
         return max(self.most_bytes - alone.most_bytes + alone.margin_bytes, 0)
@@ -89,7 +89,7 @@ class Planned:
     def limit_bytes(self) -> int:
         """What the simulated peak may reach when ops run side by side."""
         # More would undo recomputation, or allow orders that no replay of the allocator has seen.
-        if self.recomputes or isinstance(self.step.allocator, Replayed):
+        if self.recomputes or isinstance(self.step.allocator, BfcAllocator):
             return self.timeline.peak_bytes
         return max(self.timeline.peak_bytes, self.aimed_at_bytes)
 

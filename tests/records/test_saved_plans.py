@@ -10,7 +10,7 @@ import tensorflow as tf
 
 import memsaver
 from memsaver import Plan
-from memsaver.plans.file import STORED_KEYS
+from memsaver.records.file import STORED_KEYS
 from tests.helpers import DATA
 from tests.helpers.graphs import chain
 from tests.helpers.steps import X, assert_close, chain_step, peak, tape_step

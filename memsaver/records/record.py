@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from memsaver.core.loops import LoopChoice
-from memsaver.plans.summary import Summary, WayOut
+from memsaver.records.summary import Remedy, Summary
 from memsaver.search.splitting import Split
 
 EDITION = 3
@@ -33,4 +33,4 @@ class Record:
     # that does not match its step is planned anew, where one of this edition is refused.
     edition: int = EDITION
     splits: tuple[Split | None, ...] = ()  # one for each device, or none at all
-    ways_out: tuple[WayOut, ...] = field(default=(), compare=False)  # found when first needed
+    remedies: tuple[Remedy, ...] = field(default=(), compare=False)  # found when first needed

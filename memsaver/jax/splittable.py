@@ -12,7 +12,7 @@ from memsaver.machine.splittable import Labels, Rule, Splittable
 
 
 @dataclass(frozen=True)
-class Offer(Splittable):
+class ShardedSplittable(Splittable):
     """Its shapes are those of the whole mesh, and its bytes those of one device."""
 
     device_bytes: Mapping[int, int] = field(default_factory=dict)
@@ -21,7 +21,7 @@ class Offer(Splittable):
         return self.device_bytes.get(value, 0)
 
 
-def offer_of(extracted: Extracted) -> Offer:
+def splittable_of(extracted: Extracted) -> ShardedSplittable:
     program, graph = extracted.program, extracted.step.graph
     rules, nodes = {}, list(graph.nodes)
     for index, op in enumerate(extracted.ops, start=1):
@@ -35,12 +35,12 @@ def offer_of(extracted: Extracted) -> Offer:
     results = {*graph.results, *extracted.fusion.stored_behind(program.results)}
     values = range(len(program.types))
     extra = len(graph.values) - len(values)
-    return Offer(
+    return ShardedSplittable(
         replace(graph, nodes=tuple(nodes), results=tuple(sorted(results))),
         rules,
-        [cudnn.offered_shape(program, value) for value in values] + [()] * extra,
+        [cudnn.shape_for_splitting(program, value) for value in values] + [()] * extra,
         [program.bytes(v) // max(program.elements(v), 1) for v in values] + [0] * extra,
-        extracted.setting.target,
+        extracted.context.target,
         device_bytes={value: extracted.bytes(value) for value in values},
     )
 
@@ -56,7 +56,7 @@ def node_rule(extracted: Extracted, op: Op) -> tuple[Rule, tuple[int, ...]] | No
     if rule.reshapes:
         return rule, values
     for value, labels in (*sources, *zip(op.outputs, rule.outputs, strict=True)):
-        spread = extracted.setting.spreads.get(value, ())
+        spread = extracted.context.spreads.get(value, ())
         uncut.update(label for label, axes in zip(labels, spread, strict=False) if axes)
 
     def allowed(labels: Labels) -> Labels:
