@@ -10,7 +10,7 @@ import math
 import numpy as np
 
 from memsaver.core.graph import Graph, Schedule
-from memsaver.search.compiling import jit
+from memsaver.search.compiling import cached
 from memsaver.search.goal import Goal
 
 _MOST_WORK = 2e9  # inner steps of the table: a few seconds
@@ -73,7 +73,7 @@ def is_chain(graph: Graph) -> bool:
     return True
 
 
-@jit()
+@cached()
 def _fill_table(
     forward: np.ndarray, backward: np.ndarray, seconds: np.ndarray, rows: int, levels: int
 ) -> np.ndarray:

@@ -7,7 +7,6 @@ from typing import Any, TypeVar, cast
 import numba
 import numpy as np
 from numba.core import event
-from numba.core.caching import FunctionCache
 
 from memsaver.core import progress
 
@@ -15,20 +14,6 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # Numba compiles a function once for each type of its arguments, so indices are widened to one.
 int64 = cast(Callable[[Any], int], np.int64)
-
-
-class _ForgivingCache(FunctionCache):
-    def load_overload(self, sig: Any, target_context: Any) -> Any:
-        try:
-            return super().load_overload(sig, target_context)
-        except Exception:  # unpickling a damaged file can raise anything
-            with contextlib.suppress(OSError):
-                self.flush()  # so that the fresh code can take its place
-            return None
-
-    def save_overload(self, sig: Any, data: Any) -> None:
-        with contextlib.suppress(Exception):  # it reads the index too
-            super().save_overload(sig, data)
 
 
 class _ShowsCompiles(event.Listener):
@@ -51,13 +36,44 @@ class _ShowsCompiles(event.Listener):
 event.register("numba:compile", _ShowsCompiles())
 
 
-def jit(**options: Any) -> Callable[[F], F]:
-    """`numba.njit(cache=True)`, which compiles in each process where it cannot cache."""
+class CachedFunction:
+    """A function that Python calls, compiled on its first call or loaded from Numba's disk cache.
 
-    def decorate(function: F) -> F:
-        dispatcher: Any = numba.njit(**options)(function)
-        with contextlib.suppress(RuntimeError, OSError):  # no folder can be written
-            dispatcher._cache = _ForgivingCache(function)
+    Compiled code cannot call it. What it calls itself is cached as part of it.
+    """
+
+    def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
+        self._function, self._options = function, options
+        self.dispatcher: Any = None
+
+    def __call__(self, *args: Any) -> Any:
+        if self.dispatcher is None:
+            try:
+                self.dispatcher = self._through_the_cache(tuple(map(numba.typeof, args)))
+            except (RuntimeError, OSError):  # no folder can be written
+                self.dispatcher = numba.njit(**self._options)(self._function)
+        return self.dispatcher(*args)
+
+    def _through_the_cache(self, signature: tuple[Any, ...]) -> Any:
+        dispatcher: Any = numba.njit(cache=True, **self._options)(self._function)
+        try:
+            dispatcher.compile(signature)
+        except Exception:  # unpickling a damaged file can raise anything
+            if not dispatcher.signatures:  # or else the code is there, and only saving it failed
+                dispatcher.recompile()  # which empties this function's cache
+                dispatcher.compile(signature)
         return dispatcher
 
+
+def cached(**options: Any) -> Callable[[F], F]:
+    """Like `numba.njit(cache=True)`, but compiles anew where the cache cannot be used."""
+
+    def decorate(function: F) -> F:
+        return cast(F, CachedFunction(function, options))
+
     return decorate
+
+
+def jit(**options: Any) -> Callable[[F], F]:
+    """`numba.njit`, for a function that only compiled code calls."""
+    return cast(Callable[[F], F], numba.njit(**options))

@@ -14,6 +14,7 @@ from memsaver.search.slots import (
     MOST_EDITS,
     WRITE,
     Slots,
+    called_from_python,
     compiled,
     edit,
     inlined,
@@ -27,7 +28,7 @@ _NEVER = 1 << 40
 _STAYS, _FOLLOWS_IF_COPY, _FOLLOWS = range(3)
 
 
-@compiled
+@called_from_python
 def run_moves(
     s: Slots,
     chain: np.ndarray,

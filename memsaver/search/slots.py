@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from memsaver.core.graph import Graph
-from memsaver.search.compiling import int64, jit
+from memsaver.search.compiling import cached, int64, jit
 
 # Nothing below allocates, and reference counts on the arrays would triple the time.
 _OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy"}
+called_from_python = cached(nogil=True, **_OPTIONS)
 compiled = jit(nogil=True, **_OPTIONS)
 # Passing `Slots` copies some sixty words, which is more than the small functions do.
 inlined = jit(forceinline=True, **_OPTIONS)
@@ -128,7 +129,7 @@ def unload(s: Slots) -> np.ndarray:
     return nodes[nodes != EMPTY]
 
 
-@compiled
+@called_from_python
 def _fill(s: Slots, schedule: np.ndarray, places: np.ndarray) -> None:
     for step in range(len(schedule)):
         _edit(s, schedule[step], places[step], 1)

@@ -1,14 +1,13 @@
 import os
 import runpy
-import shutil
 
 import numba
 import pytest
 
 SOURCE = """
-from memsaver.search.compiling import jit
+from memsaver.search.compiling import cached
 
-@jit()
+@cached()
 def double(x):
     return 2 * x
 """
@@ -26,7 +25,7 @@ def fresh(tmp_path, monkeypatch):
 
 def is_cached(function):
     assert function(21) == 42
-    return bool(function.stats.cache_hits)
+    return bool(function.dispatcher.stats.cache_hits)
 
 
 @pytest.mark.parametrize("damaged", ["*.nbi", "*.nbc"])
@@ -38,7 +37,5 @@ def test_a_damaged_cache_is_replaced(fresh, tmp_path, damaged):
 
 
 def test_code_compiles_where_nothing_can_be_written(fresh, tmp_path):
-    early = fresh()
-    shutil.rmtree(tmp_path / "__pycache__")
     (tmp_path / "__pycache__").touch()  # root ignores modes
-    assert [is_cached(early), is_cached(fresh())] == [False, False]
+    assert [is_cached(fresh()), is_cached(fresh())] == [False, False]
