@@ -11,13 +11,12 @@ from tests.helpers.jax_steps import assert_close, normal, peak
 class Net(nn.Module):
     @nn.compact
     def __call__(self, x):
-        for _ in range(20):
+        for _ in range(12):
             h = nn.gelu(nn.BatchNorm(use_running_average=False)(x))
             x = x + nn.Dropout(0.1, deterministic=False)(nn.Dense(32)(h))
         return nn.Dense(1)(x)
 
 
-@pytest.mark.slow
 def test_linen_with_optax_dropout_and_statistics_trains_as_plain_in_a_third():
     x, optimizer = normal(2048, 32), optax.sgd(0.01, momentum=0.9)
 
