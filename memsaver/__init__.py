@@ -1,11 +1,12 @@
 """Train in a fraction of the memory by recomputing activations, with the same gradients.
 
-Names load on first use, so that `import memsaver` does not import TensorFlow.
+Names load on first use, so that `import memsaver` imports no framework.
 """
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from memsaver import frameworks as _frameworks
 from memsaver.core.errors import BudgetError, NothingSavedWarning
 from memsaver.keras import layers as _layers
 
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from memsaver.tf.graph.edit import run_after
     from memsaver.tf.passes.recompute import is_computable, recompute_tensor
 
+__version__ = "0.3.0"
 __all__ = [
     "BudgetError",
     "NothingSavedWarning",
@@ -65,7 +67,13 @@ _HOMES = {
 }
 
 
+def _needs_tensorflow(name: str) -> bool:
+    return name in ("compat", "linearize") or _HOMES.get(name, "").startswith("tf.")
+
+
 def __getattr__(name: str) -> Any:
+    if _needs_tensorflow(name):
+        _frameworks.first_installed(f"memsaver.{name}", [_frameworks.TENSORFLOW])
     if name in _SUBMODULES:
         return importlib.import_module(f"memsaver.{name}")
     if name in _HOMES:
@@ -74,4 +82,6 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return __all__
+    """List only the names that can load, as `help` loads each of them."""
+    has_tensorflow = _frameworks.TENSORFLOW.is_installed
+    return [name for name in __all__ if has_tensorflow or not _needs_tensorflow(name)]

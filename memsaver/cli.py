@@ -2,13 +2,14 @@
 
 import argparse
 import contextlib
-import importlib.util
 import json
 import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
+
+from memsaver import frameworks
 
 _UNIT = r"[kmgt]?i?b|bytes?|%"
 # What may follow an option's value as a separate word and still belong to it.
@@ -143,8 +144,7 @@ def _joined(argv: Sequence[str]) -> list[str]:
 @contextlib.contextmanager
 def _quiet_tensorflow(quiet: bool) -> Iterator[None]:
     """Keep TensorFlow's C++ logs, some of which no setting turns off, out of the output."""
-    has_tensorflow = importlib.util.find_spec("tensorflow")
-    os.environ.setdefault("KERAS_BACKEND", "tensorflow" if has_tensorflow else "jax")
+    os.environ.setdefault("KERAS_BACKEND", frameworks.first_installed("the command").package)
     os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")  # or `--measure` reads nothing
     stderr = sys.__stderr__
     if not quiet or stderr is None or stderr is not sys.stderr:

@@ -5,6 +5,7 @@ Options are read before TensorFlow is imported, so that a slip is reported at on
 
 from typing import TYPE_CHECKING, Any
 
+from memsaver import frameworks
 from memsaver.planning import Plan
 from memsaver.planning.request import read_request
 from memsaver.tools import max_batch as _max_batch
@@ -116,6 +117,7 @@ def _read_batch(batch: int | None) -> int | None:
 
 def _workload(model: Any, options: dict[str, Any]) -> "Workload":
     read = read_options(**options)
+    frameworks.first_installed("memsaver.commands")
     from memsaver.tools.workload import Workload
 
     return Workload(model, read)

@@ -9,7 +9,7 @@ import memsaver
 from tests.helpers import ROOT
 
 PACKAGE = Path(memsaver.__file__).parent
-NEUTRAL = ["core", "machine", "search", "records", "report", "planning"]
+NEUTRAL = ["frameworks", "core", "machine", "search", "records", "report", "planning"]
 TENSORFLOW = ["private", "graph", "analysis", "passes", "loops", "splitting", "blocks", "api"]
 PUBLIC = ["linearize", "compat", "commands", "cli", "__main__"]
 # A module may import from its own entry and from those before it.

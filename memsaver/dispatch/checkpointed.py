@@ -7,14 +7,14 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from memsaver.core.wrapping import named_like
-from memsaver.dispatch import frameworks
+from memsaver.dispatch import choosing
 from memsaver.keras import versions
 from memsaver.keras.layers import checkpoint_layer
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-@frameworks.unconverted
+@choosing.unconverted
 def checkpointed(fn_or_layer: F) -> F:
     """Make a function, a method, a layer or a module keep its inputs and recompute its inside.
 
@@ -46,43 +46,20 @@ def checkpointed(fn_or_layer: F) -> F:
     _check_is_a_block(fn_or_layer)
     if versions.keras_of(fn_or_layer):
         return checkpoint_layer(fn_or_layer)
-    if "tensorflow" in sys.modules:
-        from memsaver.tf.api.modules import checkpoint_module, owns_variables
-
-        if owns_variables(fn_or_layer):
-            return checkpoint_module(fn_or_layer)
-    if frameworks.has_usable_jax():
-        from memsaver.jax import modules
-
-        if modules.holds_weights(fn_or_layer):
-            return modules.checkpoint_module(fn_or_layer)
+    for framework in choosing.in_use():
+        if (module := framework.checkpoint_module(fn_or_layer)) is not None:
+            return module
     return cast(F, _as_block(fn_or_layer))
 
 
 def _as_block(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """Which framework a function is for shows only when it is called."""
+    """Wrap a function for whichever framework is recording when it is called."""
+    block_on = functools.cache(lambda framework: framework.as_block(fn))
 
-    @functools.cache
-    def on_tensorflow() -> Callable[..., Any]:
-        from memsaver.tf.api.block import as_block
-
-        return as_block(fn, like=fn)
-
-    @functools.cache
-    def on_jax() -> Callable[..., Any]:
-        from memsaver.jax import blocks
-
-        if not versions.is_on_jax():
-            return blocks.as_block(fn)
-        from memsaver.keras import jax_blocks
-
-        return blocks.as_block(fn, jax_blocks.recomputed)
-
-    @frameworks.unconverted
+    @choosing.unconverted
     def for_this_call() -> Callable[..., Any]:
-        if frameworks.is_jax_tracing():
-            return on_jax()
-        return on_tensorflow() if "tensorflow" in sys.modules else fn
+        framework: Any = choosing.recording()
+        return block_on(framework) if framework else fn
 
     def block(*args: Any, **kwargs: Any) -> Any:
         return for_this_call()(*args, **kwargs)

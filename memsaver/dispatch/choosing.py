@@ -1,11 +1,44 @@
-"""Telling JAX from TensorFlow, without importing one that the user has not."""
+"""Choosing the framework that serves a call, without importing one that the user has not."""
 
-import sys
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
 
+from memsaver import frameworks
 from memsaver.keras import versions
+from memsaver.machine.devices import Measurement
+from memsaver.planning import Plan
+from memsaver.planning.request import Request
 
 T = TypeVar("T")
+
+
+class EntryPoints(Protocol):
+    """The module through which the public functions reach one framework."""
+
+    def owns_step(self, step: Any) -> bool:
+        """Whether the step is one of this framework's traced or compiled functions."""
+
+    def owns_arguments(self, args: tuple[Any, ...]) -> bool:
+        """Whether these arguments decide for this framework, though the step is plain Python."""
+
+    def may_be_recording(self) -> bool:
+        """Whether this framework may be recording the ops that run now, to differentiate them."""
+
+    def plan(
+        self, step: Any, args: tuple, request: Request, device: str | None, jit_compile: bool | None
+    ) -> Plan: ...
+
+    def plan_of(self, step: Any) -> Plan | None:
+        """Return the step's latest plan, or `None` if it has none."""
+
+    def measure(self, step: Any, args: tuple[Any, ...], runs: int) -> Measurement: ...
+
+    def checkpoint_module(self, module: Any) -> Any | None:
+        """Return the module checkpointed, or `None` if it holds no weights of this framework."""
+
+    def as_block(self, fn: Callable[..., Any]) -> Callable[..., Any]: ...
+
+    def keep(self, x: T) -> T: ...
 
 
 def unconverted(function: T) -> T:
@@ -14,41 +47,25 @@ def unconverted(function: T) -> T:
     return function
 
 
-def has_usable_jax() -> bool:
-    """Whether JAX is imported and recent enough. TensorFlow imports any that is installed."""
-    if "jax" not in sys.modules:
-        return False
-    from memsaver.jax import private
-
-    return private.IS_SUPPORTED
+def in_use() -> list[EntryPoints]:
+    """Return the entry points of each framework that has been imported."""
+    return [frameworks.load(framework.entry_points) for framework in frameworks.imported()]
 
 
-def is_jax_tracing() -> bool:
-    if "jax" not in sys.modules:
-        return False
-    from memsaver.jax import private
-
-    return private.is_tracing()
+def recording() -> EntryPoints | None:
+    """Return the framework that would differentiate the ops that run now, if there is one."""
+    # TensorFlow cannot tell, and always says yes, so it is asked last.
+    return next((each for each in reversed(in_use()) if each.may_be_recording()), None)
 
 
-def is_for_jax(step: Any, args: tuple[Any, ...] = ()) -> bool:
-    """By the step's type, or else by its arguments, or else by the framework that is in use."""
-    if not (jax := sys.modules.get("jax")):
-        return False
+def for_step(step: Any, args: tuple[Any, ...], needed_by: str) -> EntryPoints:
+    """Choose by the step's type, or else by its arguments, or else take the framework in use."""
     owner = getattr(step, "__self__", step)
     if versions.is_model(owner):
-        return versions.backend_of(owner) == "jax"
-    if hasattr(step, "get_concrete_function"):
-        return False
-    if isinstance(step, jax.stages.Wrapped | jax.stages.Compiled) or hasattr(step, "_memsaver_jax"):
-        return True
-    if "tensorflow" not in sys.modules:
-        return True
-    return any(isinstance(x, jax.Array | jax.ShapeDtypeStruct) for x in _leaves(jax, args))
-
-
-def _leaves(jax: Any, args: tuple[Any, ...]) -> list[Any]:
-    try:
-        return jax.tree.leaves(args)
-    except (TypeError, ValueError):  # keys that do not sort, so nothing that JAX could take
-        return []
+        return frameworks.load(versions.framework_of(owner).entry_points)
+    candidates = in_use()
+    owners = [each for each in candidates if each.owns_step(step)]
+    owners = owners or [each for each in candidates if each.owns_arguments(args)] or candidates
+    if owners:
+        return owners[0]
+    return frameworks.load(frameworks.first_installed(needed_by).entry_points)

@@ -1,14 +1,13 @@
 """`keep`: marking a value never to be recomputed."""
 
-import sys
 from typing import TypeVar
 
-from memsaver.dispatch import frameworks
+from memsaver.dispatch import choosing
 
 T = TypeVar("T")
 
 
-@frameworks.unconverted
+@choosing.unconverted
 def keep(x: T) -> T:
     """Return `x`, a tensor or a nest of tensors, marked never to be recomputed.
 
@@ -19,12 +18,5 @@ def keep(x: T) -> T:
     >>> float(block(tf.constant(0.0)))
     0.0
     """
-    if frameworks.is_jax_tracing():
-        from memsaver.jax import blocks
-
-        return blocks.keep(x)
-    if "tensorflow" in sys.modules:
-        from memsaver.tf.blocks.keep import keep
-
-        return keep(x)
-    return x
+    framework = choosing.recording()
+    return framework.keep(x) if framework else x

@@ -1,12 +1,12 @@
-"""`plan` and `plan_of`. TensorFlow is imported only for a TensorFlow step."""
+"""`plan` and `plan_of`. They import only the framework that the step is for."""
 
 import sys
 from typing import Any
 
 from memsaver import planning
-from memsaver.dispatch import frameworks
+from memsaver.dispatch import choosing
 from memsaver.keras import versions
-from memsaver.keras.model import batch_of, check_is_compiled, training_of
+from memsaver.keras.model import check_is_compiled, training_of
 from memsaver.machine.devices import read_device
 from memsaver.planning import Plan
 from memsaver.planning.request import Request, read_request
@@ -54,11 +54,8 @@ def plan(
         check_is_compiled(step)
         if training := training_of(step):
             request = request.or_else(training.request)
-    if frameworks.is_for_jax(step, args):
-        if jit_compile is False:
-            raise ValueError("on JAX, XLA compiles every step that is planned: omit jit_compile")
-        return _plan_on_jax(step, args, request, device)
-    return _plan_step(step, args, request, device, jit_compile)
+    framework = choosing.for_step(step, args, "memsaver.plan")
+    return framework.plan(step, args, request, device, jit_compile)
 
 
 def plan_of(step_or_model: Any) -> Plan:
@@ -73,9 +70,7 @@ def plan_of(step_or_model: Any) -> Plan:
     """
     training = training_of(step_or_model)
     step = training.step if training else step_or_model
-    found = getattr(getattr(step, "_memsaver_jax", None), "latest_plan", None)
-    if found is None and "tensorflow" in sys.modules:
-        found = _plan_on_tensorflow(step)
+    found = choosing.for_step(step, (), "memsaver.plan_of").plan_of(step)
     if found is None:
         raise ValueError(
             f"no plan has been applied to {step_or_model!r:.80}. One is made on the first call of "
@@ -85,55 +80,9 @@ def plan_of(step_or_model: Any) -> Plan:
     return found
 
 
-def _plan_on_tensorflow(step: Any) -> Plan | None:
-    import tensorflow as tf
-
-    from memsaver.tf.api.function import PlannedFunction
-    from memsaver.tf.graph.state import state_of
-    from memsaver.tf.private import tracing
-
-    if isinstance(step, PlannedFunction):
-        return step.latest_plan
-    if tracing.is_tf_function(step):
-        plans = (state_of(graph).plan for graph in reversed(tracing.traced_graphs(step)))
-        return next(filter(None, plans), None)
-    graph = getattr(step, "graph", step)
-    return state_of(graph).plan if isinstance(graph, tf.Graph) else None
-
-
 def _plan_digraph(digraph: Any, request: Request) -> Plan:
     from memsaver.planning.digraph import DigraphBackend
 
     if request.mode not in (Mode.AUTO, Mode.MEMORY):
         raise ValueError('a DiGraph takes checkpoints="auto", "memory" or a Plan')
     return planning.plan_only(DigraphBackend(digraph), request)
-
-
-def _plan_on_jax(step: Any, args: tuple, request: Request, device: str | None) -> Plan:
-    if versions.is_model(step):
-        from memsaver.keras import jax_training
-
-        return jax_training.plan(step, batch_of(step, args), request, device)
-    from memsaver.jax import api
-
-    return api.plan(step, args, request, device)
-
-
-def _plan_step(
-    step: Any, args: tuple, request: Request, device: str | None, jit_compile: bool | None
-) -> Plan:
-    from memsaver.keras.tf_training import one_step, uses_xla, warn_of_cudnn
-    from memsaver.tf.analysis import devices
-    from memsaver.tf.api.function import PlannedFunction, planned_function, trace_dry
-
-    is_planned_whole = versions.is_model(step) or isinstance(step, PlannedFunction)
-    if versions.is_model(step):
-        warn_of_cudnn(step, device or devices.default_device())
-        if jit_compile is None and device and not step.jit_compile and uses_xla(step, device):
-            jit_compile = True
-        step, args = one_step(step), (batch_of(step, args),)
-    elif isinstance(step, PlannedFunction):
-        request = request.or_else(step.request)
-    options = {} if jit_compile is None else {"jit_compile": jit_compile}
-    traced = planned_function(step, request, **options)
-    return trace_dry(traced, args, device, plans_whole_step=is_planned_whole)[0]

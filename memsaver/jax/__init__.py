@@ -4,8 +4,9 @@ Names load on first use, so that an older JAX beside TensorFlow does no harm.
 """
 
 import importlib
-import importlib.util
 from typing import TYPE_CHECKING, Any
+
+from memsaver import frameworks
 
 if TYPE_CHECKING:
     from memsaver.jax.api import grad, jit, value_and_grad
@@ -16,6 +17,5 @@ __all__ = ["grad", "jit", "value_and_grad"]
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'memsaver.jax' has no attribute {name!r}")
-    if not importlib.util.find_spec("jax"):
-        raise ImportError('memsaver.jax needs JAX: install memsaver with its extra "jax"')
+    frameworks.first_installed(f"memsaver.jax.{name}", [frameworks.JAX])
     return getattr(importlib.import_module("memsaver.jax.api"), name)

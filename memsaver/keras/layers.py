@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from memsaver import frameworks
 from memsaver.core.subclass import derive_in_place, inherited, is_derived, set_class, subclass
 from memsaver.keras import import_hook, saved_layers, versions
 
@@ -37,12 +38,8 @@ def _register_loader(keras: Any) -> None:
 
 
 def _as_block(keras: Any, fn: Callable[..., Any], *, like: Callable[..., Any]) -> Any:
-    if keras.backend.backend() == "jax":
-        from memsaver.keras.jax_blocks import as_block
-    else:
-        from memsaver.tf.api.block import as_block
-
-    return as_block(fn, like=like)
+    framework = frameworks.of_keras_backend(keras.backend.backend())
+    return frameworks.load(framework.keras_blocks).as_block(fn, like=like)
 
 
 def _under_its_own_class(method: Callable[..., Any]) -> Callable[..., Any]:

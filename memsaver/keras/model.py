@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from memsaver import frameworks
 from memsaver.core.errors import NothingSavedWarning
 from memsaver.keras import private, validation, versions
 from memsaver.planning.request import Request, read_request
@@ -83,7 +84,7 @@ class Training:
     def __init__(self, model: Any, request: Request) -> None:
         self.model, self.request = model, request
         self.step: Any = None  # the planned function, once Keras has asked for one
-        is_validated = request.may_split and versions.backend_of(model) == "tensorflow"
+        is_validated = request.may_split and versions.framework_of(model).plans_validation
         kinds = validation.KINDS if is_validated else ()
         self._makers = {"train": self, **{k: validation.Validation(self, k) for k in kinds}}
 
@@ -186,14 +187,7 @@ def _needs_targets(model: Any) -> bool:
 
 def _backend(model: Any) -> Any:
     """The module with `check_can_be_planned`, `planned_step` and `train_function` for a model."""
-    versions.check_backend(model)
-    if versions.backend_of(model) == "jax":
-        from memsaver.keras import jax_training
-
-        return jax_training
-    from memsaver.keras import tf_training
-
-    return tf_training
+    return frameworks.load(versions.framework_of(model).keras_training)
 
 
 def _check_layers(model: Any, request: Request) -> None:

@@ -4,6 +4,8 @@ import sys
 from types import ModuleType
 from typing import Any
 
+from memsaver import frameworks
+
 KERAS_3, KERAS_2 = PACKAGES = ("keras", "tf_keras")
 
 
@@ -25,17 +27,13 @@ def is_model(model: Any) -> bool:
     return any(isinstance(model, keras.Model) for keras in imported())
 
 
-def backend_of(layer: Any) -> str:
-    return keras_of(layer).backend.backend()
+def framework_of(layer: Any) -> frameworks.Framework:
+    return frameworks.of_keras_backend(keras_of(layer).backend.backend())
 
 
 def check_backend(layer: Any) -> None:
-    if (backend := backend_of(layer)) not in ("tensorflow", "jax"):
-        raise RuntimeError(
-            f"memsaver works on TensorFlow and JAX, and Keras is using {backend}. Set "
-            "KERAS_BACKEND=tensorflow or KERAS_BACKEND=jax before importing Keras, or use "
-            "keras.remat there."
-        )
+    """Raise if Keras runs on a framework that memsaver does not support."""
+    framework_of(layer)
 
 
 def is_on_jax() -> bool:

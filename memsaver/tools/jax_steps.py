@@ -14,7 +14,7 @@ from memsaver.planning.request import Request
 from memsaver.tools import batches
 
 
-class JaxSteps:
+class ModelSteps:
     takes_any_batch = False
     xla = True
 

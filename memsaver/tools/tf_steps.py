@@ -18,7 +18,7 @@ from memsaver.tf.graph.trace_context import TraceContext
 from memsaver.tools import batches
 
 
-class TensorFlowSteps:
+class ModelSteps:
     takes_any_batch = True
 
     def __init__(self, model: Any, device: str | None, xla: bool | None) -> None:

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from keras import tree
 
-from memsaver import planning
+from memsaver import frameworks, planning
 from memsaver.core.errors import BudgetError
 from memsaver.keras import private, versions
 from memsaver.keras.model import check_is_compiled
@@ -136,13 +136,8 @@ class _CannotTrace(ValueError):
 
 
 def _steps_of(model: Any, device: str | None, xla: bool | None) -> Steps:
-    if versions.backend_of(model) == "jax":
-        from memsaver.tools.jax_steps import JaxSteps
-
-        return JaxSteps(model, device, xla)
-    from memsaver.tools.tf_steps import TensorFlowSteps
-
-    return TensorFlowSteps(model, device, xla)
+    module = frameworks.load(versions.framework_of(model).command_steps)
+    return module.ModelSteps(model, device, xla)
 
 
 def _specs_of(model: Any, given: Any, options: Options) -> tuple[Any, Any]:

@@ -1,5 +1,6 @@
 """Run by .ci/full in a fresh environment: the installed package trains in less memory."""
 
+import importlib.util
 import os
 
 os.environ["TF_CPU_ALLOCATOR_USE_BFC"] = "true"
@@ -10,6 +11,8 @@ import numpy as np
 import memsaver
 
 assert "site-packages" in memsaver.__file__
+frameworks = [name for name in ("tensorflow", "jax") if importlib.util.find_spec(name)]
+assert frameworks == [keras.backend.backend()], "an extra brings its own framework, and no other"
 x = np.random.default_rng(0).normal(size=(4096, 64)).astype("float32")
 model = keras.Sequential([keras.layers.Dense(64, "tanh") for _ in range(30)])
 model.compile("sgd", "mse")

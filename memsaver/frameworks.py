@@ -1,0 +1,86 @@
+"""The registry of frameworks, which every public function asks. It imports none of them.
+
+A framework's parts are named and not imported here, so that using one never loads another.
+"""
+
+import importlib
+import importlib.util
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Framework:
+    package: str  # what users import; also the name of its extra, and of Keras' backend for it
+    title: str
+    # The modules of memsaver that serve it.
+    entry_points: str  # see `dispatch.choosing.EntryPoints`
+    keras_training: str  # has `check_can_be_planned`, `planned_step` and `train_function`
+    keras_blocks: str  # has `as_block`, for the method of a layer
+    command_steps: str  # has `ModelSteps`; see `tools.workload.Steps`
+    plans_validation: bool  # whether `checkpoint_model` also plans `evaluate` and `predict`
+
+    @property
+    def is_imported(self) -> bool:
+        return self.package in sys.modules
+
+    @property
+    def is_installed(self) -> bool:
+        return self.is_imported or importlib.util.find_spec(self.package) is not None
+
+
+JAX = Framework(
+    "jax",
+    "JAX",
+    entry_points="dispatch.on_jax",
+    keras_training="keras.jax_training",
+    keras_blocks="keras.jax_blocks",
+    command_steps="tools.jax_steps",
+    plans_validation=False,
+)
+TENSORFLOW = Framework(
+    "tensorflow",
+    "TensorFlow",
+    entry_points="dispatch.on_tensorflow",
+    keras_training="keras.tf_training",
+    keras_blocks="tf.api.block",
+    command_steps="tools.tf_steps",
+    plans_validation=True,
+)
+
+# TensorFlow is first because it imports any JAX that is installed: where both are imported, the
+# user may never have asked for JAX.
+ALL = (TENSORFLOW, JAX)
+
+
+def load(module: str) -> Any:
+    """Import one of the modules that a `Framework` names."""
+    return importlib.import_module(f"memsaver.{module}")
+
+
+def imported() -> list[Framework]:
+    return [framework for framework in ALL if framework.is_imported]
+
+
+def first_installed(needed_by: str, among: Sequence[Framework] = ALL) -> Framework:
+    """Return the first of these that is installed, or raise an `ImportError` with what to run."""
+    for framework in among:
+        if framework.is_installed:
+            return framework
+    titles = " or ".join(framework.title for framework in among)
+    lines = " or ".join(f'pip install "memsaver[{framework.package}]"' for framework in among)
+    raise ImportError(f"{needed_by} needs {titles}, which is not installed. Run {lines}")
+
+
+def of_keras_backend(backend: str) -> Framework:
+    for framework in ALL:
+        if framework.package == backend:
+            return framework
+    titles = " and ".join(framework.title for framework in ALL)
+    settings = " or ".join(f"KERAS_BACKEND={framework.package}" for framework in ALL)
+    raise RuntimeError(
+        f"memsaver works on {titles}, and Keras is using {backend}. Set {settings} before "
+        "importing Keras, or use keras.remat there."
+    )
