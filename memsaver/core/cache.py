@@ -1,4 +1,7 @@
-"""Figures that are slow to find, kept on disk. A cache that fails is a cache that is empty."""
+"""A disk cache for results that are slow to compute.
+
+If the cache cannot be read or written, it acts as if it were empty.
+"""
 
 import contextlib
 import hashlib
@@ -11,11 +14,11 @@ from typing import Any
 
 _LOG = logging.getLogger("memsaver")
 _UNUSABLE = (OSError, RuntimeError)  # `Path.home` raises the second where there is no home
-MOST_OF_A_KIND = 2000
+MOST_OF_A_KIND = 2000  # files of one kind; beyond that, the older half is deleted
 
 
 def load(kind: str, key: str) -> Any:
-    """What was stored under the key, or `None` if it is absent, unreadable or damaged."""
+    """Return the value stored under the key, or `None` if it is absent, unreadable or damaged."""
     try:
         checksum, _, payload = _path(kind, key).read_bytes().partition(b"\n")
     except _UNUSABLE:
@@ -24,7 +27,7 @@ def load(kind: str, key: str) -> Any:
 
 
 def store(kind: str, key: str, value: Any) -> None:
-    """Keep a JSON value, if the disk allows. The key must name all that the value depends on."""
+    """Store a JSON value, if the disk allows. The key must name all that the value depends on."""
     payload = json.dumps(value).encode()
     try:
         _write_whole(path := _path(kind, key), _checksum(key, payload) + b"\n" + payload)
@@ -42,7 +45,10 @@ def _path(kind: str, key: str) -> Path:
 
 
 def _drop_the_oldest(folder: Path, kind: str) -> None:
-    """By half, so that the folder is seldom sorted."""
+    """Delete the older half of a kind's files if there are too many.
+
+    Deleting half at once means that the folder seldom has to be sorted.
+    """
     if len(paths := list(folder.glob(f"{kind}-{'[0-9a-f]' * 64}"))) > MOST_OF_A_KIND:
         for path in sorted(paths, key=os.path.getmtime)[: len(paths) // 2]:
             path.unlink(missing_ok=True)
@@ -53,7 +59,7 @@ def _checksum(key: str, payload: bytes) -> bytes:
 
 
 def _write_whole(path: Path, content: bytes) -> None:
-    """Write and rename, so that another worker never reads half a file."""
+    """Write a temporary file and rename it, so that no other process reads half a file."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_suffix(f".{uuid.uuid4().hex}")
     try:

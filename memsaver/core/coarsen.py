@@ -1,8 +1,8 @@
-"""A smaller graph for the planners, and the way back from its schedules.
+"""Shrinks a graph for the search, and expands the search's schedules to the full graph.
 
-Most ops of a real step are constants, views and arithmetic on a few numbers. They decide
-nothing, so they leave the graph and only their ordering stays. An op that merely finishes
-another's output (a bias, an activation, a sum) joins that op.
+Most ops of a real step are constants, views and arithmetic on a few numbers. They hardly affect the
+peak, so they are removed, and only the ordering that they imply is kept. An op that only
+post-processes another's output (a bias, an activation function, a sum) is merged into that op.
 """
 
 from collections import Counter
@@ -12,14 +12,17 @@ from dataclasses import dataclass, replace
 from memsaver.core.graph import Graph, Node, Reason, Schedule, Value
 from memsaver.core.simulator import simulate
 
-_SMALL_SHARE = 0.003  # of the plain peak: all small values together stay below it
-_MOST_INHERITED = 8  # past this many orderings a small node stays, or edges would multiply
-_FEWEST_TO_JOIN = 64  # a graph with fewer nodes is searched as it is
+_SMALL_SHARE = 0.003  # all "small" values together take at most this share of the plain peak
+_MOST_INHERITED = 8  # a small node that follows more kept nodes is kept too, or edges multiply
+_FEWEST_TO_JOIN = 64  # a graph with fewer nodes keeps its small values, and no nodes are merged
 
 
 @dataclass(frozen=True)
 class Coarse:
-    """`graph` has no views and no small values. Its node `i` stands for `members[i]` of `fine`."""
+    """A shrunken `graph`, with no views or small values, and its mapping to the full graph `fine`.
+
+    Node `i` of `graph` stands for the nodes `members[i]` of `fine`.
+    """
 
     fine: Graph
     graph: Graph
@@ -27,15 +30,17 @@ class Coarse:
     left_out_bytes: int  # the most that small values take together in the plain order
 
     def expand(self, schedule: Schedule) -> Schedule:
+        """Turn a schedule of `graph` into a schedule of `fine`."""
         groups = schedule[self.graph.fixed_count :]
         nodes = [node for group in groups for node in self.members[group]]
         return _with_late_writes(self.fine, complete(self.fine, nodes))
 
 
 def _with_late_writes(graph: Graph, schedule: Schedule) -> Schedule:
-    """Put off the writes that overtake a recomputed reader, if their copies raise the peak.
+    """Delay the variable writes that run before a reader of the old value, if that lowers the peak.
 
-    The search knows nothing of resident buffers.
+    Such a write has to copy the variable. The search does not see variables, so it may put a
+    recomputed reader after the write.
     """
     last_run = {node: position for position, node in enumerate(schedule)}
     late = {
@@ -55,10 +60,10 @@ def _with_late_writes(graph: Graph, schedule: Schedule) -> Schedule:
 
 
 def complete(graph: Graph, partial: Iterable[int]) -> Schedule:
-    """Put each node that `partial` leaves out just before the first node that needs it.
+    """Return a full schedule, with each node that `partial` lacks just before its first consumer.
 
-    `partial` starts after the fixed nodes. A view is repeated if its buffer has been, and a
-    fused node for each run of its reader.
+    `partial` starts after the fixed nodes. A view is recomputed whenever its buffer has been, and a
+    fused node is recomputed for each run of its reader.
     """
     schedule = list(range(graph.fixed_count))
     last_run = schedule + [-1] * (len(graph.nodes) - graph.fixed_count)
@@ -98,9 +103,10 @@ def complete(graph: Graph, partial: Iterable[int]) -> Schedule:
 
 
 def _feeders_of_fused_nodes(graph: Graph) -> dict[int, list[int]]:
-    """For each fused node that can be repeated, what to repeat with it.
+    """Map each fused node that can be recomputed to the producers to recompute along with it.
 
-    Two runs on the same inputs would merge, unless one of them waits.
+    TensorFlow would merge two runs on the same inputs, unless one has a control input. So a node
+    that may not have a control input needs a recomputed input. The others need nothing.
     """
     found: dict[int, list[int]] = {}
     for index, node in enumerate(graph.nodes):
@@ -114,7 +120,10 @@ def _feeders_of_fused_nodes(graph: Graph) -> dict[int, list[int]]:
 
 
 def coarsen(fine: Graph, plain_peak_bytes: int, *, keep_nodes: bool = False) -> Coarse:
-    """With `keep_nodes`, only views and nodes that touch no memory go."""
+    """Shrink the graph for the search, as the module's docstring describes.
+
+    With `keep_nodes`, only views and nodes that touch no memory are removed, and none are merged.
+    """
     is_tiny = keep_nodes or len(fine.nodes) < _FEWEST_TO_JOIN
     small = 0 if is_tiny else small_bytes(fine, plain_peak_bytes)
     nodes = _without_small_nodes(fine, small)
@@ -157,7 +166,7 @@ def _peak_of_small_values(fine: Graph, small: int) -> int:
 
 
 def small_bytes(graph: Graph, plain_peak_bytes: int) -> int:
-    """The size up to which values are too small to plan for."""
+    """Return the size up to which a value is too small to plan for."""
     limit = total = 0
     for size, count in sorted(Counter(value.bytes for value in graph.values).items()):
         total += size * count
@@ -168,19 +177,22 @@ def small_bytes(graph: Graph, plain_peak_bytes: int) -> int:
 
 
 def _without_small_nodes(fine: Graph, small: int) -> dict[int, Node]:
-    """The nodes that allocate or read a large buffer, reading buffers in place of views."""
+    """Return the nodes that allocate or read a large buffer, by their index in `fine`.
+
+    Each input that is a view is replaced by the buffer that it views.
+    """
 
     def large(values: tuple[int, ...]) -> tuple[int, ...]:
         buffers = dict.fromkeys(fine.buffer[value] for value in values)
         return tuple(buffer for buffer in buffers if fine.values[buffer].bytes > small)
 
     nodes: dict[int, Node] = {}
-    stands_after: list[set[int]] = []  # for each node, the remaining nodes that it implies
+    stands_after: list[set[int]] = []  # for each node, the remaining nodes that it is or follows
     for index, node in enumerate(fine.nodes):
         inputs = large(node.inputs)
         outputs = tuple(v for v in node.outputs if fine.values[v].bytes > small)
         after = set().union(*(stands_after[before] for before in fine.predecessors[index]))
-        if node.kept_because:  # a view that cannot be made again keeps its buffer as it is
+        if node.kept_because:  # if a view cannot be recomputed, its buffer must not be either
             for buffer in set(large(node.outputs)) - set(outputs):
                 owner = nodes[fine.producer[buffer]]
                 reason = owner.kept_because or node.kept_because
@@ -203,9 +215,10 @@ def _without_small_nodes(fine: Graph, small: int) -> dict[int, Node]:
 def _join_followers(
     fine: Graph, nodes: dict[int, Node], members: dict[int, list[int]], results: set[int]
 ) -> None:
-    """Join a node to its producer if it alone reads its one input, and makes it no larger.
+    """Merge each node into its producer if it is the only reader of its one input, and no larger.
 
-    Keeping the value between the two is then never better than keeping the one after.
+    Keeping the value between the two is then never better than keeping the node's own output. This
+    changes `nodes` and `members` in place.
     """
     readers = Counter(value for node in nodes.values() for value in node.inputs)
     leader = {index: index for index in nodes}

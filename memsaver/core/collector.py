@@ -1,4 +1,4 @@
-"""Keeping Python's garbage collector out of planning."""
+"""Pauses Python's garbage collector during planning."""
 
 import contextlib
 import gc
@@ -7,7 +7,10 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
-    """Planning makes millions of objects that stay, and each collection would walk all of them."""
+    """Turn off the garbage collector inside the `with` block.
+
+    Planning creates millions of long-lived objects, and each collection would walk all of them.
+    """
     was_on = gc.isenabled()
     gc.disable()
     try:

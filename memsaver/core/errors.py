@@ -4,9 +4,9 @@ from memsaver.core.units import format_bytes
 
 
 class BudgetError(ValueError):
-    """No schedule was found within the budget. Raised before anything runs.
+    """No schedule was found within the budget. It is raised before anything runs.
 
-    `lowest_peak_bytes` works as a budget for the same step.
+    Passing `lowest_peak_bytes` as the budget for the same step succeeds.
     """
 
     ag_pass_through = True  # or AutoGraph raises a StagingError in its place
@@ -33,9 +33,11 @@ def over_budget(
     smaller: str,
     terms: str = "",
 ) -> BudgetError:
-    """`terms` continues the sentence on the budget, and `cause` the one on the lowest peak.
+    """Build a `BudgetError` and its message.
 
-    `smaller` is what the user could use in place of a larger budget, such as "a smaller batch".
+    `terms` is appended to the sentence about the budget, and `cause` to the one about the lowest
+    peak. `smaller` is what the user could use in place of a larger budget, such as "a smaller
+    batch".
     """
     needed = format_bytes(lowest_peak_bytes, round_up=True)
     return BudgetError(
@@ -49,4 +51,4 @@ def over_budget(
 
 
 class NothingSavedWarning(UserWarning):
-    """A step with memory to save got none of it. The message says why."""
+    """The plan saves next to no memory, though the step has some to save. The message says why."""

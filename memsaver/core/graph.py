@@ -1,4 +1,8 @@
-"""A step as the planners see it: numbered nodes that read and write numbered values."""
+"""The core graph: a training step as numbered nodes (ops) that read and write values (tensors).
+
+The *plain* step is the step as it runs without memsaver. An op's *scratch* is the temporary memory
+that it allocates only while it runs.
+"""
 
 import enum
 import functools
@@ -7,7 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-MAX_NODES = 1_000_000
+MAX_NODES = 1_000_000  # `check_size` refuses a larger graph
 
 Schedule = tuple[int, ...]
 """Nodes in running order, repeated where recomputed. A read sees the latest run of its producer."""
@@ -49,38 +53,43 @@ class Node:
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     seconds: float
-    after: tuple[int, ...] = ()  # nodes that come first, though nothing of theirs is read
+    after: tuple[int, ...] = ()  # nodes that must run first, though it reads none of their outputs
     scratch_bytes: int = 0
-    plain_extra_scratch_bytes: int = 0  # taken on top by the plain step, but not under a plan
+    plain_extra_scratch_bytes: int = 0  # further scratch that it takes only without a plan
     unseen_scratch_bytes: int = 0  # the part of `scratch_bytes` that bypasses the allocator
-    overwrites: tuple[int, ...] = ()  # inputs whose memory it reuses, if one of them dies here
-    kept_because: Reason | None = None
+    overwrites: tuple[int, ...] = ()  # inputs whose memory it may reuse, if it is their last reader
+    kept_because: Reason | None = None  # why it is never recomputed; `None` if it may be
     backward: bool = False
     blocks: tuple[int, ...] = ()  # the `checkpointed` blocks around it, outermost first
     expensive: bool = False  # a matrix product or a convolution
     may_wait: bool = True  # may be given a control input
     may_be_awaited: bool = True  # may be a control input
-    fused_into_reader: bool = False  # into its one reader, which rounds differently once it has two
+    # The runtime fuses it into its only reader. A second reader would prevent that, and change the
+    # rounding.
+    fused_into_reader: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class Borrowed:
-    """Values that share a resident buffer. Once that is written, their readers need a copy."""
+    """The values that share the buffer of one variable, between two writes of it.
+
+    If the write `written_by` runs while one of the values is still needed, it copies the buffer.
+    """
 
     values: tuple[int, ...]
     bytes: int
     written_by: int | None = None
-    is_copied_when_plain: bool = False  # for each value, from its start
+    is_copied_when_plain: bool = False  # without a plan, each value is a copy from the start
 
 
 @dataclass(frozen=True)
 class Graph:
-    """Nodes in a topological order, which is the order of the plain step."""
+    """A step's nodes and values. The nodes are in the plain step's order, which is topological."""
 
     nodes: tuple[Node, ...]
     values: tuple[Value, ...]
-    results: tuple[int, ...] = ()  # values that live to the end
-    fixed_count: int = 0  # this many nodes run first, as they are, before any recomputation
+    results: tuple[int, ...] = ()  # values that stay alive until the end of the step
+    fixed_count: int = 0  # this many nodes run first, in order, before any recomputation
     borrowed: tuple[Borrowed, ...] = ()
 
     @functools.cached_property
@@ -122,7 +131,7 @@ class Graph:
 
     @functools.cached_property
     def copied_bytes(self) -> dict[int, int]:
-        """What each write of a resident buffer copies, if it overtakes a reader."""
+        """For each variable write, the bytes that it copies if the old value is still needed."""
         found: dict[int, int] = {}
         for borrowed in self.borrowed:
             if (write := borrowed.written_by) is not None:
@@ -131,12 +140,12 @@ class Graph:
 
     @functools.cached_property
     def output_bytes(self) -> list[int]:
-        """What each node allocates for its outputs."""
+        """The bytes that each node allocates for its outputs."""
         return [sum(self.values[v].bytes for v in node.outputs) for node in self.nodes]
 
     @functools.cached_property
     def is_view(self) -> list[bool]:
-        """Whether each node only hands on buffers that it was given."""
+        """For each node, whether all its outputs are views of existing buffers."""
         return [
             bool(node.outputs) and all(self.values[v].view_of is not None for v in node.outputs)
             for node in self.nodes
@@ -144,7 +153,7 @@ class Graph:
 
     @functools.cached_property
     def touched_bytes(self) -> list[int]:
-        """The most that each node allocates or could free; 0 for a view."""
+        """For each node, the larger of what it allocates and its largest input; 0 for a view."""
         return [
             0
             if is_view
@@ -165,12 +174,12 @@ class Graph:
 
     @functools.cached_property
     def timelines(self) -> dict[Schedule, Any]:
-        """What `simulate` has found so far. Planning asks about a few schedules many times."""
+        """The cache of `simulate`'s results. Planning simulates a few schedules many times."""
         return {}
 
     @property
     def plain(self) -> Schedule:
-        """Every node once, in the order it was made."""
+        """The plain step's schedule, which runs every node once, in index order."""
         return tuple(range(len(self.nodes)))
 
     def with_nodes(self, changed: Mapping[int, Node]) -> "Graph":
@@ -183,7 +192,7 @@ class Graph:
 
 
 def check_size(count: int) -> None:
-    """Refuse a graph past the stated limit before any work is spent on it."""
+    """Raise `ValueError` for more than `MAX_NODES` ops, before any work is spent on them."""
     if count > MAX_NODES:
         raise ValueError(
             f"the graph has {count:,} ops and memsaver plans at most {MAX_NODES:,}. "

@@ -1,25 +1,26 @@
-"""A loop and its gradient loop, as a backend offers them to be checkpointed."""
+"""Describes the loops, such as an RNN's, to which gradient checkpointing can be applied."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class LoopSizes:
-    """What a loop costs, in bytes for one iteration."""
+    """The memory that a loop and its gradient loop need. The byte counts are for one iteration."""
 
     iterations: int
     plain_bytes: int  # what the plain loop saves for its gradient
-    carry_bytes: int  # a checkpoint
-    refilled_bytes: int  # saved again while a leaf is replayed
-    stored_bytes: int  # cannot be recomputed, and is saved at every iteration
+    carry_bytes: int  # the state passed to the next iteration, which is what a checkpoint holds
+    refilled_bytes: int  # activations that are saved again when the gradient loop replays it
+    stored_bytes: int  # values that cannot be recomputed, and so are saved at every iteration
     length_is_known: bool = True
-    is_marked: bool = False  # it lies in a `checkpointed` block
-    is_held_by_caller: bool = False  # which keeps the forward loop's checkpoints until the very end
-    must_stay_bounded: bool = False  # it has no maximum, and a budget must hold at any length
+    is_marked: bool = False  # the loop is inside a `checkpointed` block
+    is_held_by_caller: bool = False  # the caller keeps the forward loop's checkpoints to the end
+    # It has no maximum length, and a budget must hold at any length.
+    must_stay_bounded: bool = False
 
     @property
     def ratio(self) -> float:
-        """How many replayed iterations weigh as much as one checkpoint."""
+        """How many replayed iterations take as much memory as one checkpoint, capped at 64."""
         return min(max(self.carry_bytes, 1) / max(self.refilled_bytes, 1), 64.0)
 
     @property
@@ -29,15 +30,17 @@ class LoopSizes:
 
 @dataclass(frozen=True)
 class LoopCandidate:
-    forward: int  # nodes
-    backward: int
-    saved: tuple[int, ...]  # the values in which the one hands its iterations to the other
+    """A forward loop and its gradient loop, which the planner may choose to checkpoint."""
+
+    forward: int  # the node of the forward loop
+    backward: int  # the node of the gradient loop
+    saved: tuple[int, ...]  # the values in which the forward loop passes on its activations
     sizes: LoopSizes
 
 
 @dataclass(frozen=True)
 class LoopChoice:
-    """Which loops are checkpointed, and how tightly. `search.loop_spacing` lays each one out."""
+    """The settings from which `search.loop_spacing.lay_out` derives each loop's checkpoints."""
 
-    budget_bytes: int | None  # for all of them; without one, each iteration is replayed once
-    only_marked: bool
+    budget_bytes: int | None  # for all loops together; with `None`, each iteration is replayed once
+    only_marked: bool  # checkpoint only the loops with `is_marked` or `must_stay_bounded`

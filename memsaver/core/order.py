@@ -1,4 +1,4 @@
-"""Orders in which each node runs once, chosen for a low peak."""
+"""Finds orders of the nodes that have a low peak without any recomputation."""
 
 import heapq
 from collections.abc import Callable, Iterable, Sequence
@@ -9,7 +9,10 @@ from memsaver.core.simulator import simulate
 
 
 def topological_order(predecessors: Sequence[Iterable[int]]) -> list[int]:
-    """The lowest-numbered ready node first. Nodes on or after a cycle are left out."""
+    """Sort nodes topologically, always taking the lowest-numbered node that is ready.
+
+    Nodes on or after a cycle are left out.
+    """
     successors: list[list[int]] = [[] for _ in predecessors]
     waiting = [0] * len(predecessors)
     for node, earlier in enumerate(predecessors):
@@ -28,7 +31,10 @@ def topological_order(predecessors: Sequence[Iterable[int]]) -> list[int]:
 
 
 def low_peak_order(graph: Graph) -> Schedule:
-    """The best of the plain order and two that allocate late and free early."""
+    """Return the order with the lowest peak of three.
+
+    They are the plain order, and two heuristic ones that allocate late and free early.
+    """
     read = {before for earlier in graph.predecessors for before in earlier}
     sinks = [node for node in graph.plain if node not in read]
     steady = [node for node in graph.plain if node not in read or not _grows(graph, node)]
@@ -42,13 +48,13 @@ def low_peak_order(graph: Graph) -> Schedule:
 
 
 def _grows(graph: Graph, node: int) -> bool:
-    """Whether running the node can free nothing like what it allocates."""
+    """Return whether the node allocates more bytes than it reads, or reads none."""
     read = sum(graph.values[graph.buffer[value]].bytes for value in graph.nodes[node].inputs)
     return read == 0 or graph.output_bytes[node] > read
 
 
 def _subtree_need(graph: Graph) -> list[int]:
-    """The memory to compute each node if the graph were a tree (Sethi and Ullman 1970)."""
+    """Return the memory to compute each node if the graph were a tree (Sethi and Ullman 1970)."""
     need: list[int] = []
     for node, earlier in enumerate(graph.predecessors):
         held = most = 0
@@ -60,7 +66,11 @@ def _subtree_need(graph: Graph) -> list[int]:
 
 
 def _on_demand(graph: Graph, wanted: list[int], priority: Callable[[int], Any]) -> Schedule:
-    """Run the wanted nodes in turn, each after what it lacks, and whatever frees memory at once."""
+    """Return an order that runs the `wanted` nodes in turn, each after its missing predecessors.
+
+    Predecessors with a lower `priority` run first. A node that frees at least as much as it
+    allocates runs as soon as it is ready.
+    """
     reads = [{graph.buffer[value] for value in node.inputs} for node in graph.nodes]
     readers: list[set[int]] = [set() for _ in graph.values]
     for node, buffers in enumerate(reads):

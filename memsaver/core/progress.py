@@ -1,4 +1,4 @@
-"""Signs of life during long work."""
+"""Shows progress bars and spinners during long work."""
 
 import contextlib
 import functools
@@ -9,7 +9,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-PATIENCE_SECONDS = 2.0
+PATIENCE_SECONDS = 2.0  # how long work may take before a bar appears
 
 
 def track(items: Sequence[T], description: str) -> Iterator[T]:

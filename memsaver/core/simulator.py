@@ -1,7 +1,7 @@
-"""The model of memory: what a schedule holds at each of its positions.
+"""Simulates how much memory a schedule holds at each of its positions.
 
 A buffer lives from the position that writes it to the last one that reads it or a view of it. A
-node holds its inputs, its outputs and its scratch together, less one input that it overwrites.
+node holds its inputs, its outputs and its scratch together, minus one input if it runs in place.
 """
 
 from dataclasses import dataclass, replace
@@ -22,10 +22,12 @@ class Lifetime:
 
 @dataclass(frozen=True)
 class Timeline:
+    """The result of simulating a schedule. `held_bytes` has an entry for each position."""
+
     held_bytes: np.ndarray
     seconds: float
     lifetimes: list[Lifetime]
-    overwritten: dict[int, int]  # the value whose memory is reused, by position
+    overwritten: dict[int, int]  # for each position that runs in place, the value it overwrites
 
     @property
     def peak_bytes(self) -> int:
@@ -40,7 +42,7 @@ class Timeline:
 
 
 def simulate(graph: Graph, schedule: Schedule) -> Timeline:
-    """Replay a schedule. Raises `ValueError` if it is not a valid one for the graph."""
+    """Return the memory and time of a schedule. Raises `ValueError` if it is not a valid one."""
     if schedule not in graph.timelines:
         graph.timelines[schedule] = _replay(graph, schedule)
     return graph.timelines[schedule]
@@ -83,7 +85,7 @@ def _replay(graph: Graph, schedule: Schedule) -> Timeline:
 
 
 def _add_copies_of_written(graph: Graph, schedule: Schedule, held_bytes: np.ndarray) -> None:
-    """A resident buffer is there twice from its write to the last read of its old value."""
+    """Add to `held_bytes` a copy of each variable, from its write to the old value's last read."""
     if not graph.borrowed:
         return
     last_run = {node: position for position, node in enumerate(schedule)}
@@ -96,7 +98,7 @@ def _add_copies_of_written(graph: Graph, schedule: Schedule, held_bytes: np.ndar
 
 
 def simulate_plain(graph: Graph) -> Timeline:
-    """The step as it runs without a plan."""
+    """Simulate the step without a plan, including the scratch and the copies that a plan avoids."""
     timeline = simulate(graph, graph.plain)
     avoidable = np.array([node.plain_extra_scratch_bytes for node in graph.nodes], np.int64)
     for borrowed in graph.borrowed:
@@ -107,7 +109,7 @@ def simulate_plain(graph: Graph) -> Timeline:
 
 
 def lower_bound_bytes(graph: Graph) -> int:
-    """A peak that no schedule can beat: that of the largest single op, or of the results."""
+    """Return a peak that no schedule can beat: what the largest op or the results need."""
 
     def held(values: tuple[int, ...]) -> int:
         return sum(graph.values[owner].bytes for owner in {graph.buffer[v] for v in values})

@@ -1,13 +1,13 @@
-"""Changing an object in place, by giving it a subclass of its own class.
+"""Changes an object's behaviour in place, by switching it to a subclass of its own class.
 
-The subclass has its base's name and adds no attribute, so whatever finds variables or keys a file
-by class name and attribute path sees no difference. A wrapper would change both.
+The subclass has its base's name and adds no attribute. So code that finds variables, or names them
+in a file, by class name and attribute path sees no difference. A wrapper would change both.
 """
 
 from collections.abc import Callable
 from typing import Any
 
-Derive = Callable[[Any], type]  # from a base class to its one subclass
+Derive = Callable[[Any], type]  # returns the subclass for a base class, the same one each time
 
 
 class _Derived:
@@ -29,7 +29,7 @@ def derive_in_place(instance: Any, derive: Derive) -> None:
 
 
 def inherited(base: type, derive: Derive, name: str) -> Callable[..., Any]:
-    """The base's method as a plain function, whatever kind of descriptor it is."""
+    """Return a plain function that calls the base's method `name`, whatever descriptor that is."""
 
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         return getattr(super(derive(base), self), name)(*args, **kwargs)  # type: ignore[arg-type]
@@ -38,7 +38,7 @@ def inherited(base: type, derive: Derive, name: str) -> Callable[..., Any]:
 
 
 def subclass(base: Any, derive: Derive, namespace: dict[str, Any], **keywords: Any) -> type:
-    """The class that `derive` returns for `base`. Its instances can be pickled."""
+    """Create the subclass that `derive` is to return for `base`. Its instances can be pickled."""
 
     def reduce(self: Any, protocol: int) -> Any:
         # Pickle can find only the base class by its name.

@@ -1,4 +1,4 @@
-"""Sizes as people write and read them."""
+"""Parses and formats sizes in bytes, and parses budgets."""
 
 import math
 import numbers
@@ -58,7 +58,7 @@ def parse_bytes(text: str) -> int:
 
 
 def parse_budget(budget: object) -> Budget:
-    """Read any form of `budget=`."""
+    """Parse any form of `budget=` into bytes, a `Share` or `FreeOnDevice`."""
     if isinstance(budget, str):
         text = budget.strip().lower()
         if text == "device":
@@ -85,7 +85,7 @@ def parse_budget(budget: object) -> Budget:
 
 
 def format_bytes(size: int, *, round_up: bool = False) -> str:
-    """Write a size to about three digits. Rounded up, it reads back as at least `size`."""
+    """Format a size to about three digits. With `round_up`, the text parses to at least `size`."""
     power = min((max(size, 1).bit_length() - 1) // 10, 4)
     if power == 0:
         return f"{size} B"
