@@ -1,4 +1,4 @@
-"""The speed of common GPUs and TPUs by their data sheets, and the formats that they multiply in."""
+"""The data-sheet speeds of common GPUs and TPUs, and the number formats that they multiply in."""
 
 import enum
 import re
@@ -17,7 +17,7 @@ class Precision(enum.Enum):
     FLOAT8 = enum.auto()
 
 
-# What a device multiplies in when it lacks a format.
+# The format that a device falls back to when it lacks one.
 _WIDER = {
     Precision.FLOAT64: Precision.FLOAT32,  # a TPU emulates it, at a rate that is not published
     Precision.FAST_FLOAT32: Precision.FLOAT32,
@@ -29,7 +29,10 @@ _WIDER = {
 
 
 def precision_of(dtype_name: str, item_bytes: int, may_round: bool) -> Precision:
-    """For operands of this type. `may_round` says whether float32 may be rounded first."""
+    """Return the format in which operands of this dtype are multiplied.
+
+    `may_round` says whether float32 may be rounded first, as to TF32.
+    """
     if dtype_name in ("float32", "complex64"):
         return Precision.FAST_FLOAT32 if may_round else Precision.FLOAT32
     if dtype_name in ("float16", "bfloat16"):
@@ -56,7 +59,7 @@ class Accelerator:
 def _tpu(
     name: str, gigabytes_per_second: float, bfloat16: float, int8: float = 0, float8: float = 0
 ) -> Accelerator:
-    """A TPU multiplies in bfloat16, and takes six passes for a full float32 product."""
+    """Describe a TPU. It multiplies in bfloat16, and takes six passes for a float32 product."""
     rates = (0, bfloat16 / 6, bfloat16, 0, bfloat16, int8, float8)
     return Accelerator(name, gigabytes_per_second, rates)
 
@@ -95,10 +98,10 @@ _BY_PATTERN = {
 
 
 def accelerator_named(name: str | None) -> Accelerator:
-    """The figures for the name that a framework reports, such as "NVIDIA A100-SXM4-80GB".
+    """Return the rates for the name that a framework reports, such as "NVIDIA A100-SXM4-80GB".
 
-    `None` is for a device that is not on this machine, which is priced as an H100. A name that is
-    not in the table is priced as an A100, whose arithmetic for each byte is in the middle.
+    `None` stands for a device that is not on this machine, which counts as an H100. A name that is
+    not in the table counts as an A100, whose ratio of arithmetic to bandwidth is mid-range.
     """
     if name is None:
         return H100

@@ -1,4 +1,4 @@
-"""From what a schedule holds to the peak that its device will report."""
+"""Predicts the peak that a device will report: the simulated peak plus the allocator's waste."""
 
 import itertools
 import random
@@ -10,43 +10,53 @@ from memsaver.core.simulator import Timeline
 from memsaver.machine import bfc
 from memsaver.machine.costs import Target
 
-# XLA orders each stage itself, adds copies for layouts, and leaves gaps between its buffers.
+# XLA reorders each stage, adds copies for layouts, and leaves gaps between its buffers. The
+# allowance for that is this share of the simulated peak, plus this many times the largest
+# allocation.
 _COMPILER_SHARE, _COMPILER_CHUNKS = 0.3, 2
 
-_FIRST_AIM = 0.92  # of a budget; only a first try, which the replay then judges
-_HEAPS, _MOST_REPLAYED = 12, 150_000  # allocations, over all heaps
-_PIECES = 8  # that stand for the many tensors inside a list or a closed op
+_FIRST_AIM = 0.92  # the share of a budget that the first search aims at; a replay then checks it
+# The most heaps to replay a step in. Fewer are used if the allocations in all of them together
+# would exceed the second number.
+_HEAPS, _MOST_REPLAYED = 12, 150_000
+_PIECES = 8  # allocations that stand for the many tensors inside a list or an opaque op
+# The most pieces to divide one allocation into, and the number of tensors that stand for the
+# resident memory.
 _MOST_PIECES, _RESIDENT_PIECES = 64, 24
-_LOOP_MARGIN_BYTES = 2**20  # a body's constants and small tensors, which rival tiny chunks
-_LIMIT_GROWTH = 1.02  # from one limit that is tried to the next
+# For a loop body's constants and small tensors, which count when its chunks are tiny.
+_LOOP_MARGIN_BYTES = 2**20
+_LIMIT_GROWTH = 1.02  # the factor by which `least_limit` raises a limit that ran out of memory
 
 
 class Allocator:
-    """One that wastes nothing, as for a bare graph."""
+    """An ideal allocator that wastes nothing. It serves graphs that run on no device."""
 
-    incoming: Sequence[int] = ()  # the arguments that the call itself copies to the device
+    incoming: Sequence[int] = ()  # the bytes of each argument that the call copies to the device
 
     def peak_bytes(self, graph: Graph, schedule: Schedule, timeline: Timeline) -> int:
         return timeline.peak_bytes
 
     def first_aim(self, budget_bytes: int) -> int:
-        """The simulated peak to search for first."""
+        """Return the simulated peak that the first search should aim at, to fit this budget."""
         return budget_bytes
 
     def margin_bytes(self, graph: Graph, timeline: Timeline, waste_bytes: int) -> int:
-        """What an unlucky run may waste on top of the predicted `waste_bytes`."""
+        """Return the bytes that an unlucky run may waste on top of the predicted `waste_bytes`."""
         return 0
 
     def least_limit(
         self, graph: Graph, schedule: Schedule, timeline: Timeline, resident_bytes: int
     ) -> int:
-        """The memory in which the step runs: its peak, what is resident, and holes of no use."""
+        """Return the least device memory in which the step does not run out of memory.
+
+        That is its peak, the resident memory, and any free space that is lost to fragmentation.
+        """
         return self.peak_bytes(graph, schedule, timeline) + resident_bytes
 
 
 @dataclass(frozen=True)
 class Compiler(Allocator):
-    """An allowance for XLA's buffer assignment, until the compiler itself is asked."""
+    """An estimate of XLA's buffer assignment, which is used until the step has been compiled."""
 
     largest_bytes: int
 
@@ -61,14 +71,15 @@ class Compiler(Allocator):
 
 @dataclass(frozen=True)
 class BfcAllocator(Allocator):
-    """TensorFlow's allocator, replayed over the schedule's allocations and frees.
+    """A model of TensorFlow's allocator, which replays the schedule's allocations and frees.
 
-    What it wastes depends on what the process did before. So the step runs in several heaps, each
-    with another past, and the highest peak counts.
+    Fragmentation depends on what the process allocated before. So the step is replayed in several
+    heaps, each with a different history, and the highest peak counts.
     """
 
     composite: Collection[int] = ()  # nodes whose outputs and scratch are many tensors
-    chunked: Mapping[int, int] = field(default_factory=dict)  # the largest in each one's scratch
+    # For each loop over chunks, the bytes of the largest tensor in its scratch.
+    chunked: Mapping[int, int] = field(default_factory=dict)
     incoming: Sequence[int] = ()
 
     def peak_bytes(self, graph: Graph, schedule: Schedule, timeline: Timeline) -> int:
@@ -80,9 +91,12 @@ class BfcAllocator(Allocator):
         return max(int(_FIRST_AIM * budget_bytes) - sum(self.incoming), 0)
 
     def margin_bytes(self, graph: Graph, timeline: Timeline, waste_bytes: int) -> int:
-        """Small ops run in any order, so each run finds other holes, and some find worse ones.
+        """Return the extra bytes to reserve for fragmentation.
 
-        That is as much again, but no more than two more chunks of twice their size.
+        The executor orders small ops freely, so waste varies between runs. The margin is up to the
+        predicted waste once more, and at most twice the largest tensor at the peak: enough for two
+        more such tensors to get twice what they ask for. A step with loops over chunks gets a fixed
+        amount on top.
         """
         alive = timeline.alive_at(timeline.peak_position) if waste_bytes else ()
         largest_bytes = max((graph.values[life.value].bytes for life in alive), default=0)
@@ -106,7 +120,10 @@ class BfcAllocator(Allocator):
     def _events(
         self, graph: Graph, schedule: Schedule, timeline: Timeline
     ) -> tuple[list[int], list[int]]:
-        """The size of each allocation; and in order, `i` to allocate one and `~i` to free it."""
+        """Return the size of each allocation, and the events in order.
+
+        Event `i` makes allocation `i`, and event `~i` frees it.
+        """
         born: list[list[int]] = [[] for _ in schedule]
         dying: list[list[int]] = [[] for _ in range(len(schedule) + 1)]
         for life in timeline.lifetimes:
@@ -114,11 +131,14 @@ class BfcAllocator(Allocator):
             dying[life.last].append(life.value)
         sizes = list(self.incoming)
         events = list(range(len(sizes)))
-        pieces: dict[int, Sequence[int]] = {}  # of each value's latest run
+        pieces: dict[int, Sequence[int]] = {}  # the allocations that hold each value's latest copy
         held_bytes = 0
 
         def allocate(size: int, node: int, largest: int | None = None) -> range:
-            """In pieces of `largest`, or of the same size, and one for what is left."""
+            """Allocate `size` bytes in pieces of `largest`, or else in equal pieces.
+
+            The last piece takes what is left. Returns the numbers of the new allocations.
+            """
             count = _PIECES if node in self.composite else 1
             piece = max(largest or -(-size // count), -(-size // _MOST_PIECES), 1)
             first = len(sizes)
@@ -149,13 +169,16 @@ class BfcAllocator(Allocator):
 
 
 def _pasts(sizes: Sequence[int]) -> list[random.Random]:
-    """A seeded source of history for each heap that there is time to replay."""
+    """Return a seeded random generator for each heap to replay in. A large step gets fewer."""
     count = min(max(_MOST_REPLAYED // max(len(sizes), 1), 1), _HEAPS)
     return list(map(random.Random, range(count)))
 
 
 def _heap_with_weights(resident_bytes: int, limit_bytes: int, draw: random.Random) -> bfc.Heap:
-    """A new process's heap. Each weight was copied from an initial value, which left a hole."""
+    """Return the heap of a new process that has only created its weights.
+
+    Each weight was copied from an initial value, which left a hole when it was freed.
+    """
     heap = bfc.Heap(limit_bytes=limit_bytes)
     cuts = sorted(draw.randint(0, resident_bytes) for _ in range(_RESIDENT_PIECES - 1))
     for start, end in itertools.pairwise([0, *cuts, resident_bytes]):
@@ -166,7 +189,7 @@ def _heap_with_weights(resident_bytes: int, limit_bytes: int, draw: random.Rando
 
 
 def _used_heap(sizes: Sequence[int], draw: random.Random) -> bfc.Heap:
-    """A heap that holds some tensors for good, with the holes that others have left."""
+    """Return a fragmented heap, in which some earlier tensors are alive and others left holes."""
     heap = bfc.Heap(bfc.FIRST_REGION_BYTES << draw.randrange(6))
     earlier = [heap.allocate(draw.choice(sizes) // draw.randint(1, 4) + 1) for _ in range(24)]
     for chunk in draw.sample(earlier, len(earlier) // 2):
@@ -175,7 +198,10 @@ def _used_heap(sizes: Sequence[int], draw: random.Random) -> bfc.Heap:
 
 
 def _replay(heap: bfc.Heap, sizes: Sequence[int], events: Sequence[int]) -> int:
-    """Twice, as the first run grows the heap that later ones find."""
+    """Replay the events, and return the peak above what the heap already held.
+
+    They run twice, because the first step grows the heap that later steps start from.
+    """
     chunks: dict[int, bfc.Chunk] = {}
     resident_bytes = peak_bytes = heap.in_use_bytes
     for event in (*events, *events):
@@ -193,7 +219,7 @@ def allocator_for(
     composite: Collection[int] = (),
     chunked: Mapping[int, int] | None = None,
 ) -> Allocator:
-    """For a step that allocates these sizes."""
+    """Return the allocator model for a step that makes allocations of these sizes on `target`."""
     if target.compiled or target.clustered:
         return Compiler(max(allocations, default=0))
     return BfcAllocator(composite, chunked or {})

@@ -1,6 +1,7 @@
-"""TensorFlow's allocator, best fit with coalescing, as bfc_allocator.cc has it.
+"""Simulates TensorFlow's BFC (best fit with coalescing) allocator, after bfc_allocator.cc.
 
-It counts the whole chunk that it hands out, and splits one only if the rest is large.
+The allocator counts the whole chunk that it hands out as in use, and splits a free chunk only if
+the remainder is large.
 """
 
 import bisect
@@ -8,17 +9,17 @@ import sys
 
 _GRAIN_BYTES = 256  # `kMinAllocationSize`
 _MOST_WASTED_BYTES = 128 * 2**20  # `kMaxInternalFragmentation`
-FIRST_REGION_BYTES = 2 * 2**20
+FIRST_REGION_BYTES = 2 * 2**20  # the size at which a heap's regions start
 
-Chunk = tuple[int, int]  # its size and its address, which is how the bins sort
+Chunk = tuple[int, int]  # size and address, the order in which the allocator's bins sort chunks
 
 
 class Refused(Exception):
-    """No free chunk is large enough, and the limit allows no region that is."""
+    """Out of memory: no free chunk is large enough, and the limit allows no region that is."""
 
 
 class Heap:
-    """Grows by regions of doubling size, which never merge."""
+    """A heap that grows by adding regions of doubling size. Regions never merge."""
 
     def __init__(
         self, first_region_bytes: int = FIRST_REGION_BYTES, limit_bytes: int = sys.maxsize
@@ -26,8 +27,8 @@ class Heap:
         self.in_use_bytes, self._left_bytes = 0, limit_bytes // _GRAIN_BYTES * _GRAIN_BYTES
         self._next_region_bytes, self._end = first_region_bytes, 0
         self._free: list[Chunk] = []
-        self._size_from: dict[int, int] = {}  # of the free chunk that starts at an address
-        self._size_up_to: dict[int, int] = {}  # and of the one that ends there
+        self._size_from: dict[int, int] = {}  # the size of each free chunk, by its start address
+        self._size_up_to: dict[int, int] = {}  # the same, by its end address
 
     def allocate(self, size: int) -> Chunk:
         size = -(-size // _GRAIN_BYTES) * _GRAIN_BYTES
@@ -74,5 +75,8 @@ class Heap:
 
 
 def most_lost_at_region_ends(size: int, heap_bytes: int) -> int:
-    """What tensors of one size can waste: the last in each region may take up to twice its size."""
+    """Return the most bytes that tensors of one size can waste in a heap of `heap_bytes`.
+
+    The last tensor in each region may be given up to twice its size.
+    """
     return min(size, _MOST_WASTED_BYTES) * (1 + (heap_bytes // FIRST_REGION_BYTES).bit_length())

@@ -11,18 +11,21 @@ _MIB = 2**20
 
 
 def withheld_bytes(card_bytes: int) -> int:
-    """The most that TensorFlow leaves to CUDA, on any card (`MinSystemMemory`, gpu_device.cc)."""
+    """Return the most memory that TensorFlow leaves to CUDA on a card of this size.
+
+    See `MinSystemMemory` in gpu_device.cc.
+    """
     return 225 * _MIB if card_bytes < 2**31 else 1800 * _MIB
 
 
 def withheld_by_jax(card_bytes: int, grows_by_default: bool) -> int:
-    """What lies beyond the share of JAX's allocator, and at least what CUDA itself may need."""
+    """Return the bytes of a card that JAX's allocator will not use, at least what CUDA may need."""
     share = _share_of_jax(grows_by_default)
     return max(int((1 - share) * card_bytes), withheld_bytes(card_bytes))
 
 
 def _share_of_jax(grows_by_default: bool) -> float:
-    """The most of a card that JAX's allocator may come to hold.
+    """Return the largest share of a card that JAX's allocator may take.
 
     XLA writes a pool's policy as "START", "START+" or "START-CAP", in shares of the card. Only a
     preallocated BFC pool grows past its start (XLA's docs/gpu_bfc_growth.md).
@@ -47,10 +50,11 @@ def _share_of_jax(grows_by_default: bool) -> float:
 def free_for_jax(
     statistics: Mapping[str, int], on_card_bytes: int | None, grows_by_default: bool
 ) -> int | None:
-    """What JAX may still allocate, or `None` if nothing tells.
+    """Return the bytes that JAX can still allocate, or `None` if neither JAX nor the driver says.
 
-    `statistics` is a device's `memory_stats()`, and `on_card_bytes` what the driver calls free. The
-    limit of a pool that grows may be the whole card, of which CUDA and other processes hold a part.
+    `statistics` is a device's `memory_stats()`, and `on_card_bytes` what the driver reports as
+    free. A growing pool may report the whole card as its limit, though CUDA and other processes
+    hold part of it.
     """
     if not (limit := statistics.get("bytes_limit")):
         return on_card_bytes
@@ -63,7 +67,10 @@ def free_for_jax(
 
 
 def pci_bus_id(cuda_index: int | None) -> str | None:
-    """The address of a card that this process uses. CUDA and `nvidia-smi` number cards apart."""
+    """Return the PCI address of the card with this CUDA index, or `None` if it is not known.
+
+    CUDA and `nvidia-smi` number cards differently, so the index alone does not identify one.
+    """
     if cuda_index is None:
         return None
     try:
@@ -78,7 +85,7 @@ def pci_bus_id(cuda_index: int | None) -> str | None:
 
 
 def free_bytes(pci_bus_id: str) -> int | None:
-    """What no process has taken, if NVIDIA's driver tells."""
+    """Return the card's free memory according to `nvidia-smi`, or `None` if that does not say."""
     if not (program := shutil.which("nvidia-smi")):
         return None
     query = ["--query-gpu=memory.free", "--format=csv,noheader,nounits", f"--id={pci_bus_id}"]

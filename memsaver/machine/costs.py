@@ -1,4 +1,4 @@
-"""The time and the scratch memory of an op, from its arithmetic and the bytes that it moves."""
+"""Estimates an op's time and scratch memory from its arithmetic and the bytes that it moves."""
 
 import enum
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from memsaver.machine.accelerators import H100, Accelerator, Precision
 
 
 class Kind(enum.Enum):
-    """Ops that a device runs at about one rate."""
+    """A class of ops that a device runs at about the same rate."""
 
     COPY = enum.auto()
     ELEMENTWISE = enum.auto()
@@ -36,9 +36,9 @@ CONTRACTIONS = CONVOLUTIONS | {Kind.PRODUCT, Kind.BATCHED_PRODUCT}
 class Work:
     kind: Kind
     moved_bytes: int
-    amount: int  # floating-point operations of a contraction, else elements
-    precision: Precision = Precision.FAST_FLOAT32  # of a contraction on an accelerator
-    passes: int = 1  # how often that multiplies, to get more digits than its format has
+    amount: int  # floating-point operations for a product or a convolution, and elements otherwise
+    precision: Precision = Precision.FAST_FLOAT32  # what an accelerator multiplies in
+    passes: int = 1  # how often a product is repeated, to get more digits than its format has
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,19 +51,19 @@ class Cost:
 
 @dataclass(frozen=True)
 class Target:
-    """What runs the step."""
+    """The device and the runtime that a step runs on."""
 
-    is_gpu: bool = False  # or any other accelerator
+    is_gpu: bool = False  # also true for any other accelerator
     onednn: bool = False
-    compiled: bool = False  # by XLA, as a whole
-    clustered: bool = False  # by XLA, in pieces of TensorFlow's choice
+    compiled: bool = False  # XLA compiles the whole step
+    clustered: bool = False  # XLA compiles the parts that TensorFlow's auto-clustering picks
     accelerator: Accelerator = H100
 
 
-# Only the ratios matter. The CPU's are fitted to a transformer, a ResNet and a U-Net, and
-# benchmarks/refit.py fits them again.
+# Only the ratios between these rates matter. The CPU's are fitted to a transformer, a ResNet and a
+# U-Net, and benchmarks/refit.py fits them again.
 _CPU_LAUNCH_SECONDS, _CPU_BYTES_PER_SECOND = 1.5e-5, 4e10
-_CPU_NANOSECONDS = {  # for each element or floating-point operation, on top of the bytes
+_CPU_NANOSECONDS = {  # for each unit of `Work.amount`, on top of the time to move the bytes
     Kind.COPY: 0.25,
     Kind.ELEMENTWISE: 0.0,
     Kind.BROADCAST: 0.2,
@@ -88,12 +88,12 @@ _ONEDNN_NANOSECONDS = _CPU_NANOSECONDS | {
     Kind.INPUT_GRADIENT: 0.008,
     Kind.FILTER_GRADIENT: 0.013,
 }
-_GPU_LAUNCH_SECONDS = 4e-6
+_GPU_LAUNCH_SECONDS = 4e-6  # the fixed cost of each kernel
 # The shares of its data sheet that an accelerator is taken to reach. They are not measured: they
 # give an H100 2 TB/s, and 500 TFLOP/s in 16 bits.
 _BANDWIDTH_SHARE = 2000 / H100.gigabytes_per_second
 _ARITHMETIC_SHARE = 5e14 / H100.flops(Precision.BFLOAT16)
-_BYTES_PER_DRAW = 10  # a random number takes as long as moving these
+_BYTES_PER_DRAW = 10  # drawing one random number takes as long as moving this many bytes
 
 
 def estimate(work: Work, target: Target) -> Cost:
@@ -108,8 +108,9 @@ def _on_gpu(work: Work, accelerator: Accelerator) -> Cost:
         seconds = max(seconds, work.passes * work.amount / flops)
     elif work.kind is Kind.RANDOM:
         seconds = max(seconds, _BYTES_PER_DRAW * work.amount / bytes_per_second)
-    # An allowance of the operands' size. Before Ampere, float32 operands are copied to NCHW; with
-    # tensor cores only the filter is (`ComputeInNhwcEnabled`), and the rest is cuDNN's workspace.
+    # Allow a convolution as much scratch as the bytes that it moves. Before Ampere, float32
+    # operands are copied to NCHW. With tensor cores only the filter is (`ComputeInNhwcEnabled`),
+    # and the rest of the allowance is for cuDNN's workspace.
     scratch_bytes = work.moved_bytes if work.kind in CONVOLUTIONS else 0
     return Cost(_GPU_LAUNCH_SECONDS + seconds, scratch_bytes)
 

@@ -1,9 +1,9 @@
-"""Devices in any framework: their names, what a step may take of one, and what it took."""
+"""Device names, usable memory and measurements, which all frameworks share."""
 
 import re
 from dataclasses import dataclass
 
-_USABLE_SHARE = 0.8  # of what is free: the rest is for fragmentation and the model's error
+_USABLE_SHARE = 0.8  # of free memory; the rest is for fragmentation and prediction error
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class Measurement:
 
 
 def read_device(name: str) -> str:
-    """A device as people write it ("gpu", "/device:GPU:1"), in the form "GPU:1"."""
+    """Normalize a device's name, such as "gpu" or "/device:GPU:1", to the form "GPU:1"."""
     found = re.fullmatch(r"/?(?:device:)?(cpu|gpu)(?::(\d+))?", str(name).strip().lower())
     if not found:
         raise ValueError(f'unknown device={name!r}: use "CPU" or "GPU"')

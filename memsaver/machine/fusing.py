@@ -7,10 +7,10 @@ from memsaver.core.simulator import simulate
 
 
 def unfusable_bytes(graph: Graph) -> int:
-    """The most that the plain step holds of the activations that its backward products read.
+    """Return the plain step's peak, counting only activations that backward products read.
 
     XLA computes elementwise ops inside their readers, and may never store their results. A matrix
-    product or a convolution reads its operands from memory, so these are stored however it fuses.
+    product or a convolution reads its operands from memory, so those are stored however XLA fuses.
     """
     nodes = graph.nodes
     read = {

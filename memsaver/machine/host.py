@@ -1,4 +1,4 @@
-"""How much more memory the operating system will give this process, and the processor's cache."""
+"""Reads how much more host memory this process may take, and the size of the CPU's cache."""
 
 import functools
 import os
@@ -8,7 +8,8 @@ from pathlib import Path
 
 import psutil
 
-# For cgroup v2 and v1: the mount, the files of the limit and the usage, and the cache's statistic.
+# For cgroup v2 and v1: the mount point, the files that hold the limit and the usage, and the entry
+# of memory.stat for the page cache that can be reclaimed.
 _CGROUPS = {
     "": ("sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),
     "memory": (
@@ -19,17 +20,18 @@ _CGROUPS = {
     ),
 }
 _SC_LEVEL3_CACHE_SIZE = 194  # in glibc; Python has no name for it
-_USUAL_L3_BYTES = 32 * 2**20
+_USUAL_L3_BYTES = 32 * 2**20  # assumed where the system reports no size
 
 
 @functools.cache
 def l3_cache_bytes() -> int:
-    """As the processor reports it, which in a virtual machine may be that of the whole chip."""
+    """Return the size of the L3 cache. A virtual machine may report that of the whole chip."""
     reported = os.sysconf(_SC_LEVEL3_CACHE_SIZE) if platform.libc_ver()[0] == "glibc" else 0
     return reported if reported > 0 else _USUAL_L3_BYTES
 
 
 def free_by_each_limit() -> Iterator[int]:
+    """Yield the bytes left under each limit: physical memory, cgroups and the address space."""
     yield psutil.virtual_memory().available
     yield from free_in_cgroups(Path("/"))
     if hasattr(psutil, "RLIMIT_AS"):
@@ -39,7 +41,10 @@ def free_by_each_limit() -> Iterator[int]:
 
 
 def free_in_cgroups(root: Path) -> Iterator[int]:
-    """A container sets its limit on the top group, and Slurm or systemd on one further down."""
+    """Yield the bytes left under the memory limit of this process's cgroup and of each ancestor.
+
+    A container sets its limit on the top group, and Slurm or systemd on one further down.
+    """
     listing = root / "proc/self/cgroup"
     for line in listing.read_text().splitlines() if listing.exists() else ():
         _, controller, group = line.split(":", 2)

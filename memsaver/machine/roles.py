@@ -1,6 +1,6 @@
-"""Which of Keras' metrics or optimizers has made an op, read from its stack.
+"""Finds which Keras metric or optimizer created an op, from the op's stack trace.
 
-Keras opens no name scope for a metric, on any backend.
+Names cannot tell, because Keras opens no name scope for a metric, on any backend.
 """
 
 import linecache
@@ -19,7 +19,10 @@ _DEFINITION = re.compile(r"(?:class|def) (\w+)")
 
 
 def role_of(lines: Iterable[tuple[str, int]], is_users: Callable[[str], bool]) -> str:
-    """Such as "metric AUC", or nothing. `lines` are paths and numbers, the outermost first."""
+    """Return the metric or optimizer in a stack trace, such as "metric AUC", or "" if none is.
+
+    `lines` holds the file path and line number of each frame, the outermost first.
+    """
     role = ""
     for path, number in lines:
         part = _KERAS_PART.search(path)
@@ -37,6 +40,6 @@ def role_of(lines: Iterable[tuple[str, int]], is_users: Callable[[str], bool]) -
 
 
 def _definition_at(path: str, number: int) -> str:
-    """The name of the outermost class or function around a line."""
+    """Return the name of the outermost class or function around a line."""
     found = map(_DEFINITION.match, reversed(linecache.getlines(path)[:number]))
     return next((match[1] for match in found if match), "")

@@ -1,4 +1,7 @@
-"""What a backend says of a step, so that regions of it can run as loops over chunks."""
+"""Describes how a step's ops can be split along an axis, to run as loops over chunks.
+
+A backend fills in a `Splittable`, and `search/splitting.py` chooses the loops from it.
+"""
 
 import enum
 import functools
@@ -14,11 +17,11 @@ from memsaver.machine.costs import Target
 Labels = tuple[Hashable | None, ...]
 """A label for each axis of a tensor. `None` is an axis that is never cut, or is broadcast."""
 
-_MOST_REAL_SIZE = 2**60
+_MOST_REAL_SIZE = 2**60  # a larger size has an unknown factor: see `Splittable`
 
 
 class Combine(enum.Enum):
-    """How the results of chunks make the whole result. For booleans, `MAX` equals `OR`."""
+    """How the partial results of chunks are reduced to one. For booleans, `MAX` equals `OR`."""
 
     SUM = enum.auto()
     MAX = enum.auto()
@@ -29,27 +32,29 @@ class Combine(enum.Enum):
 
 @dataclass(frozen=True)
 class Rule:
-    """The ways to split an op, written like an einsum. Axes with one label have one size.
+    """The axes along which an op can be split, written like an einsum.
 
-    It promises, for each label and any subset of its indices: given that part of each input with
-    the label, and the other inputs whole, the op gives that part of each output with the label,
-    and one term to `combine` of each other output. With no `combine`, a label that an output
+    Axes with the same label have the same size. A rule promises the following, for each label and
+    any subset of its indices. Give the op that part of each input that has the label, and the other
+    inputs whole. It then returns that part of each output that has the label, and for each other
+    output a partial result to reduce with `combine`. With no `combine`, a label that an output
     lacks is cut only if nothing reads that output.
     """
 
-    inputs: tuple[Labels, ...] = ()  # one for each of `Node.inputs`; `()` is always read whole
+    inputs: tuple[Labels, ...] = ()  # one for each of `Node.inputs`; `()` means always read whole
     outputs: tuple[Labels, ...] = ()
     combine: Combine | None = None
-    reshapes: bool = False  # the first input, in row-major order, into the one output; no labels
-    most_runs: int | None = None  # contiguous pieces of the output that one chunk may consist of
+    reshapes: bool = False  # it reshapes its first input, row-major, and so needs no labels
+    most_runs: int | None = None  # the most contiguous pieces of the output that a chunk may span
     launches: int = 1  # kernels that the op runs one after another, for a chunk of any size
 
 
 class Cut(NamedTuple):
-    """The part of a tensor that a chunk is.
+    """The axis along which a tensor is cut into chunks.
 
-    See `axis` as `[groups, extent, rest]`, where `extent` is the loop's: a chunk is a range of the
-    middle one. `groups` is 1 unless a reshape has merged the cut axis with earlier ones.
+    View `axis` as three axes `[groups, extent, rest]`, where `extent` is the loop's. A chunk is a
+    range of the middle one. `groups` is 1 unless a reshape has merged the cut axis with earlier
+    ones.
     """
 
     axis: int
@@ -57,22 +62,28 @@ class Cut(NamedTuple):
 
 
 class AxisSplit(NamedTuple):
-    """How one node runs on a chunk. An input with `None` is whole, and an output unread."""
+    """How one node runs on a chunk: where each input and output is cut, or how it is combined.
+
+    `None` marks an input that is read whole, or an output that nothing reads.
+    """
 
     inputs: tuple[Cut | None, ...]
     outputs: tuple[Cut | Combine | None, ...]
-    extent: int  # it allows any loop whose extent divides this
+    extent: int  # the node can run in any loop whose extent divides this
 
 
 @dataclass(frozen=True)
 class Splittable:
-    """`graph` has the nodes and values of the step. It may leave out orderings (`Node.after`)
-    that the backend removes when it splits; any that stays keeps two nodes in different loops.
-    A backend that opens ops into several when it splits offers that graph, with `origins`.
+    """A step's graph, with the rules and the shapes that the search for splits needs.
 
-    A size that is not known until the step runs is written as a prime of its own above 2**60,
-    which `unknown_sizes` maps to the size to plan for. Products, quotients and common
-    divisors of sizes then hold for any real value.
+    `graph` has the nodes and values of the step. It may leave out orderings (`Node.after`) that the
+    backend removes when it splits. Any ordering that stays keeps its two nodes in different loops.
+    If a backend expands an op into several when it splits, `graph` has the expanded ops, and
+    `origins` maps them back.
+
+    A size that is not known until the step runs is written as a prime of its own above 2**60, which
+    `unknown_sizes` maps to the size to plan for. Products, quotients and common divisors of sizes
+    then hold for any real value.
     """
 
     graph: Graph
@@ -87,7 +98,7 @@ class Splittable:
         return self.origins[node] if self.origins else node
 
     def planned(self, size: int) -> int:
-        """A size, with what is planned in place of each unknown factor."""
+        """Return `size`, with each unknown factor replaced by the size to plan for."""
         for prime, stand_in in self.unknown_sizes.items() if size > _MOST_REAL_SIZE else ():
             while size and not size % prime:
                 size = size // prime * stand_in
@@ -104,7 +115,7 @@ class Splittable:
         return [self.planned(math.prod(shape)) for shape in self.shapes]
 
     def whole_bytes(self, value: int) -> int:
-        """The size of a value in a buffer of its own, even if it is a view."""
+        """Return the bytes that a value takes in a buffer of its own, even if it is a view."""
         return self.elements[value] * self.item_bytes[value]
 
     @functools.cached_property
@@ -122,15 +133,15 @@ class Splittable:
 
     @functools.cached_property
     def layouts(self) -> dict[Hashable, Any]:
-        """What `layout_for` has found so far. The planner, the backend and the report all ask."""
+        """The cache of `layout_for`, which the planner, the backend and the report all call."""
         return {}
 
     def split_reading(self, node: int, slot: int, cut: Cut) -> AxisSplit | None:
-        """The way in which a node takes this part of an input, if it has one."""
+        """Return how the node runs if its input `slot` is cut this way, or `None` if it cannot."""
         return self._axis_split(node, slot, cut)
 
     def split_making(self, value: int, cut: Cut) -> AxisSplit | None:
-        """The way in which a value's producer makes this part of it, if it has one."""
+        """Return how a value's producer runs to make this cut of it, or `None` if it cannot."""
         node = self.graph.nodes[index := self.graph.producer[value]]
         return self._axis_split(index, len(node.inputs) + node.outputs.index(value), cut)
 
@@ -167,7 +178,11 @@ class Splittable:
         return AxisSplit(tuple(map(part, rule.inputs)), outputs, shape[cut.axis] // cut.groups)
 
     def _reshaped(self, index: int, slot: int, cut: Cut) -> AxisSplit | None:
-        """Both sides are cut at the same place in memory: after as many outer elements."""
+        """Carry a cut through a reshape, or return `None` if no axis on the other side matches.
+
+        Input and output must be cut at the same place in memory, so the number of outer elements
+        before the cut must be the same on both sides.
+        """
         node = self.graph.nodes[index]
         if 0 < slot < len(node.inputs):
             return None

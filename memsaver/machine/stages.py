@@ -1,8 +1,10 @@
-"""Where to cut a schedule with barriers, for a compiler that orders each stage as it likes.
+"""Divides a schedule into stages, between which optimization barriers make XLA keep the order.
 
-At worst XLA runs a stage breadth first, each op as soon as its inputs are there, and it merges a
-copy with an earlier run in the same stage. Each barrier slows the compiler and stops fusion, so a
-stage goes on until one of the two would hurt, and then ends where the least is alive.
+Within a stage XLA orders ops freely. At worst it runs them breadth first, each as soon as its
+inputs are ready, and it merges a recomputed op with an earlier run in the same stage. But each
+barrier slows the compiler and prevents fusion. So a stage grows until breadth-first order would
+exceed the limit or a recomputation would be merged, and is then cut where the least memory is
+alive.
 """
 
 import numpy as np
@@ -11,18 +13,19 @@ from memsaver.core.coarsen import small_bytes
 from memsaver.core.graph import Graph, Schedule
 from memsaver.core.simulator import Timeline
 
-_TOLERANCE = 0.3  # of the limit: fused ops hold less than the simulator counts
-_MOST_DEPTH = 512  # large ops one after another in a stage; it keeps the work linear
+# The share by which a stage may exceed the limit, as fused ops hold less than the simulator counts.
+_TOLERANCE = 0.3
+_MOST_DEPTH = 512  # the longest chain of large ops in one stage; it keeps the work linear
 
 
 def find_stages(
     graph: Graph, schedule: Schedule, timeline: Timeline, limit_bytes: int
 ) -> list[int]:
-    """The positions that start a new stage."""
+    """Return the positions in the schedule at which a new stage starts, other than 0."""
     small = small_bytes(graph, timeline.peak_bytes)
     is_large = [graph.touched_bytes[node] > small for node in schedule]
-    writers: list[list[int]] = []  # of the buffers that each position reads
-    previous: list[int] = []  # run of each position's node
+    writers: list[list[int]] = []  # for each position, those that wrote the buffers it reads
+    previous: list[int] = []  # for each position, its node's previous run; -1 if none or small
     last_run: dict[int, int] = {}
     for position, node in enumerate(schedule):
         buffers = (graph.buffer[value] for value in graph.nodes[node].inputs)
@@ -39,7 +42,10 @@ def find_stages(
     alive_before = change.cumsum()
 
     def first_misfit(start: int) -> tuple[int, int] | None:
-        """The first position that cannot join the stage, and the earliest cut that serves it."""
+        """Return the first position that cannot join the stage, and the earliest cut that helps.
+
+        The stage begins at `start`. Returns `None` if the rest of the schedule fits in it.
+        """
         room = np.full(_MOST_DEPTH + 2, limit_bytes * (1 + _TOLERANCE) - alive_before[start])
         depth: dict[int, int] = {}
         read_until: dict[int, int] = {}

@@ -15,18 +15,19 @@ METRIC, OPTIMIZER = "metric ", "optimizer "  # how the `Place.layer` of each sta
 
 @dataclass(frozen=True)
 class Place:
-    """Where a node comes from."""
+    """Where in the user's model and source code a node comes from."""
 
-    layer: str = ""  # its path; or a loss, a metric or an optimizer
+    layer: str = ""  # the layer's path, or the name of a loss, a metric or an optimizer
     source: str = ""  # file and line
 
 
 @dataclass(frozen=True)
 class Step:
-    """What one device runs.
+    """The part of a training step that one device runs.
 
-    `landmarks` maps the nodes that a saved plan lists to what each computes. The other nodes
-    (constants, views, scalars) differ between traces of one program, and are filled in again.
+    `landmarks` maps each node that a saved plan lists to a description of what it computes. The
+    other nodes (constants, views, scalars) differ between traces of one program, so they are filled
+    in again when the plan is used.
     """
 
     graph: Graph
@@ -36,17 +37,19 @@ class Step:
     kinds: Sequence[str] = ()  # the type of each op
     per_example: Callable[[], Collection[int]] = frozenset  # the values that grow with the batch
     device: str = ""
-    is_device_here: bool = True  # or else the step was traced on another kind of device
+    # False if this machine lacks it, so that another kind of device was used to trace the step.
+    is_device_here: bool = True
     resident_bytes: int = 0  # weights, optimizer state and inputs
     allocator: Allocator = field(default_factory=Allocator)
-    # What the backend offers to transform.
+    # The candidates for transformations.
     loops: tuple[LoopCandidate, ...] = ()
-    splittable: Callable[[], Splittable] | None = None  # worked out once, if it is asked for
+    # Computed on the first call, and then cached.
+    splittable: Callable[[], Splittable] | None = None
     inner_steps: tuple[int, ...] = ()  # nodes that call a whole forward and backward pass
-    has_checkpointed_loops: bool = False  # so it saves memory even with no schedule
+    has_checkpointed_loops: bool = False  # if so, it saves memory even with no schedule
 
     def fingerprint(self) -> str:
-        """A hash of the landmarks and the edges between them. It ignores names."""
+        """Return a hash of the landmarks and the edges between them. It ignores names."""
         graph, number = self.graph, {node: i for i, node in enumerate(self.landmarks)}
         digest = hashlib.sha256()
         for node, computes in self.landmarks.items():
@@ -56,6 +59,9 @@ class Step:
 
 
 def source_line(path: str, line: int) -> str:
-    """For a `Place`. Jupyter gives each cell a file with a meaningless number for a name."""
+    """Format a file and a line for `Place.source`.
+
+    Jupyter names each cell's file with a meaningless number, so that is shown as "<cell>".
+    """
     file = PurePath(path)
     return f"{'<cell>' if file.parent.name.startswith('ipykernel_') else file.name}:{line}"

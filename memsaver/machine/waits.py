@@ -1,9 +1,10 @@
-"""The control edges that hold an executor, which runs any ready op, to a schedule's peak.
+"""Finds the control edges that keep TensorFlow's executor within a schedule's peak.
 
-Call a position *due* when every one before it has finished. While `m` is due, memory is at most
-what the schedule holds at `m`, plus what later ops have allocated early. So each op may start as
-early as that sum stays within the limit, and waits only for the ops before that point which it
-does not follow already. Where there is room, ops still run side by side.
+The executor runs any op that is ready. Call a position *due* when every position before it has
+finished. While `m` is due, memory is at most what the schedule holds at `m`, plus what later ops
+have allocated early. So each op may start as early as keeps that sum within the limit. It waits
+only for the ops before that point on which it does not already depend. Where memory allows, ops
+still run in parallel.
 """
 
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from memsaver.core.coarsen import small_bytes
 from memsaver.core.graph import Graph, Schedule
 from memsaver.core.simulator import Timeline, simulate, simulate_plain
 
-_MOST_LEAD = 256  # large positions by which an op may run early; it keeps the work linear
+_MOST_LEAD = 256  # the most large ops that an op may run ahead of; it keeps the work linear
 
 
 class _Finished(NamedTuple):
@@ -34,15 +35,15 @@ class _Finished(NamedTuple):
 def find_waits(
     graph: Graph, schedule: Schedule, timeline: Timeline, limit_bytes: int
 ) -> dict[int, list[int]]:
-    """For each position that must be held back, the earlier positions that it waits for."""
+    """Map each position that must be held back to the earlier positions that it waits for."""
     small = small_bytes(graph, timeline.peak_bytes)
     large_positions: list[int] = []
-    room: list[int] = []  # while each large position is due
-    finished: list[_Finished] = []  # once each position is
+    room: list[int] = []  # the bytes left under the limit while each large position is due
+    finished: list[_Finished] = []  # for each position, what must have finished once it has
     last_run: dict[int, int] = {}
     waits: dict[int, list[int]] = {}
     readers_before = _backward_readers_by_write(graph)
-    fused_bytes = 0  # a fused kernel is awaited by its last op, but peaks at its first
+    fused_bytes = 0  # a fused kernel peaks at its first op, but control edges start at its last
     for position, index in enumerate(schedule):
         node = graph.nodes[index]
         sources = [last_run[graph.producer[value]] for value in node.inputs]
@@ -86,9 +87,10 @@ def find_waits(
 
 
 def unordered_peak_bytes(graph: Graph) -> int:
-    """What to allow for a step with no waits at all.
+    """Return the peak to allow for a step that runs with no added control edges.
 
-    It may run breadth first, with two ops' scratch at once, and copy each variable it writes.
+    The executor may run it breadth first, hold the scratch of two ops at once, and copy each
+    variable that it writes.
     """
     depth: list[int] = []
     for earlier in graph.predecessors:
@@ -103,7 +105,11 @@ def unordered_peak_bytes(graph: Graph) -> int:
 
 
 def _backward_readers_by_write(graph: Graph) -> dict[int, list[int]]:
-    """A write that overtook one of these would copy its buffer. It follows the others already."""
+    """Map each variable write to the backward nodes that read the variable's old value.
+
+    If the write ran before one of them, it would copy the variable. It already runs after the
+    forward readers.
+    """
     found: dict[int, list[int]] = {}
     for borrowed in graph.borrowed:
         if borrowed.written_by is not None:
