@@ -1,1 +1,1 @@
-"""Ways to find transformations and a schedule, on the core graph alone."""
+"""The searches for transformations and schedules. They work on the core graph alone."""

@@ -1,9 +1,10 @@
-"""Simulated annealing over what is recomputed and the order of ops.
+"""Searches by simulated annealing for which ops to recompute, and for the order of ops.
 
-The search minimizes `seconds + price * log(peak)`. The price starts low, so the first rounds
-take only the best bargains, as a greedy planner would. It then follows the goal: up while the
-schedule is too large or has time to spare, down otherwise. The last rounds may not cross the
-goal's limit. The work is a count of moves, never a time, so a graph always gets the same plan.
+The search minimizes `seconds + price * log(peak)`. The price of memory starts low, so the first
+rounds take only the cheapest savings, as a greedy planner would. The price then follows the goal:
+it rises while the schedule is over its budget or has time to spare, and falls otherwise. In the
+last rounds no move may cross the goal's limit. The work is a count of moves, never a time, so a
+graph always gets the same plan.
 """
 
 import math
@@ -18,26 +19,35 @@ from memsaver.search import slots
 from memsaver.search.goal import Goal
 from memsaver.search.moves import run_moves
 
-_ROUNDS = 160
-_FREE_SHARE = 0.8  # of the rounds, in which the limit may be crossed
+_ROUNDS = 160  # the price, the temperature and the softness change between rounds
+_FREE_SHARE = 0.8  # in this first share of the rounds, moves may cross the goal's limit
+# The moves that one search tries for each node, and the bounds on their total.
 _MOVES_PER_NODE, _FEWEST_MOVES, _MOST_MOVES = 600, 300_000, 1_200_000
-_HUGE_NODES, _MOVES_PER_NODE_OF_A_HUGE_GRAPH = 40_000, 16  # whose moves are slow
-_TEMPERATURES = 0.6, 0.01  # in units of the mean time of a node
-_SOFTNESS = 0.04, 0.008  # as shares of the peak
-_MOVES_TO_RESPOND = 3  # for each node, before the peak has followed a new price
-_FIRST_PRICE = 0.02  # as a share of the plain time
-_LONGEST_CHAIN = 48  # of nodes recomputed by one move
-# Near the lowest peak many steps are level with it, and one checkpoint less takes a long replay.
+# Moves are slow on a graph with more nodes than this, so it gets fewer for each node.
+_HUGE_NODES, _MOVES_PER_NODE_OF_A_HUGE_GRAPH = 40_000, 16
+_TEMPERATURES = 0.6, 0.01  # in the first and the last round, in units of a node's mean time
+_SOFTNESS = 0.04, 0.008  # of the soft peak (slots.py), first and last, as shares of the peak
+_MOVES_TO_RESPOND = 3  # moves for each node that the peak takes to follow a new price
+_FIRST_PRICE = 0.02  # the first round's price, as a share of the plain time
+_LONGEST_CHAIN = 48  # the most nodes that one move recomputes
+# The softness and the chain length for the extra searches of `squeeze`. Near the lowest peak, many
+# positions hold about as much as the peak, and dropping one more checkpoint takes a long chain of
+# recomputation.
 _WIDE_SOFTNESS, _WIDE_CHAIN = ((0.1, 0.02), (0.2, 0.02), (0.1, 0.02)), 120
-_FEWEST_NODES_TO_SQUEEZE = 100  # one search is enough for fewer
-_FEWEST_NODES_TO_SETTLE, _SPENT_SHARE = 500, 0.8  # of the time that a goal allows
-_NEAR_THE_BOUND = 1.01  # a search could save no more than a hundredth
+_FEWEST_NODES_TO_SQUEEZE = 100  # one search is enough for a smaller graph
+# `settle` searches again if the graph has at least this many nodes, and the first search used less
+# than this share of the extra time allowed.
+_FEWEST_NODES_TO_SETTLE, _SPENT_SHARE = 500, 0.8
+_NEAR_THE_BOUND = 1.01  # within this factor of the lower bound, a search could save 1% at most
 
 
 def settle(graph: Graph, goal: Goal, start: Schedule) -> Schedule:
-    """`anneal`, and once more if time is left over: a deep graph can freeze before it is spent."""
+    """Run `anneal`, and run it again if much of the extra time allowed is still unused.
+
+    On a deep graph the search can cool down before it has used that time.
+    """
     is_lowest = simulate(graph, start).peak_bytes <= _NEAR_THE_BOUND * lower_bound_bytes(graph)
-    if is_lowest and len(start) == len(graph.nodes):  # as around a loop that is all of the peak
+    if is_lowest and len(start) == len(graph.nodes):  # as when one loop makes up the whole peak
         return start
     best = anneal(graph, goal, start)
     if not _FEWEST_NODES_TO_SETTLE <= len(graph.nodes) <= _HUGE_NODES:
@@ -48,7 +58,7 @@ def settle(graph: Graph, goal: Goal, start: Schedule) -> Schedule:
 
 
 def squeeze(graph: Graph, goal: Goal, start: Schedule) -> Schedule:
-    """`anneal`, then wider searches from its result: four times the work for the lowest peak."""
+    """Search hard for the lowest peak: run `anneal`, then three wider searches from its result."""
     best = anneal(graph, goal, start)
     if _FEWEST_NODES_TO_SQUEEZE <= len(graph.nodes) <= _HUGE_NODES:
         for softness in _WIDE_SOFTNESS:
@@ -66,7 +76,11 @@ def anneal(
     softness: tuple[float, float] = _SOFTNESS,
     longest_chain: int = _LONGEST_CHAIN,
 ) -> Schedule:
-    """Improve on `start`, and keep its recomputations of `checkpointed` blocks."""
+    """Return the best schedule for `goal` that one search from `start` finds.
+
+    What `start` recomputes of `checkpointed` blocks stays recomputed. With `reorder_only`, every
+    node runs as often as in `start`. That and `rough` both cut the moves to an eighth.
+    """
     timeline = simulate(graph, start)
     if not timeline.peak_bytes:
         return start
@@ -79,7 +93,7 @@ def anneal(
     if reorder_only:
         fewest = most = [runs[index] for index in graph.plain]
     state = slots.make_slots(graph, most, fewest)
-    # A node that costs nothing still costs a little here, so that no needless copy of it stays.
+    # Give even a free node a small cost, so that needless recomputations of it are removed.
     mean_seconds = graph.seconds / len(graph.nodes) or 1.0
     least_seconds = 1e-6 * mean_seconds if graph.seconds else mean_seconds
     state.nodes["seconds"][:-1] = np.maximum(state.nodes["seconds"][:-1], least_seconds)
@@ -127,11 +141,12 @@ def _between(ends: tuple[float, float], progress: float) -> float:
 
 
 def _price_factor(goal: Goal, peak_bytes: float, extra_seconds: float, landing: bool) -> float:
+    """Return the factor by which to change the price of memory for the next round."""
     if goal.budget_bytes is not None:
         too_large = math.log(max(peak_bytes, 1) / goal.budget_bytes)
     else:
         too_large = 1 - extra_seconds / goal.most_extra_seconds if goal.most_extra_seconds else 0.0
-    if landing:  # first get inside the wall, then lean on it
+    if landing:  # in the last rounds, first get within the limit, and then push against it
         is_outside = goal.excess(peak_bytes, extra_seconds) > 0
         return 1.25 if is_outside == (goal.budget_bytes is not None) else 0.9
     return math.exp(min(max(too_large, -0.15), 0.15))

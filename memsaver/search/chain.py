@@ -13,13 +13,17 @@ from memsaver.core.graph import Graph, Schedule
 from memsaver.search.compiling import cached
 from memsaver.search.goal import Goal
 
-_MOST_WORK = 2e9  # inner steps of the table: a few seconds
-_MOST_ENTRIES = 3e7
-_MOST_LEVELS = 500  # of memory; sizes are rounded up to a level
+_MOST_WORK = 2e9  # the most inner-loop steps to fill the table with, which take a few seconds
+_MOST_ENTRIES = 3e7  # the largest table to allocate
+_MOST_LEVELS = 500  # the budget is divided into at most this many units; sizes are rounded up
 
 
 def solve_chain(graph: Graph, goal: Goal, start: Schedule) -> Schedule:
-    """The optimum within a budget; or `start` if this is no chain, a huge one, or none fits."""
+    """Return the fastest schedule of a chain within the goal's budget.
+
+    Returns `start` if there is no budget, the graph is not a chain or is too large, or nothing
+    fits.
+    """
     length = len(graph.nodes) // 2
     if goal.budget_bytes is None or not is_chain(graph):
         return start
@@ -28,7 +32,7 @@ def solve_chain(graph: Graph, goal: Goal, start: Schedule) -> Schedule:
     levels, sizes = goal.budget_bytes // unit, -(-sizes // unit)
     forward, backward = sizes[:length], np.append(sizes[length:][::-1], 0)
     seconds = np.array([node.seconds for node in graph.nodes[:length]], np.float64)
-    # On a uniform chain every stretch of one length has the same answer: one row serves all.
+    # On a uniform chain all segments of one length have the same answer, so one row is enough.
     is_uniform = np.ptp(sizes) == 0 and np.ptp(seconds) == 0
     rows = 1 if is_uniform else length
     entries = rows * (length + 1) * (levels + 1)
@@ -77,9 +81,11 @@ def is_chain(graph: Graph) -> bool:
 def _fill_table(
     forward: np.ndarray, backward: np.ndarray, seconds: np.ndarray, rows: int, levels: int
 ) -> np.ndarray:
-    """For each start, count and room: the forward steps to the first checkpoint, or 0 if none fit.
+    """Return the table of how many forward nodes to run up to a segment's first checkpoint.
 
-    The input of the stretch is held outside the room, the gradient that enters it inside.
+    It is indexed by the segment's first node, its length and the memory available, and holds 0
+    where nothing fits. That memory has to hold the gradient that enters the segment, but not the
+    segment's input.
     """
     length = len(forward)
     cost = np.full((rows, length + 1, levels + 1), np.inf)

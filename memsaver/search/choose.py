@@ -1,4 +1,4 @@
-"""Which planners serve which request, and the checks on what they return."""
+"""Picks the searches that suit a mode and a budget, and checks the schedules that they return."""
 
 import enum
 import functools
@@ -23,13 +23,15 @@ class Mode(enum.Enum):
     BLOCKS = "blocks"  # recompute the `checkpointed` blocks alone
 
 
-# Extra time as shares of the plain time: the most, and the most to divide the peak by e.
+# For each mode, as shares of the plain time: the most extra time, and the most extra time that is
+# worth paying to divide the peak by e.
 _TIME_LIMITS = {Mode.AUTO: (0.34, 1.0), Mode.MEMORY: (0.85, 4.0)}
-_LAST_RESORT = (3.0, 30.0)
-# Of one search's lowest peak. A budget below that is refused without the five harder searches.
+_LAST_RESORT = (3.0, 30.0)  # the same two limits, for when the search misses a budget
+# A budget below this share of the lowest peak that one search finds is given up on, without the
+# five harder searches.
 _WITHIN_REACH = 0.8
-# Most of a saving comes with the last layers recomputed. So where the forward pass is unusually
-# long, "auto" may still repeat this share of it, up to this overhead.
+# Most of the saving comes only when the last layers are recomputed too. So where the forward pass
+# is unusually long, "auto" may still recompute this share of it, up to this overhead.
 _AUTO_FORWARD_SHARE, _AUTO_MOST_OVERHEAD = 0.77, 0.45
 
 
@@ -42,10 +44,11 @@ def choose_schedule(
     *,
     rough: bool = False,
 ) -> Schedule:
-    """The best schedule found. If none fits the budget, the one with the lowest peak.
+    """Return the best schedule found, or the one with the lowest peak if none fits the budget.
 
-    That peak then works as a budget. `spent_overhead` has gone on an earlier pass.
-    A `rough` search does a fraction of the work. The same question is searched only once.
+    That lowest peak then succeeds as a budget. `spent_overhead` is the overhead that
+    transformations have already added. A `rough` search does a fraction of the work. Results are
+    cached.
     """
     if spent_overhead and mode in _TIME_LIMITS:
         if max_overhead is not None:
@@ -62,7 +65,7 @@ def choose_schedule(
 def goal_for(
     graph: Graph, mode: Mode, budget_bytes: int | None, max_overhead: float | None
 ) -> Goal:
-    """What "auto" or "memory" judges a schedule by."""
+    """Return the goal by which "auto" or "memory" ranks schedules."""
     if budget_bytes is not None:
         return Goal(budget_bytes)
     return _in_time(graph, _time_limits(graph, mode), max_overhead)
@@ -115,7 +118,7 @@ def _search(
         return simulate(fine, coarse.expand(schedule)).peak_bytes
 
     def find_smallest() -> Schedule:
-        # By way of what "memory" finds, so that its peak works as a budget too.
+        # Start from the schedule that "memory" finds, so that its peak succeeds as a budget too.
         tight = squeeze(graph, _in_time(fine, _time_limits(fine, Mode.MEMORY), max_overhead), start)
         return min(smallest, tight, anneal(graph, last_resort, tight), key=peak_of)
 
@@ -130,6 +133,7 @@ def _search(
 
 
 def _in_time(graph: Graph, limits: tuple[float, float], max_overhead: float | None) -> Goal:
+    """Return the goal of the lowest peak within time `limits`, which `max_overhead` overrides."""
     if max_overhead is not None:
         limits = (max_overhead, max(limits[1], 10 * max_overhead))
     seconds = graph.seconds
@@ -147,7 +151,7 @@ def _time_limits(graph: Graph, mode: Mode) -> tuple[float, float]:
 def _fit(
     coarse: Coarse, start: Schedule, budget_bytes: int, most_seconds: float, rough: bool
 ) -> Schedule | None:
-    """A schedule of the fine graph within the budget, if the search finds one."""
+    """Return a schedule of the full graph within the budget and the time, or else `None`."""
     from memsaver.search.anneal import anneal
     from memsaver.search.chain import solve_chain
 

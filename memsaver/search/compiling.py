@@ -17,7 +17,11 @@ int64 = cast(Callable[[Any], int], np.int64)
 
 
 class _ShowsCompiles(event.Listener):
-    """Numba reports each function that it finds in no cache, and one inside another."""
+    """Shows a progress message while Numba compiles the search.
+
+    Numba sends an event for each function that is in no cache. The events nest, and only the
+    outermost is shown.
+    """
 
     def __init__(self) -> None:
         self._shown: list[contextlib.ExitStack] = []

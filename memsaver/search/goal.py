@@ -1,4 +1,4 @@
-"""What a planner is asked for."""
+"""The objective of a search."""
 
 import math
 from dataclasses import dataclass
@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Goal:
-    """With `budget_bytes`, the fastest schedule that fits. Without, the lowest peak in time.
+    """Asks for the fastest schedule within `budget_bytes`, or else the lowest peak in limited time.
 
-    `most_seconds_for_peak` stops time being spent for next to nothing: it is the extra time
-    that is still worth paying to divide the peak by e.
+    Without a budget, a schedule may take `most_extra_seconds` longer than the plain step.
+    `most_seconds_for_peak` keeps the search from spending time on tiny savings: it is the extra
+    time that is still worth paying to divide the peak by e.
     """
 
     budget_bytes: int | None = None
@@ -17,13 +18,13 @@ class Goal:
     most_seconds_for_peak: float = math.inf
 
     def excess(self, peak_bytes: float, extra_seconds: float) -> float:
-        """How far a schedule is past the limit, in the limit's own unit."""
+        """Return the bytes over the budget or, with no budget, the seconds over the time limit."""
         if self.budget_bytes is not None:
             return max(peak_bytes - self.budget_bytes, 0)
         return max(extra_seconds - self.most_extra_seconds, 0)
 
     def rank(self, peak_bytes: float, extra_seconds: float) -> tuple[float, float, float]:
-        """A key by which the better schedule sorts first."""
+        """Return a sort key that is lower for the better schedule."""
         excess = self.excess(peak_bytes, extra_seconds)
         if self.budget_bytes is not None:
             return excess, extra_seconds, peak_bytes

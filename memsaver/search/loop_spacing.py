@@ -1,8 +1,9 @@
-"""Where a loop keeps its checkpoints.
+"""Chooses at which iterations a loop keeps checkpoints.
 
-The backward loop replays a leaf of a few iterations at a time. With a checkpoint before each leaf,
-memory grows as the square root of the length (Chen et al. 2016). With fewer, it follows the
-binomial schedule of Griewank and Walther 2000, which repeats the fewest iterations for its slots.
+The gradient loop replays a few iterations at a time, called a *leaf*. A *slot* holds one
+checkpoint. With a checkpoint before each leaf, memory grows as the square root of the length (Chen
+et al. 2016). With fewer, the loop follows the binomial schedule of Griewank and Walther 2000, which
+repeats the fewest iterations for a given number of slots.
 """
 
 import math
@@ -12,35 +13,43 @@ from dataclasses import dataclass, replace
 from memsaver.core.graph import Graph, Value
 from memsaver.core.loops import LoopCandidate, LoopChoice, LoopSizes
 
-_MOST_SLOTS = 1024  # of a binomial schedule, whose table is a constant of the graph
-_SPARE_CARRIES = 2  # the start of the last leaf, and the place that the forward loop overwrites
-_MOST_SLOTS_IN_RESERVE = 8  # enough for 3,003 leaves more than expected, at six repeats
-_WORTHWHILE = 0.75  # the most that a loop may still hold, of what it held, to be run twice
-_RUNG = 0.85  # of the one before, on the ladder of what loops may hold
+# The most slots of a binomial schedule, whose table is a constant in the graph. `within` caps a
+# leaf's iterations at the same number.
+_MOST_SLOTS = 1024
+# Copies of the carry beyond the slots: one for the start of the last leaf, and one that the forward
+# loop overwrites.
+_SPARE_CARRIES = 2
+# Extra slots for a loop that runs longer than expected. Eight cover 3,003 more leaves at six
+# repeats.
+_MOST_SLOTS_IN_RESERVE = 8
+_WORTHWHILE = 0.75  # replaying a loop is worth it if that cuts its memory to below this share
+_RUNG = 0.85  # the factor by which `ladder` lowers the loops' budget at each step
 
 
 @dataclass(frozen=True)
 class Layout:
-    leaf: int  # iterations
+    """How one loop is checkpointed."""
+
+    leaf: int  # iterations that the gradient loop replays at a time
     slots: int  # checkpoints held at once
-    is_binomial: bool = False  # holds its memory at any length, by repeating more iterations
-    even_slots: int = 0  # of a binomial layout: the slots that are first filled one leaf apart
+    is_binomial: bool = False  # memory stays fixed at any length, as more iterations are repeated
+    even_slots: int = 0  # in a binomial layout, this many slots are first filled one leaf apart
 
     def checkpoint_bytes(self, sizes: LoopSizes) -> int:
-        """What the forward loop leaves for the gradient loop."""
+        """Return the bytes that the forward loop saves for the gradient loop."""
         stacks = 2 if self.is_binomial and sizes.is_held_by_caller else 1
         carries = stacks * (self.slots + _SPARE_CARRIES)
         return carries * sizes.carry_bytes + sizes.iterations * sizes.stored_bytes
 
     def held_bytes(self, sizes: LoopSizes) -> int:
-        """The same, with the leaf that the gradient loop refills."""
+        """Return `checkpoint_bytes` plus the activations of the leaf that is being replayed."""
         return self.checkpoint_bytes(sizes) + self.leaf * sizes.refilled_bytes
 
     def leaves(self, iterations: int) -> int:
         return -(-iterations // self.leaf)
 
     def skipped_iterations(self, iterations: int) -> int:
-        """The iterations that are run only to reach a checkpoint, the forward loop's among them."""
+        """Count the iterations that run only to reach a checkpoint, the forward loop's included."""
         leaves, repeats = self.leaves(iterations), 1
         if leaves <= self.even_slots:
             return iterations
@@ -51,7 +60,7 @@ class Layout:
 
 
 def square_root(sizes: LoopSizes) -> Layout:
-    """The least memory at which each iteration is replayed once."""
+    """Return the layout with the least memory that replays each iteration only once."""
     leaf = max(math.ceil(math.sqrt(sizes.iterations * sizes.ratio)), 1)
     if not sizes.must_stay_bounded:
         return Layout(leaf, max(-(-sizes.iterations // leaf), 1))
@@ -63,12 +72,15 @@ def square_root(sizes: LoopSizes) -> Layout:
 
 
 def smallest(sizes: LoopSizes) -> Layout:
-    """Memory and repeats that both grow as the logarithm of the length."""
+    """Return the smallest layout, whose memory and repeats grow as the logarithm of the length."""
     return Layout(1, max(math.ceil(math.log2(max(sizes.iterations, 1)) / 2), 2), is_binomial=True)
 
 
 def within(sizes: LoopSizes, budget_bytes: int, *, at_any_length: bool = False) -> Layout:
-    """The fastest layout that fits, or else the smallest."""
+    """Return the fastest layout that fits the budget, or the smallest if none does.
+
+    With `at_any_length`, the layout is binomial, so that it fits however long the loop runs.
+    """
     simple, least = square_root(sizes), smallest(sizes)
     if not at_any_length and simple.held_bytes(sizes) <= max(budget_bytes, least.held_bytes(sizes)):
         return simple
@@ -85,8 +97,11 @@ def within(sizes: LoopSizes, budget_bytes: int, *, at_any_length: bool = False) 
 
 
 def reach_table(slots: int, repeats: int = 32) -> list[list[int]]:
-    """`table[s][r]`: the most leaves that `s` slots reverse if none is skipped over more than
-    `r` times. Capped, so that sums of entries fit an int32."""
+    """Return the binomial schedule's table of how many leaves a number of slots can handle.
+
+    `table[s][r]` is the most leaves that `s` slots can reverse if no leaf is skipped over more than
+    `r` times. Entries are capped, so that their sums fit an int32.
+    """
     return [[min(math.comb(s + r, r), 2**29) for r in range(repeats)] for s in range(slots + 1)]
 
 
@@ -95,9 +110,11 @@ def is_worthwhile(layout: Layout, sizes: LoopSizes) -> bool:
 
 
 def lay_out(loops: Sequence[LoopSizes], choice: LoopChoice) -> list[Layout | None]:
-    """Take the largest loops first. If all are not enough, shrink each by the same factor.
+    """Return a layout for each loop, or `None` for a loop that is not checkpointed.
 
-    `None` leaves a loop plain. A saved plan holds the choice, so the answer is part of its format.
+    The largest loops are checkpointed first. If checkpointing all of them does not meet the budget,
+    each is shrunk by the same factor. A saved plan stores only `choice`, so what this function
+    returns is part of the file format.
     """
     found: list[Layout | None] = [None] * len(loops)
     eligible = {
@@ -123,7 +140,7 @@ def lay_out(loops: Sequence[LoopSizes], choice: LoopChoice) -> list[Layout | Non
 
 
 def ladder(loops: Sequence[LoopSizes]) -> Iterator[LoopChoice]:
-    """Ever smaller and slower choices, down to the smallest."""
+    """Yield choices that take ever less memory and more time, down to the smallest."""
     least = lay_out(loops, LoopChoice(0, only_marked=False))
     budget_bytes, earlier = sum(sizes.all_plain_bytes for sizes in loops), None
     while earlier != least:
@@ -136,7 +153,10 @@ def ladder(loops: Sequence[LoopSizes]) -> Iterator[LoopChoice]:
 def checkpointed(
     graph: Graph, candidates: Sequence[LoopCandidate], layouts: Iterator[Layout | None]
 ) -> Graph:
-    """The graph as the simulator is to see it, with the next layout for each offer."""
+    """Return the graph with the memory and the time that its loops take once checkpointed.
+
+    Each candidate takes the next item of `layouts`.
+    """
     nodes, values = list(graph.nodes), list(graph.values)
     for candidate, layout in zip(candidates, layouts, strict=False):
         if layout is None:

@@ -1,7 +1,8 @@
-"""The compiled inner loop of the search: random edits of a schedule, kept or undone.
+"""The compiled inner loop of the annealing, which edits a schedule at random and keeps or undoes.
 
-One op added or removed alone seldom helps, so each move takes along what belongs to it: a
-recomputation brings the inputs that it lacks, and a removal takes away or delays what fed it.
+Adding or removing a single op seldom helps, so each move includes the related edits. A
+recomputation also recomputes inputs that are no longer alive, and a removal also removes or delays
+the ops that fed it. A *run* is one execution of a node in the schedule.
 """
 
 import math
@@ -23,8 +24,9 @@ from memsaver.search.slots import (
     undo,
 )
 
-_NEVER = 1 << 40
-# What becomes of a node once its first reader has gone.
+_NEVER = 1 << 40  # stands for "no such slot", and is later than any real one
+# What happens to a run when its first reader is removed or delayed: it stays where it is, moves to
+# just before its next reader if it is a recomputation, or moves there in any case.
 _STAYS, _FOLLOWS_IF_COPY, _FOLLOWS = range(3)
 
 
@@ -38,10 +40,10 @@ def run_moves(
     wall_bytes: float,
     wall_seconds: float,
 ) -> None:
-    """Try `count` moves on `seconds + price * log(soft peak)`, by the Metropolis rule.
+    """Try `count` moves to lower `seconds + price * log(soft peak)`, by the Metropolis rule.
 
-    No move may go past a wall, or further past it. `chain` is working space, with a column for
-    each node that one move may recompute.
+    `wall_bytes` and `wall_seconds` are hard limits: no move may cross one, or go further past it.
+    `chain` is working space, with a column for each node that one move may recompute.
     """
     totals = s.totals[0]
     peak, soft_peak = peaks(s)
@@ -63,6 +65,7 @@ def run_moves(
 
 @inlined
 def _move(s: Slots, chain: np.ndarray) -> bool:
+    """Make one random move, and return whether it is valid. The caller undoes an invalid one."""
     index = _below(s, len(s.nodes) - 1)
     node = s.nodes[index]
     run = _below(s, int64(node.runs))
@@ -108,7 +111,7 @@ def _shift(s: Slots, index: int, slot: int) -> bool:
 
 @inlined
 def _recompute_input(s: Slots, index: int, slot: int, chain: np.ndarray) -> bool:
-    """Drop one input of the node at `slot` since its last use, and compute it again here."""
+    """Recompute one input of the node at `slot`, so that it is freed after its previous use."""
     node = s.nodes[index]
     if node.first_edge == node.first_output:
         return False
@@ -138,9 +141,11 @@ def _recompute_input(s: Slots, index: int, slot: int, chain: np.ndarray) -> bool
 
 @inlined
 def _choose_chain(s: Slots, root: int, slot: int, chain: np.ndarray) -> int:
-    """Put in `chain[2]` the root and some of its ancestors that are dead at `slot`, in order.
+    """Choose the nodes to recompute for `root`, write them to `chain[2]`, and return their count.
 
-    A dead input that is left out lives on until here. Rows 0 and 1 are the walk's stack.
+    They are the root and some ancestors whose outputs are already freed at `slot`, in running
+    order. A freed input that is not chosen has to stay alive until `slot`. Rows 0 and 1 of `chain`
+    are the stack of the depth-first walk.
     """
     most = chain.shape[1] if _uniform(s) < 0.3 else 1 + _below(s, 8)
     boldness = 1.0 if _uniform(s) < 0.6 else 0.7
@@ -182,7 +187,10 @@ def _tidy(s: Slots, follow: int) -> None:
 
 @compiled
 def _retire(s: Slots, value: int, held_at: int, lost_read: int, follow: int) -> None:
-    """Remove the run that `value` comes from at `held_at` if it is unread, or else delay it."""
+    """Remove the run that made the copy of `value` alive at `held_at`, if nothing reads it.
+
+    If it is still read, but only after the slot `lost_read`, it is delayed as `follow` says.
+    """
     if not s.values[value].bytes or s.totals[0].edits + 2 > MOST_EDITS:
         return
     slot = _written_at(s, value, held_at + 1)
@@ -229,7 +237,7 @@ def _next_run(s: Slots, index: int, slot: int) -> int:
 
 @inlined
 def _written_at(s: Slots, value: int, slot: int) -> int:
-    """The last slot before `slot` that writes the value, or -1."""
+    """Return the last slot before `slot` that writes the value, or -1 if none does."""
     for at in range(next_event(s, value, slot * 4) - 1, s.values[value].first_event - 1, -1):
         if s.events[at] & WRITE:
             return s.events[at] >> 2
@@ -238,7 +246,10 @@ def _written_at(s: Slots, value: int, slot: int) -> int:
 
 @inlined
 def _first_read(s: Slots, index: int, slot: int) -> int:
-    """The first slot that needs the run at `slot`. An ordering needs the first run only."""
+    """Return the first slot that needs the run at `slot`, or `_NEVER` if none does.
+
+    An ordering (`Node.after`) needs only a node's first run.
+    """
     node, found = s.nodes[index], _NEVER
     for edge in range(node.first_output, node.end_edge):
         number = int64(s.edges[edge].value)
@@ -252,7 +263,7 @@ def _first_read(s: Slots, index: int, slot: int) -> int:
 
 @inlined
 def _free_slot(s: Slots, slot: int) -> int:
-    """The last empty slot up to `slot`, or -1."""
+    """Return the last empty slot at or before `slot`, or -1 if there is none."""
     while slot >= s.totals[0].first_free:
         if s.slots[slot].node == EMPTY:
             return slot
@@ -262,7 +273,10 @@ def _free_slot(s: Slots, slot: int) -> int:
 
 @inlined
 def _uniform(s: Slots) -> float:
-    """In (0, 1), by xorshift: the state is the search's own, so the same on every run."""
+    """Return a random number in (0, 1).
+
+    It uses xorshift on the search's own state, so every search gets the same numbers.
+    """
     x = s.totals[0].random
     x ^= x << np.uint64(13)
     x ^= x >> np.uint64(7)

@@ -1,4 +1,8 @@
-"""Regions: connected large tensors that one axis cuts, and the choice of that axis."""
+"""Finds regions: connected groups of ops on large tensors that can be split along one axis.
+
+A *component* is a connected group of large tensors. Each gets the axis that shrinks it most
+cheaply.
+"""
 
 import math
 from collections import Counter, defaultdict, deque
@@ -9,27 +13,32 @@ from memsaver.machine.costs import Kind, Work, estimate
 from memsaver.machine.splittable import AxisSplit, Combine, Cut, Splittable
 
 Seed = tuple[int, int]
-"""Where a region starts: a value, counted among the large ones, and its axis."""
+"""Where a region starts: the index of a value in `Regions.large`, and one of its axes."""
 
-_SHAPES_TO_TRY = 3  # of a component, for their axes
-_ROUNDS = 3  # in which what a region leaves of its component may get regions of its own
-_LEAST_COVER = 0.25  # of a component's bytes, that a region must do away with
-_LEAST_GAIN = 2  # a region does away with more than this many times what it hands on whole
-_MOST_PASSES = 3  # over a region, by all its loops together
-_MOST_SHRINKING = 64  # an axis that allows smaller chunks than this share is no better for it
-_CACHE_BYTES = 2**21
-_WORTH_OF_TIME = 2  # doubling a region's time is as bad as e to this power times its memory
+_SHAPES_TO_TRY = 3  # only the axes of this many of a component's shapes are tried
+_ROUNDS = 3  # each round after the first looks for regions in what earlier ones left over
+_LEAST_COVER = 0.25  # a region must keep this share of its component's bytes from being whole
+_LEAST_GAIN = 2  # a region must save more than this many times the bytes that it outputs whole
+_MOST_PASSES = 3  # a region's loops together may take this many times the time of its ops
+_MOST_SHRINKING = 64  # an axis is scored for at most this many chunks; a longer one is no better
+_CACHE_BYTES = 2**21  # from this size up, a matrix is taken not to fit in the cache
+_WORTH_OF_TIME = 2  # in a score, doubling a region's time costs as much as this in log(memory)
 
 
 @dataclass(frozen=True)
 class Region:
+    """Nodes that can run together on chunks of one axis, which has `extent` units (see `Cut`)."""
+
     seed: Seed
     axis_splits: dict[int, AxisSplit]  # by node, in a topological order
     extent: int
 
 
 class Regions:
-    """The regions among the values of at least `least_elements` that an op with a rule makes."""
+    """Finds and collects the regions among a step's large values.
+
+    A value is large if it has at least `least_elements`, and its producer has a rule for splitting.
+    """
 
     def __init__(self, splittable: Splittable, least_elements: int) -> None:
         self.splittable, self.graph = splittable, splittable.graph
@@ -48,7 +57,7 @@ class Regions:
         self.taken.update(region.axis_splits)
 
     def add_the_best(self, least_bytes: int) -> None:
-        """Give each component of that size the region that shrinks it most cheaply, if any."""
+        """Add the best useful region of each component that has at least `least_bytes`."""
         left = self.large
         for _ in range(_ROUNDS):
             components, left = list(self._components(left)), []
@@ -62,12 +71,18 @@ class Regions:
                     left += [v for v in component if self.graph.producer[v] not in self.taken]
 
     def _preference(self, scored: tuple[float, Region]) -> tuple[float, int]:
-        """Between axes of one price, the longer leaves more sizes of chunk to choose from."""
+        """Return a sort key: the lower score first, and between equal scores the longer axis.
+
+        A longer axis leaves more chunk sizes to choose from.
+        """
         score, region = scored
         return round(score, 6), -min(self.splittable.planned(region.extent), _MOST_SHRINKING)
 
     def grow(self, seed: Seed) -> Region:
-        """Follow an axis from its value through the large ones, as far as the rules carry it."""
+        """Return the region found by following the seed's axis through large values.
+
+        It extends to producers and to readers, as far as their rules can split that axis.
+        """
         splittable, graph, value = self.splittable, self.graph, self.large[seed[0]]
         axis_splits: dict[int, AxisSplit] = {}
         extent = 0
@@ -93,8 +108,11 @@ class Regions:
         return Region(seed, axis_splits, extent)
 
     def _is_better_outside(self, index: int, axis_splits: Mapping[int, AxisSplit]) -> bool:
-        """Whether a cheap op frees a tensor that is whole anyway, as a mask does its draw, or
-        gives each chunk a term that is larger than all that it reads, as a table's gradient does.
+        """Return whether a cheap op should be left out of the region, to run on whole tensors.
+
+        That holds in two cases. Its partial result for each chunk is larger than all that it reads
+        in chunks, as for the gradient of an embedding table. Or it frees an input that is whole
+        anyway, as a dropout mask frees its random numbers.
         """
         splittable, graph, node = self.splittable, self.graph, self.graph.nodes[index]
         if node.expensive:
@@ -131,7 +149,7 @@ class Regions:
                 yield sorted(component)
 
     def _candidates(self, component: list[int]) -> list[Region]:
-        """A region for each axis of the shapes that hold most of the component's bytes."""
+        """Return a region for each axis of the shapes that hold most of the component's bytes."""
         splittable, weights = self.splittable, Counter[tuple[int, ...]]()
         first: dict[tuple[int, ...], int] = {}
         for value in component:
@@ -146,7 +164,10 @@ class Regions:
         return [region for region in found if region.axis_splits]
 
     def _score(self, region: Region, component: list[int]) -> float:
-        """A rough price, to compare the axes of one component. Infinite if it is of no use."""
+        """Return a rough cost in memory and time, by which to compare the axes of one component.
+
+        Lower is better, and a useless region scores infinity.
+        """
         splittable, graph, axis_splits = self.splittable, self.graph, region.axis_splits
         total = sum(graph.values[value].bytes for value in component)
         gone = in_place = handed_on = added_bytes = 0
@@ -179,11 +200,17 @@ class Regions:
         )
 
     def _repeated_seconds(self, axis_splits: Mapping[int, AxisSplit]) -> float:
-        """What is recomputed because some ops need a result of all chunks. Stops once hopeless."""
+        """Return the time spent on recomputation because some ops need a result of all chunks.
+
+        Such an op goes in a later loop, which recomputes its other inputs. Counting stops once the
+        total is past `_MOST_PASSES`.
+        """
         splittable, graph = self.splittable, self.graph
         levels: dict[int, int] = {}
         sinks: dict[int, list[int]] = defaultdict(list)
-        backward_level = 0  # a sum of the forward pass leads to the gradients, by whatever way
+        # Backward nodes are taken to follow any forward reduction over chunks, even if the path
+        # between them lies outside the region.
+        backward_level = 0
         for index, axis_split in axis_splits.items():
             node = graph.nodes[index]
             levels[index] = max(
@@ -224,7 +251,7 @@ class Regions:
 def made_as(
     splittable: Splittable, axis_splits: Mapping[int, AxisSplit], value: int
 ) -> Cut | Combine | None:
-    """How these nodes make a value, or `None` if they do not."""
+    """Return the cut or the reduction by which these nodes make a value, or `None` if none does."""
     axis_split = axis_splits.get(producer := splittable.graph.producer[value])
     return axis_split and axis_split.outputs[splittable.graph.nodes[producer].outputs.index(value)]
 
@@ -232,7 +259,10 @@ def made_as(
 def is_needed_whole(
     splittable: Splittable, axis_splits: Mapping[int, AxisSplit], value: int
 ) -> bool:
-    """Whether a value that these nodes make is read in any other way than it is made."""
+    """Return whether a value that these nodes make in chunks is also needed whole.
+
+    It is if the step returns it, or if any node reads it other than in the chunks it is made in.
+    """
     made = made_as(splittable, axis_splits, value)
     return value in splittable.results or any(
         reader not in axis_splits or axis_splits[reader].inputs[slot] != made
@@ -241,10 +271,12 @@ def is_needed_whole(
 
 
 def uncut_seconds(splittable: Splittable, index: int, axis_split: AxisSplit) -> float:
-    """For what a node reads or writes whole for each chunk. A lookup reads only its own rows.
+    """Return the time that a node takes for each chunk, however small the chunk is.
 
-    A product rearranges its matrices into blocks, which is slow for one that no cache holds.
-    A recurrent op launches the kernels of all its time steps again.
+    That is the time for the tensors that it reads or writes whole. A lookup's table does not count,
+    as only the chunk's rows are read. A product rearranges its matrices into blocks, which is slow
+    if they do not fit in the cache. A recurrent op launches the kernels of all its time steps
+    again.
     """
     node, moved_bytes, shuffled = splittable.graph.nodes[index], 0, 0
     for value, part in zip(
@@ -260,7 +292,7 @@ def uncut_seconds(splittable: Splittable, index: int, axis_split: AxisSplit) -> 
 
 
 def pass_seconds(splittable: Splittable, moved_bytes: int) -> float:
-    """The time of a kernel that only moves these bytes."""
+    """Return the time of a kernel that only moves this many bytes."""
     return estimate(Work(Kind.ELEMENTWISE, moved_bytes, 0), splittable.target).seconds
 
 

@@ -1,4 +1,4 @@
-"""Answering a question to the search from memory, or from an earlier process's answer on disk."""
+"""Caches the results of searches in memory, and on disk for later processes."""
 
 import functools
 import hashlib
@@ -9,15 +9,19 @@ from pathlib import Path
 from memsaver.core import cache
 from memsaver.core.graph import Graph
 
-_MOST_IN_MEMORY = 64
-_FEWEST_NODES_FOR_DISK = 100  # fewer are searched in no time
-_DECIDING_PACKAGES = ("core", "machine", "search")
+_MOST_IN_MEMORY = 64  # with more results than this in memory, the oldest is dropped
+_FEWEST_NODES_FOR_DISK = 100  # a smaller graph is quick to search again
+_DECIDING_PACKAGES = ("core", "machine", "search")  # an edit of these may change a result
 
 _schedules: OrderedDict[tuple, tuple] = OrderedDict()
 
 
 def remembered(graph: Graph, terms: tuple, search: Callable[[], tuple]) -> tuple:
-    """`terms` is all that the answer depends on besides the graph. The answer must suit JSON."""
+    """Return the cached result of `search`, and call it only if there is none.
+
+    `terms` must hold all that the result depends on besides the graph. The result must be storable
+    as JSON.
+    """
     key = (graph.digest, *terms)
     if (found := _schedules.get(key)) is None:
         is_large = len(graph.nodes) >= _FEWEST_NODES_FOR_DISK
@@ -37,7 +41,10 @@ def _from_disk(key: str, search: Callable[[], tuple]) -> tuple:
 
 @functools.cache
 def _version() -> str:
-    """Of the search itself, so that two commits with one version number share nothing."""
+    """Return a hash of the search's source code, for the cache key.
+
+    The version number would not do, since two commits may share one.
+    """
     root = Path(__file__).parent.parent
     files = sorted(file for name in _DECIDING_PACKAGES for file in (root / name).glob("*.py"))
     return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()

@@ -1,4 +1,4 @@
-"""Schedules for checkpoints that the user chose: keep those, and recompute between them."""
+"""Classic gradient checkpointing: keeps the chosen checkpoints, and recomputes between them."""
 
 from collections.abc import Callable
 
@@ -6,10 +6,11 @@ from memsaver.core.graph import Graph, Node, Schedule
 
 
 def recompute_between(graph: Graph, drops: Callable[[Node], bool]) -> Schedule:
-    """Compute each forward node that `drops` picks again, when the backward pass first needs it.
+    """Return a schedule that recomputes each forward node for which `drops` is true.
 
-    So are the insides of `checkpointed` blocks. A block inside another is dropped once more
-    after the outer one has been recomputed.
+    A node is recomputed when the backward pass first needs it. The nodes inside `checkpointed`
+    blocks are recomputed too. A nested block's activations are dropped once more after the outer
+    block has been recomputed.
     """
     level = _levels(graph)
     dropped = [
@@ -31,7 +32,7 @@ def recompute_between(graph: Graph, drops: Callable[[Node], bool]) -> Schedule:
 
 
 def block_inputs(graph: Graph) -> set[int]:
-    """The nodes whose outputs enter an outermost `checkpointed` block."""
+    """Return the nodes whose outputs enter an outermost `checkpointed` block."""
     return {
         producer
         for node in graph.nodes
@@ -41,7 +42,10 @@ def block_inputs(graph: Graph) -> set[int]:
 
 
 def _levels(graph: Graph) -> list[tuple[int, ...]]:
-    """The blocks that each value stays inside. A block's results belong to its parent."""
+    """Return for each value the blocks that it stays inside, outermost first.
+
+    A block's results leave it, and so belong to the block around it.
+    """
     level = [graph.nodes[producer].blocks for producer in graph.producer]
     for node in graph.nodes:
         if not node.backward:
@@ -52,9 +56,9 @@ def _levels(graph: Graph) -> list[tuple[int, ...]]:
 
 
 def _lacking(graph: Graph, wanted: int, is_missing: Callable[[int], bool]) -> dict[int, int]:
-    """The nodes that make the missing values on the way to `wanted`, in a running order.
+    """Return the nodes to run, in order, to compute `wanted` and the missing values it needs.
 
-    Each comes with the value that it is run for.
+    Each node is mapped to the value that it is run for.
     """
     order: dict[int, int] = {}
     pending = [wanted] if is_missing(wanted) else []

@@ -1,10 +1,10 @@
-"""A schedule spread over mostly empty slots, whose peak follows each edit in logarithmic time.
+"""Stores a schedule in mostly empty slots, so that an edit updates its peak in logarithmic time.
 
-This is the simulator's model made incremental (after FastSA, Imanishi et al. 2023); a test holds
-the two equal. Each value lists its *events*, the slots that write or read it, in order. Its
-buffer is freed at each event that no read follows. A segment tree over the slots sums the
-changes into the peak, and into a *soft peak*, `softness * log(sum(exp(bytes / softness)))`,
-which also falls when just one of several equal peaks does.
+This is an incremental version of the simulator (after FastSA, Imanishi et al. 2023), and a test
+checks that the two agree. Each value lists its *events*, the slots that write or read it, in order.
+Its buffer is freed at each event that no read follows. A segment tree over the slots sums the
+changes into the peak, and into a *soft peak*, `softness * log(sum(exp(bytes / softness)))`, which
+also falls when just one of several equal peaks does.
 """
 
 import math
@@ -19,16 +19,18 @@ from memsaver.search.compiling import cached, int64, jit
 _OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy"}
 called_from_python = cached(nogil=True, **_OPTIONS)
 compiled = jit(nogil=True, **_OPTIONS)
-# Passing `Slots` copies some sixty words, which is more than the small functions do.
+# Small functions are inlined, because passing `Slots` copies some sixty words, which takes longer
+# than they do.
 inlined = jit(forceinline=True, **_OPTIONS)
 
 EMPTY = -1
-MOST_RUNS = 24  # of one node
-MOST_EDITS = 512  # in one move
+MOST_RUNS = 24  # the most times that the search lets one node run
+MOST_EDITS = 512  # the most edits in one move
 
 # An event is `slot * 4 + kind`, so that at one slot the reads sort before the write.
 READ, OVERWRITE, WRITE = 0, 1, 2
-# Columns of the tree, each about a range of slots and relative to the bytes before it.
+# The columns of the tree. Each row covers a range of slots, and counts bytes relative to what is
+# held before that range.
 NET, PEAK, EXP_NET, EXP_SUM = range(4)
 
 _NODE = np.dtype(
@@ -53,13 +55,14 @@ class Slots(NamedTuple):
     slots: np.ndarray
     tree: np.ndarray
     stale: np.ndarray  # slots that the tree does not reflect yet
-    edits: np.ndarray  # (node, slot, +1 or -1) since the last commit
+    edits: np.ndarray  # (node, slot, +1 or -1) for each edit of the current move, for `undo`
     totals: np.ndarray
 
 
 def make_slots(graph: Graph, most_runs: list[int], fewest_runs: list[int]) -> Slots:
-    """The tables of a graph without views. `load` then gives them a schedule."""
-    # An ordering becomes a read of an empty value, which every node writes last.
+    """Build the tables for a graph that has no views. `load` then gives them a schedule."""
+    # An ordering (`Node.after`) is modelled as a read of an empty value that the earlier node
+    # writes.
     done = len(graph.values)
     sizes = [value.bytes for value in graph.values] + [0] * (len(graph.nodes) + 1)
     producers = [*graph.producer, *range(len(graph.nodes) + 1)]
@@ -103,7 +106,7 @@ def make_slots(graph: Graph, most_runs: list[int], fewest_runs: list[int]) -> Sl
 
 
 def load(s: Slots, schedule: np.ndarray, fixed_count: int, softness: float) -> Slots:
-    """Spread a schedule evenly, so that there is room between any two steps again."""
+    """Spread a schedule evenly over the slots, so that there is room between any two nodes."""
     count = 1 << (3 * len(schedule) + 16).bit_length()
     if count != len(s.slots):
         s = s._replace(
@@ -143,7 +146,7 @@ def _fill(s: Slots, schedule: np.ndarray, places: np.ndarray) -> None:
 
 @inlined
 def edit(s: Slots, node: int, slot: int, change: int) -> None:
-    """Put a node in an empty slot (+1) or take it out of its slot (-1), until `undo`."""
+    """Put a node in an empty slot (+1) or take it out of its slot (-1), and log that for `undo`."""
     totals = s.totals[0]
     s.edits[totals.edits, 0] = node
     s.edits[totals.edits, 1] = slot
@@ -163,7 +166,7 @@ def undo(s: Slots) -> None:
 
 @inlined
 def next_event(s: Slots, value: int, event: int) -> int:
-    """The index of the value's first event that is not before `event`."""
+    """Return the index of the value's first event that is not before `event`."""
     low, high = s.values[value].first_event, s.values[value].end_event
     while low < high:
         middle = (low + high) >> 1
@@ -221,9 +224,9 @@ def _touch(s: Slots, slot: int) -> None:
 
 @compiled
 def peaks(s: Slots) -> tuple[float, float]:
-    """The peak and the soft peak."""
+    """Bring the tree up to date, and return the peak and the soft peak."""
     count, stale = s.totals[0].stale, s.stale
-    for index in range(count):  # an insertion sort: there are few
+    for index in range(count):  # an insertion sort, as few slots are stale
         slot = stale[index]
         _set_leaf(s, int64(slot))
         while index and stale[index - 1] > slot + len(s.slots):

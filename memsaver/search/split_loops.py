@@ -1,4 +1,4 @@
-"""From regions to the loops that compute them, and the graphs by which those are priced."""
+"""Turns regions into loops over chunks, and builds the graphs that estimate those loops' cost."""
 
 import bisect
 import functools
@@ -19,9 +19,9 @@ from memsaver.search.regions import (
     uncut_seconds,
 )
 
-SUM_ITEM_BYTES = 4  # narrower partial sums are added up in this many bytes
+SUM_ITEM_BYTES = 4  # partial sums of a narrower dtype are accumulated in one of this size
 
-_Edge = tuple[int, bool]  # an earlier node, and whether the level rises on the way from it
+_Edge = tuple[int, bool]  # a predecessor, and whether the level (see `lay_out`) rises after it
 
 
 @dataclass(frozen=True)
@@ -29,25 +29,25 @@ class Loop:
     """Nodes that run together, once for each chunk. A node may be in several loops."""
 
     splittable: Splittable
-    extent: int  # the units that chunks are counted in
+    extent: int  # how many units the split axis has (see `Cut`); chunk sizes count these units
     axis_splits: dict[int, AxisSplit]  # by node, in a topological order
     outputs: tuple[int, ...]  # the values that it makes whole, for the rest of the step
-    stands_for: tuple[int, ...]  # what came after one of these nodes now comes after the loop
+    stands_for: tuple[int, ...]  # whatever had to run after one of these now runs after the loop
 
     def chunks(self, chunk: int) -> int:
-        """How many chunks of this size it runs."""
+        """Return the number of iterations, for chunks of this size."""
         return -(-self.splittable.planned(self.extent) // chunk)
 
     def made_as(self, value: int) -> Cut | Combine | None:
         return made_as(self.splittable, self.axis_splits, value)
 
     def is_inside(self, value: int, cut: Cut | None) -> bool:
-        """Whether the body makes this part of a value. If not, it comes from the whole value."""
+        """Return whether the body computes this cut of a value, and need not read the whole one."""
         return cut is not None and self.made_as(value) == cut
 
     @functools.cached_property
     def inputs(self) -> tuple[int, ...]:
-        """The whole values that it reads: from nodes in no loop, or from earlier loops."""
+        """The whole values that the loop reads, from earlier loops or from nodes in no loop."""
         found = (
             value
             for index, axis_split in self.axis_splits.items()
@@ -60,7 +60,7 @@ class Loop:
 
     @functools.cached_property
     def after(self) -> tuple[int, ...]:
-        """The nodes that come first. Each is in no loop, or an earlier loop stands for it."""
+        """The nodes that must run first. Each is in no loop, or an earlier loop stands for it."""
         nodes = self.splittable.graph.nodes
         return tuple(
             sorted({before for index in self.axis_splits for before in nodes[index].after})
@@ -68,7 +68,7 @@ class Loop:
 
     @functools.cached_property
     def seconds(self) -> float:
-        """The time of its nodes on whole tensors."""
+        """The time that the loop's nodes take on whole tensors."""
         return sum(self.splittable.graph.nodes[index].seconds for index in self.axis_splits)
 
     @functools.cached_property
@@ -81,17 +81,17 @@ class Loop:
 
 @dataclass(frozen=True)
 class Layout:
-    """Loops, each after those that it depends on, and the nodes that they take the place of."""
+    """The loops of a split in dependency order, and the nodes that they replace."""
 
     loops: list[Loop]
     replaced: frozenset[int]
 
 
 def lay_out(regions: Regions, most_nodes: float = math.inf) -> Layout | None:
-    """The loops for these regions. `None` if their bodies would have too many nodes in all.
+    """Return the loops for these regions, or `None` if their bodies exceed `most_nodes` in all.
 
-    A node's level rises along each edge that leaves a region, or needs all of its chunks. The
-    nodes of one region and level share a loop, so no loop can come to depend on itself.
+    Each node gets a *level*, which rises along each edge that leaves a region or needs all of its
+    chunks. The nodes of one region and one level share a loop, so no loop can depend on itself.
     """
     splittable = regions.splittable
     members = _Members(regions)
@@ -102,7 +102,10 @@ def lay_out(regions: Regions, most_nodes: float = math.inf) -> Layout | None:
         groups[levels[index], region].append(index)
 
     def is_handed_on(value: int) -> bool:
-        """Between two loops of a region a small value is kept, and a large one recomputed."""
+        """Return whether a loop has to output this value whole.
+
+        Between two loops of one region, a small value is kept and a large one is recomputed.
+        """
         home = splittable.graph.producer[value]
         return is_needed_whole(splittable, members.axis_splits[members.region_of[home]], value) or (
             value not in regions.number
@@ -138,7 +141,7 @@ def lay_out(regions: Regions, most_nodes: float = math.inf) -> Layout | None:
 
 
 class _Members:
-    """Which region each node belongs to, and at which level."""
+    """Assigns nodes to regions and to levels."""
 
     def __init__(self, regions: Regions) -> None:
         self.regions, self.splittable, self.graph = (
@@ -166,6 +169,7 @@ class _Members:
         return found
 
     def _regions_after_another(self) -> set[int]:
+        """Return the regions that depend on another region."""
         behind: list[int] = []  # a bit for each region that a node is in or depends on
         found = set()
         for index in self.graph.plain:
@@ -178,12 +182,19 @@ class _Members:
         return found
 
     def _earliest_level(self, index: int, edges: list[_Edge], levels: list[int]) -> int:
-        """Regions that need no other come first, so that waiting for one cuts no loop in two."""
+        """Return the lowest level that a node can have, given those of its predecessors.
+
+        Regions that depend on no other get lower levels than all the rest, so that waiting for one
+        of them does not cut another's loop in two.
+        """
         first = len(self.graph.nodes) if self.region_of.get(index) in self.followers else 0
         return max([first, *(levels[before] + rises for before, rises in edges)])
 
     def add_small_nodes_between(self) -> None:
-        """Take in the nodes that lead from a loop back into it, so that it need not end there."""
+        """Add to each region the nodes on paths that leave its loop and come back into it.
+
+        Otherwise the loop would have to end there.
+        """
         levels: list[int] = []
         joined = []
         for index in self.graph.plain:
@@ -205,7 +216,10 @@ class _Members:
                 self._leave(index)
 
     def _join(self, index: int, levels: list[int]) -> int | None:
-        """Put a node in the region of its latest input that is cut, and return that producer."""
+        """Add a node to the region of its highest-level input that it can read in chunks.
+
+        Returns that input's producer, or `None` if the node can join no region.
+        """
         splittable, graph, node = self.splittable, self.graph, self.graph.nodes[index]
         if index not in splittable.rules:
             return None
@@ -228,7 +242,10 @@ class _Members:
         del self.axis_splits[self.region_of.pop(index)][index]
 
     def latest_levels(self) -> list[float]:
-        """Each node in the last of its region's loops that it can join, so that few remain."""
+        """Return each node's level, with the node in the last loop of its region that it can join.
+
+        That leaves few loops.
+        """
         edges = list(map(self._edges, self.graph.plain))
         earliest: list[int] = []
         for index in self.graph.plain:
@@ -247,7 +264,10 @@ class _Members:
 
 
 def outer_graph(splittable: Splittable, layout: Layout) -> tuple[Graph, list[int]]:
-    """The step with one node for each loop, which costs nothing yet, and the indices of those."""
+    """Return the step's graph with each loop as one node, and the indices of those nodes.
+
+    The loops' nodes have no time or scratch yet.
+    """
     graph = splittable.graph
     # A loop takes the number of the node that makes its last output.
     nodes = {i: node for i, node in enumerate(graph.nodes) if i not in layout.replaced}
@@ -304,7 +324,10 @@ def _renumbered(node: Node, number: Mapping[int, int], after: Sequence[int]) -> 
 
 
 def body_graph(loop: Loop, chunk: int) -> Graph:
-    """One chunk's work. The loop's inputs and outputs, which it writes in place, are not in it."""
+    """Return the graph of a loop's work on one chunk.
+
+    It leaves out the loop's whole inputs, and the whole outputs that the loop writes in place.
+    """
     splittable, graph = loop.splittable, loop.splittable.graph
     share = chunk / splittable.planned(loop.extent)
     nodes: list[Node] = []
@@ -341,7 +364,8 @@ def body_graph(loop: Loop, chunk: int) -> Graph:
             splittable, min(int(moved_bytes * share), 2**14)
         )
         touched_bytes = sum(map(splittable.whole_bytes, (*node.inputs, *node.outputs)))
-        # A convolution's buffer may not follow the batch. A draw reads no chunk, and its does.
+        # Large scratch, such as a convolution's, may not shrink with the chunk. That of an op which
+        # reads no chunk, such as a random draw, does shrink.
         is_fixed = any(axis_split.inputs) and node.scratch_bytes > 2 * touched_bytes
         is_cut = all(isinstance(part, Cut) for part in axis_split.outputs)
         nodes.append(
@@ -372,12 +396,15 @@ def body_graph(loop: Loop, chunk: int) -> Graph:
 
 
 def loop_seconds(loop: Loop, chunk: int, body_overhead: float) -> float:
-    """As the search priced it. At another price, the plan could pass the time that it was given."""
+    """Return a loop's total time, estimated as the search estimated it.
+
+    With a different estimate, the plan could exceed the overhead that it was allowed.
+    """
     return loop.chunks(chunk) * body_graph(loop, chunk).seconds * (1 + body_overhead)
 
 
 def wide_sums_bytes(loop: Loop) -> int:
-    """What a loop holds beside its outputs, to add up those of a narrow type."""
+    """Return the bytes of the wider accumulators that a loop needs to sum its narrow outputs."""
     return sum(_widened_bytes(loop, value) for value in loop.outputs)
 
 

@@ -18,7 +18,7 @@ that out, drop the nodes in `Layout.replaced` and build each `Loop`, with its `C
 - It comes after `loop.after`, and whatever came after `loop.stands_for` comes after it.
 - Extract the body as a graph in which the in-place outputs have no bytes, and enforce
   `schedule_body(graph, chunking)` on it. In the step, the loop is then one node with the body's
-  peak as scratch. The prices here take it that it is never recomputed.
+  peak as scratch. The estimates here assume that the loop is never recomputed.
 """
 
 import math
@@ -41,31 +41,47 @@ from memsaver.search.split_loops import (
     wide_sums_bytes,
 )
 
-LEAST_PEAK_BYTES = 16 * 2**20  # of a step that is worth a loop's overhead
-LEAST_TENSOR_BYTES = 2**20
+LEAST_PEAK_BYTES = 16 * 2**20  # a step with a lower plain peak is not worth a loop's overhead
+LEAST_TENSOR_BYTES = 2**20  # nor is a step that has no tensor this large
 
-_RUNGS = (4.5, 36, 288)  # a value is large if the largest has at most this many times its elements
-_MOST_CHUNKS = 1024
-_MOST_SAVING = 256  # tensors that together are less of the plain peak get no loop of their own
-_MOST_NODES_PER_MEMBER = 4  # in all bodies together
-_LEAST_SHRINKING = 0.93  # of a loop's scratch, for which the chunks are halved once more
-_LARGE_BODY_NODES, _LARGE_BODY_SHARE = 48, 1 / 3  # of the step's time: recompute inside such a one
+# The three thresholds to try. A value counts as large if the largest has at most this many times
+# its elements.
+_RUNGS = (4.5, 36, 288)
+_MOST_CHUNKS = 1024  # an axis is halved until it has about this many chunks, at most
+# A group of tensors gets no loop of its own if the plain peak is over this many times its size.
+_MOST_SAVING = 256
+_MOST_NODES_PER_MEMBER = 4  # caps the nodes in all loop bodies, for each node in a region
+_LEAST_SHRINKING = 0.93  # chunks are halved again only if that cuts the scratch to this share
+# Recomputation inside a loop is tried only if its body has this many nodes, and takes this share of
+# the step's time.
+_LARGE_BODY_NODES, _LARGE_BODY_SHARE = 48, 1 / 3
+# A single loop ends the search if it takes more than this share of the step's time, and the peak is
+# more than this many times what its largest op needs.
 _WHOLE_SHARE, _FEW_OPS = 0.9, 4
-_LEAST_MEMORY_GAIN, _LEAST_TIME_GAIN = 0.15, 0.02  # over no split: the model errs by as much
-_ROUGH_PEAK_ERROR, _ROUGH_TIME_ERROR = 1.5, 0.6  # by which a full search may beat a rough one
+# A split must beat the unsplit step by this much in log(peak), or by this share of the plain time,
+# since the predictions can be off by as much.
+_LEAST_MEMORY_GAIN, _LEAST_TIME_GAIN = 0.15, 0.02
+# How far a full search may beat a rough one: it may divide the peak by the first number, and
+# multiply the extra time by the second.
+_ROUGH_PEAK_ERROR, _ROUGH_TIME_ERROR = 1.5, 0.6
 
 
 @dataclass(frozen=True)
 class Chunking:
-    """How one loop runs. With neither limit, nothing is recomputed inside its body."""
+    """A loop's chunk size, and the limits for recomputation inside its body.
 
-    chunk: int  # units of the loop's extent
+    With neither limit, nothing is recomputed there.
+    """
+
+    chunk: int  # how many units of `Loop.extent` one chunk has
     body_bytes: int | None = None
     body_overhead: float | None = None
 
 
 @dataclass(frozen=True)
 class Split:
+    """The chosen split, as plain data from which `loops_of` rebuilds the loops."""
+
     least_elements: int
     seeds: tuple[Seed, ...]
     chunkings: tuple[Chunking, ...]  # one for each loop
@@ -86,7 +102,7 @@ class _Outcome:
 
 
 def may_gain(graph: Graph) -> bool:
-    """Whether a step is large enough to ask its backend for rules."""
+    """Return whether a step is large enough for splitting to be worth trying."""
     largest = max((value.bytes for value in graph.values), default=0)
     return (
         largest >= LEAST_TENSOR_BYTES
@@ -101,16 +117,16 @@ def choose_split(
     budget_bytes: int | None = None,
     max_overhead: float | None = None,
 ) -> Split | None:
-    """The best split by the usual goal, if it clearly beats `choose_schedule` on the step's graph.
+    """Return the best split, or `None` unless it clearly beats `choose_schedule` on `graph` alone.
 
-    The same question is searched only once.
+    Splits are ranked by the same goal as schedules. Results are cached.
     """
     best = _best_outcome(graph, splittable, mode, budget_bytes, max_overhead)
     return best.split if best else None
 
 
 def estimate_lowest(graph: Graph, splittable: Splittable) -> tuple[int, float] | None:
-    """The simulated peak and the overhead that "memory" expects of its split, if it takes one."""
+    """Return the simulated peak and overhead of the split that "memory" picks, or else `None`."""
     best = _best_outcome(graph, splittable, Mode.MEMORY, None, None)
     return (best.peak_bytes, best.extra_seconds / graph.seconds) if best else None
 
@@ -142,7 +158,7 @@ def _best_outcome(
 
 
 def layout_for(splittable: Splittable, least_elements: int, seeds: Sequence[Seed]) -> Layout:
-    """The loops that grow from these seeds. Raises `ValueError` for those of another graph."""
+    """Return the loops that grow from these seeds. Raises `ValueError` if a seed does not exist."""
     if (key := (least_elements, tuple(seeds))) in splittable.layouts:
         return splittable.layouts[key]
     regions = Regions(splittable, least_elements)
@@ -159,7 +175,7 @@ def layout_for(splittable: Splittable, least_elements: int, seeds: Sequence[Seed
 
 
 def loops_of(splittable: Splittable, split: Split) -> Layout:
-    """The loops of a split, one for each of its chunkings. Raises `ValueError` if they are not."""
+    """Return the loops of a split. Raises `ValueError` if they do not match its chunkings."""
     layout = layout_for(splittable, split.least_elements, split.seeds)
     if len(layout.loops) != len(split.chunkings) or any(c.chunk < 1 for c in split.chunkings):
         raise ValueError("it splits the step into other loops")
@@ -176,9 +192,9 @@ def schedule_body(body: Graph, chunking: Chunking, *, rough: bool = False) -> Sc
 def what_stopped(
     splittable: Splittable, split: Split | None, peak_bytes: int
 ) -> tuple[int, int] | None:
-    """The step's node for whose sake the largest tensor stays whole, and that tensor's bytes.
+    """Return the step's node that keeps the largest tensor whole, and that tensor's bytes.
 
-    `None` if it is little of the peak, or no op without a rule is to blame.
+    Returns `None` if that tensor is a small part of the peak, or no op without a rule is to blame.
     """
     graph = splittable.graph
     layout = loops_of(splittable, split) if split else Layout([], frozenset())
@@ -193,7 +209,7 @@ def what_stopped(
     largest = max(sizes.keys() - results, key=lambda v: (sizes[v], -v), default=None)
     if largest is None or sizes[largest] < max(peak_bytes // 8, LEAST_TENSOR_BYTES):
         return None
-    # The nearest op with no rule, among those that tensors about as large connect.
+    # Search outwards, through tensors of a similar size, for the nearest op with no rule.
     values, seen = [largest], {largest}
     for value in values:
         for index in (graph.producer[value], *(reader for reader, _ in splittable.readers[value])):
@@ -210,7 +226,10 @@ def what_stopped(
 
 
 class _Search:
-    """Tries a ladder of thresholds. Schedules come from rough searches, as most are thrown away."""
+    """Searches for the best split, trying several thresholds for what counts as a large tensor.
+
+    It uses rough searches for schedules, as most of them are thrown away.
+    """
 
     def __init__(
         self,
@@ -238,7 +257,10 @@ class _Search:
         return best if best and self._beats_no_split(best) else None
 
     def _ladder(self) -> Iterator[tuple[int, Regions]]:
-        """The lowest threshold first: one loop over the batch, if there is one, is hard to beat."""
+        """Yield each threshold in elements, with its regions.
+
+        The lowest comes first, because it may give one loop over the batch, which is hard to beat.
+        """
         splittable, graph = self.splittable, self.splittable.graph
         sizes = {
             splittable.elements[value]
@@ -256,7 +278,11 @@ class _Search:
                 yield least, regions
 
     def _is_hard_to_beat(self, outcome: _Outcome) -> bool:
-        """One loop is nearly the whole step, and no single op is much of what is left."""
+        """Return whether the outcome is good enough to skip the other thresholds.
+
+        It is if it meets the goal with one loop over nearly the whole step, and no single op in
+        that loop is much of the peak.
+        """
         assert outcome.split
         loops = loops_of(self.splittable, outcome.split).loops
         return (
@@ -301,7 +327,11 @@ class _Search:
         return beats(peak_bytes / _ROUGH_PEAK_ERROR, extra_seconds) or beats(*unsplit(rough=False))
 
     def _price(self, least: int, regions: Regions, rival: _Outcome | None) -> _Outcome | None:
-        """The best chunks for these regions, unless they cannot beat the rival."""
+        """Choose the best chunk sizes for these regions, and return the outcome.
+
+        Returns `None` if the regions give no usable loops, or are sure to be too slow or to lose to
+        `rival`.
+        """
         layout = lay_out(regions, _MOST_NODES_PER_MEMBER * len(regions.taken) + 256)
         if not layout or not layout.loops:
             return None
@@ -320,7 +350,10 @@ class _Search:
         def fit(
             peak_bytes: int, around: list[int], seconds: float
         ) -> tuple[_Outcome, list[_Option]]:
-            """The best options, given what the step holds around each loop and elsewhere."""
+            """Pick the best option for each loop, and return the outcome and those options.
+
+            The rest of the step peaks at `peak_bytes`, and holds `around[i]` while loop `i` runs.
+            """
             levels = {
                 a + o.scratch_bytes for a, each in zip(around, options, strict=True) for o in each
             }
@@ -351,7 +384,8 @@ class _Search:
         if ordered_bytes < 1.1 * floor_bytes or (fits and is_cheap):
             return best
 
-        # Chunks for a guess at what recomputation will leave, then a schedule, then chunks again.
+        # Choose chunks for a guess at the peak after recomputation, search for a schedule with
+        # those, and then choose chunks again for that schedule.
         guess = min(math.isqrt(floor_bytes * ordered_bytes), 3 * floor_bytes)
         if self.budget_bytes is not None:
             guess = max((floor_bytes + 2 * self.budget_bytes) // 3, floor_bytes)
@@ -368,7 +402,7 @@ class _Search:
         return min(best, scheduled, key=self._rank)
 
     def _options(self, loop: Loop) -> list[_Option]:
-        """Ever smaller chunks, while they still shrink the loop."""
+        """Return options with ever smaller chunks, as long as they lower the loop's memory."""
         extent = self.splittable.planned(loop.extent)
         found: list[_Option] = []
         order = None
@@ -391,7 +425,11 @@ class _Search:
     def _with_recomputation(
         self, loop: Loop, options: list[_Option], around_bytes: int, without: _Outcome
     ) -> list[_Option]:
-        """For a loop that is most of the step, and still most of its peak at the smallest chunk."""
+        """Return an option that also recomputes inside the loop's body, or an empty list.
+
+        It is tried only for a loop that takes much of the step's time, and much of its peak even
+        with the smallest chunk.
+        """
         smallest = options[-1]
         if (
             len(loop.axis_splits) < _LARGE_BODY_NODES
@@ -414,12 +452,15 @@ class _Search:
 
 
 def _fastest(options: list[_Option], room_bytes: int) -> _Option:
-    """The fastest that fits, or else the smallest."""
+    """Return the fastest option that fits, or the smallest if none does."""
     return min(options, key=lambda o: (max(o.scratch_bytes - room_bytes, 0), o.seconds))
 
 
 def _chunk_sizes(extent: int) -> list[int]:
-    """Halves, quarters and so on. A size that divides the extent is preferred if one is near."""
+    """Return the chunk sizes to try: half the extent, a quarter, and so on.
+
+    Each is lowered to a divisor of the extent if one is near.
+    """
     found = []
     for power in range(1, _MOST_CHUNKS.bit_length()):
         size = -(-extent // 2**power)
