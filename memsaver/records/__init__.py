@@ -1,1 +1,1 @@
-"""What a plan records, and its file. Named apart from the function `memsaver.plan`."""
+"""The data that a plan records, and the file that it is saved in."""

@@ -19,11 +19,12 @@ from memsaver.records.record import Part, Record
 from memsaver.search.splitting import Chunking, Split
 
 FORMAT = "memsaver-plan"
-_MOST_LABEL_DEPTH = 100  # of tuples within tuples
-_LEAST_NUMBER, _MOST_NUMBER = -1e-9, 2.0**80  # an overhead of nothing may round to below it
+_MOST_LABEL_DEPTH = 100  # how deeply tuples may be nested in a node's label
+# The range of valid numbers. It starts just below 0, as a zero overhead may round to less.
+_LEAST_NUMBER, _MOST_NUMBER = -1e-9, 2.0**80
 
-# The format: each object's keys, by the class that holds it in memory. A field that is not listed
-# is not stored, and so needs a default. Changing a released list takes a migration.
+# The file format: the JSON keys that are stored for each class. A field that is not listed is not
+# stored, and so needs a default. Changing a list that has been released needs a migration.
 STORED_KEYS: dict[type, str] = {
     Record: "peak_bytes baseline_bytes budget_bytes overhead schedule checkpoints parts loops "
     "summary edition splits ways_out",
@@ -88,7 +89,7 @@ def _write(item: Any) -> Any:
 
 
 def _read(kind: Any, item: Any, where: str) -> Any:
-    """`item` as the annotation `kind` describes it."""
+    """Convert the JSON `item` to the type `kind`, or raise a `ValueError` that names `where`."""
     if kind is Hashable:
         return _label(item, where)
     if isinstance(kind, types.UnionType):  # `X | None`

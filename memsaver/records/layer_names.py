@@ -1,4 +1,4 @@
-"""One name for the layers that a model repeats, such as those of its blocks."""
+"""Builds one name for layers that a model repeats, such as the same layer in each block."""
 
 import re
 from collections.abc import Sequence
@@ -11,13 +11,14 @@ def unnumbered(path: str) -> str:
 
 
 def name_for_all(paths: Sequence[str]) -> str:
-    """Of paths that differ only in their numbers: "block_*/dense" for those of several blocks."""
+    """Return one name, such as "block_*/dense", for paths that differ only in their numbers."""
     parts = zip(*(path.split("/") for path in paths), strict=True)
     return "/".join(names[0] if len(set(names)) == 1 else _with_star(names) for names in parts)
 
 
 def _with_star(names: Sequence[str]) -> str:
-    # Text and numbers take turns, unless only some names have a number.
+    # Split each name into alternating text and numbers. The pieces line up, unless only some of the
+    # names have a number.
     pieces = [re.split(r"(\d+)", name) for name in names]
     if len(set(map(len, pieces))) > 1:
         shortest = min(names, key=len)

@@ -1,6 +1,7 @@
-"""Bringing the JSON of an older plan file up to date, one format version at a time.
+"""Upgrades the JSON of an older plan file, one format version at a time.
 
-A released version's step never changes. To change the format, raise the version and add a step.
+A migration that has been released never changes. To change the format, add one to `_STEPS`, which
+raises the version.
 """
 
 from collections.abc import Callable

@@ -7,12 +7,12 @@ from memsaver.core.loops import LoopChoice
 from memsaver.records.summary import Remedy, Summary
 from memsaver.search.splitting import Split
 
-EDITION = 3
+EDITION = 3  # see `Record.edition`
 
 
 @dataclass(frozen=True)
 class Part:
-    """One device's schedule, over the numbered landmarks of `Step`."""
+    """One device's schedule, as indices into `Step.landmarks`, and the fingerprint of its step."""
 
     fingerprint: str
     order: list[int] | None  # `None` leaves the step as it is
@@ -29,8 +29,9 @@ class Record:
     parts: list[Part]
     loops: LoopChoice | None  # `None` if no loop was rewritten
     summary: Summary
-    # Rises with each release that changes how a step is fingerprinted. A plan of an earlier edition
-    # that does not match its step is planned anew, where one of this edition is refused.
+    # The edition rises with each release that changes how a step is fingerprinted. If a plan does
+    # not match its step, one of an earlier edition is planned anew, and one of this edition is
+    # refused.
     edition: int = EDITION
-    splits: tuple[Split | None, ...] = ()  # one for each device, or none at all
+    splits: tuple[Split | None, ...] = ()  # one for each device, or empty if nothing is split
     remedies: tuple[Remedy, ...] = field(default=(), compare=False)  # found when first needed

@@ -12,9 +12,9 @@ from memsaver.machine.step import Place, Step
 from memsaver.records.layer_names import name_for_all, unnumbered
 from memsaver.search.splitting import Split, loops_of, what_stopped
 
-_LISTED = 8
-_CURVE_POINTS = 600
-_ORDINARY = (None, Reason.INPUT, Reason.RESULT, Reason.CHUNKED)
+_LISTED = 8  # the most rows in a list of what is held at the peak
+_CURVE_POINTS = 600  # the time slices of a `Curve`
+_ORDINARY = (None, Reason.INPUT, Reason.RESULT, Reason.CHUNKED)  # these get no `Kept` row
 _WIDE_LOOP = "a loop over most of the step"
 
 
@@ -22,10 +22,10 @@ _WIDE_LOOP = "a loop over most of the step"
 class Held:
     """The tensors that one layer and source line hold at the peak.
 
-    With a count of 0, it is the working memory inside the op that runs there.
+    A `count` of 0 stands for the scratch memory of the op that runs at the peak.
     """
 
-    name: str  # of the largest
+    name: str  # of the op that made the largest tensor
     layer: str
     source: str
     count: int
@@ -44,10 +44,10 @@ class Recomputed:
 
 @dataclass(frozen=True)
 class Kept:
-    """The tensors held at the peak that could not be recomputed, for one reason."""
+    """The tensors held at the peak that could not be recomputed, all for the same reason."""
 
     reason: Reason
-    name: str  # of the largest
+    name: str  # of the op that made the largest tensor
     source: str
     count: int
     bytes: int
@@ -67,7 +67,7 @@ class Chunked:
 
 @dataclass(frozen=True)
 class Whole:
-    """An op with no rule to split it, and the largest tensor that stays whole for its sake."""
+    """An op that memsaver cannot split, and the largest tensor that stays whole because of it."""
 
     name: str
     kind: str
@@ -77,7 +77,7 @@ class Whole:
 
 @dataclass(frozen=True)
 class Remedy:
-    """A change that the user could make, with the figures that it would give."""
+    """A change that the user could make to lower the peak, and the predicted peak and overhead."""
 
     change: str
     peak_bytes: int
@@ -89,13 +89,13 @@ class Curve:
     """Memory over the step, in slices of equal time. The plain step ends at time 1."""
 
     end: float
-    bytes: list[int]  # the most in each slice
+    bytes: list[int]  # the peak within each slice
     recomputing: list[bool]
 
 
 @dataclass(frozen=True)
 class Made:
-    """What the ops of one type hold at the plain peak."""
+    """The bytes that the outputs of one type of op hold at the plain peak."""
 
     kind: str
     bytes: int
@@ -103,7 +103,7 @@ class Made:
 
 @dataclass(frozen=True)
 class Settings:
-    """How a command set up the model's training, defaults included."""
+    """The training set-up that the `memsaver` command planned for, defaults included."""
 
     model: str
     batch: int
@@ -146,7 +146,10 @@ class Summary:
 def summarize(
     original: Step, split: Split | None, step: Step, schedule: Schedule | None, planned: Timeline
 ) -> Summary:
-    """`step` is `original` after its transformations. With no schedule, it runs as it is."""
+    """Collect the facts that a report shows about one device's schedule.
+
+    `step` is `original` after its transformations. With no schedule, it runs in its plain order.
+    """
     graph, plain = step.graph, simulate_plain(original.graph)
     stays_whole = _stays_whole(original, split, planned.peak_bytes) if schedule else None
     schedule = schedule or graph.plain
@@ -202,27 +205,30 @@ def _stays_whole(step: Step, split: Split | None, peak_bytes: int) -> Whole | No
 
 
 def _whereabouts(step: Step, node: int) -> str:
-    """The source line, and the layer too if the op's name does not show it."""
+    """Return a node's source line, and its layer too if the op's name does not show that."""
     place = step.locate(node)
     layer = "" if place.layer in str(step.names[node]) else place.layer
     return ", ".join(filter(None, (layer, place.source)))
 
 
 def copies_in(schedule: Schedule) -> list[bool]:
-    """For each step, whether its node has run before."""
+    """Return for each position whether it is a recomputation: whether its node has run before."""
     first: dict[int, int] = {}
     return [first.setdefault(node, at) != at for at, node in enumerate(schedule)]
 
 
 def _at_peak(graph: Graph, timeline: Timeline) -> list[tuple[int, int]]:
-    """The bytes and the producer of each buffer that is alive at the peak, largest first."""
+    """Return the bytes and the producer of each buffer that is alive at the peak, largest first."""
     alive = timeline.alive_at(timeline.peak_position) if timeline.lifetimes else []
     found = [(graph.values[life.value].bytes, graph.producer[life.value]) for life in alive]
     return sorted(found, key=lambda pair: -pair[0])
 
 
 def _is_wide_loop(graph: Graph, index: int) -> bool:
-    """Such a loop is named after one layer, but holds the tensors of many."""
+    """Return whether the node is a loop over chunks that takes more than half of the step's time.
+
+    Such a loop is named after one layer, but holds the tensors of many.
+    """
     node = graph.nodes[index]
     return node.kept_because is Reason.CHUNKED and 2 * node.seconds > graph.seconds
 
@@ -244,7 +250,7 @@ def _place_of_results(step: Step, node: int) -> Place:
 def _held(step: Step, schedule: Schedule, timeline: Timeline) -> list[Held]:
     alive = _at_peak(step.graph, timeline)
     places = [_place_of_results(step, node) for _, node in alive]
-    # A gradient has no line of its own, and joins its layer's largest tensor that has one.
+    # A gradient has no source line, so it is grouped with its layer's largest tensor that has one.
     lines = {place.layer: place for place in reversed(places) if place.layer and place.source}
     groups = defaultdict(list)
     for (size, node), own_place in zip(alive, places, strict=True):
@@ -264,7 +270,7 @@ def _held(step: Step, schedule: Schedule, timeline: Timeline) -> list[Held]:
 
 
 def _with_repeats_joined(rows: Iterable[Held]) -> list[Held]:
-    """Layers that differ only in their numbers, and hold as much as each other, share a row."""
+    """Merge rows with the same source line and size whose layers differ only in their numbers."""
     groups = defaultdict(list)
     for index, held in enumerate(rows):
         groups[unnumbered(held.layer) or index, held.source, held.bytes].append(held)
@@ -334,7 +340,11 @@ def _kept(step: Step, schedule: Schedule, timeline: Timeline) -> list[Kept]:
 
 
 def _stood_in_for(graph: Graph, node: int, size: int) -> int:
-    """Where a chain of cheap ops starts. A dropout mask is held in place of its random draw."""
+    """Return the node at the start of the chain of cheap ops that ends at `node`.
+
+    That node may be why the tensor is held. A dropout mask, for example, is held because the random
+    draw behind it cannot be recomputed.
+    """
     while not graph.nodes[node].kept_because and not graph.nodes[node].expensive:
         buffers = {graph.buffer[value] for value in graph.nodes[node].inputs}
         large = [buffer for buffer in buffers if graph.values[buffer].bytes >= size]
