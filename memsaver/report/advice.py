@@ -1,4 +1,4 @@
-"""What sets a plan's peak, and what would lower it where recomputation cannot."""
+"""Explains what limits a plan's peak, and what would lower it where recomputation cannot."""
 
 from memsaver.core.graph import Reason
 from memsaver.core.units import format_bytes
@@ -6,13 +6,13 @@ from memsaver.machine.step import OPTIMIZER
 from memsaver.records.record import Record
 from memsaver.records.summary import Held, Summary, Whole
 
-# How `Summary.device` may end, which a saved plan keeps.
+# Suffixes of `Summary.device`. Saved plans contain them.
 ON_ANOTHER_MACHINE = " on another machine"  # the machine that planned had no such device
-AS_COMPILED = ", as XLA compiles the step"  # both peaks are the compiler's, and not the model's
+AS_COMPILED = ", as XLA compiles the step"  # both peaks come from the compiler, not the simulator
 
 
 def main_cause(record: Record) -> str:
-    """A clause that completes "the peak stays where it is, because ..."."""
+    """Return a clause that completes "the peak stays where it is, because ..."."""
     summary = record.summary
     if is_best_as_compiled(record):
         return (
@@ -37,12 +37,13 @@ def main_cause(record: Record) -> str:
 
 
 def is_best_as_compiled(record: Record) -> bool:
-    """Whether a plan was found, and dropped since the compiler needs no more for the plain step."""
+    """Return whether the plan was dropped because the plain step compiles to no more memory."""
     is_compiled = record.summary.device.endswith(AS_COMPILED)
     return is_compiled and record.peak_bytes == record.baseline_bytes
 
 
 def advice(record: Record) -> str:
+    """Return one sentence on what the user could do to lower the peak."""
     summary = record.summary
     in_loops = sum(kept.bytes for kept in summary.kept if kept.reason is Reason.LOOP)
     is_held_by_loops = in_loops and 3 * in_loops > record.peak_bytes - summary.results_bytes
@@ -57,12 +58,12 @@ def advice(record: Record) -> str:
         return (
             "An update takes memory in proportion to its weight: freeze the largest, or use LoRA."
         )
-    # The batch is not named: it may be 1, and where halving it helps, that is among the ways out.
+    # Do not suggest a smaller batch: it may be 1, and if halving it helps, that is a remedy.
     return "To go lower, use smaller inputs or a smaller model."
 
 
 def note_on_absent_device(summary: Summary) -> str:
-    """A sentence if the step was traced without the GPU that it was planned for, or else ""."""
+    """Return a caveat if the step was traced without the GPU that it was planned for, or ""."""
     if not summary.device.endswith(ON_ANOTHER_MACHINE):
         return ""
     return (
@@ -73,7 +74,7 @@ def note_on_absent_device(summary: Summary) -> str:
 
 
 def in_users_terms(held: Held) -> str:
-    """An op, by the layer, loss, metric or optimizer that it belongs to."""
+    """Name an op by the layer, loss, metric or optimizer that it belongs to."""
     if not held.layer:
         return op_and_line(held.name, held.source)
     op = held.name.rpartition("/")[2]

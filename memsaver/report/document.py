@@ -18,7 +18,7 @@ import rich.text
 
 # ASCII, so that a report prints whatever the encoding of the stream.
 _RULE_UNDER_HEAD = rich.box.Box("    \n    \n -  \n    \n    \n    \n    \n    \n", ascii=True)
-_COLUMNS = 100  # of plain text
+_COLUMNS = 100  # the width of a report as plain text
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Column:
 
 @dataclass(frozen=True)
 class Table:
-    """A column with nothing in it is left out."""
+    """A table of text. A report leaves out its empty columns, and all of it if it has no rows."""
 
     title: str
     columns: Sequence[Column]
@@ -80,7 +80,7 @@ class Report(str):
 
 
 def printable(text: str) -> str:
-    """The text on one line, with control characters spelled out."""
+    """Return the text on one line, with control characters escaped."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 

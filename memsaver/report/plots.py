@@ -1,4 +1,4 @@
-"""Pictures: memory over one step, and memory against time. They need the `plot` extra."""
+"""Plots memory over one step, and peak memory against time. This needs the `plot` extra."""
 
 import textwrap
 from collections.abc import Mapping, Sequence
@@ -13,7 +13,7 @@ from memsaver.report.tables import headline
 
 _PLAIN, _PLANNED, _RECOMPUTING, _BUDGET = "#7f7f7f", "#0072b2", "#e69f00", "#b2182b"
 _UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
-_LABEL_COLUMNS = 48
+_LABEL_COLUMNS = 48  # the peak's label wraps at this width
 
 
 def plot_step(record: Record, ax: Any = None) -> Any:
@@ -22,7 +22,8 @@ def plot_step(record: Record, ax: Any = None) -> Any:
     before, after = record.summary.before, record.summary.after
     top_bytes = max(record.baseline_bytes, record.peak_bytes, 1)
     budget_bytes = record.budget_bytes
-    if budget_bytes is not None and budget_bytes <= 3 * top_bytes:  # or it flattens the curves
+    # A budget far above the peaks is left off the scale, as it would flatten the curves.
+    if budget_bytes is not None and budget_bytes <= 3 * top_bytes:
         top_bytes = max(top_bytes, budget_bytes)
     unit_bytes, unit = _unit(top_bytes)
 
@@ -37,7 +38,7 @@ def plot_step(record: Record, ax: Any = None) -> Any:
         stairs(
             after, np.array(after.recomputing), color=_RECOMPUTING, fill=True, label="recomputing"
         )
-    stairs(before, color=_PLAIN, linewidth=0.6)  # shows where the planned curve covers it
+    stairs(before, color=_PLAIN, linewidth=0.6)  # an outline, visible over the planned curve
     label = "peak, with the allocator's waste"
     for curve, peak_bytes, color in (
         (after, record.peak_bytes, _PLANNED),

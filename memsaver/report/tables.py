@@ -1,4 +1,4 @@
-"""What `Plan.report()` says."""
+"""Builds the text and the tables of `Plan.report()`."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -17,19 +17,19 @@ from memsaver.report.advice import (
 )
 from memsaver.report.document import Block, Column, Paragraph, Report, Table
 
-_KINDS_LISTED = 6
+_KINDS_LISTED = 6  # types of recomputed op with a row of their own; the rest share one
 _SPARE = "(room for the waste of the allocator or compiler)"
-_LISTED_SHARE = 0.005  # of a peak; less would show as 0%
-_LITTLE_SAVED_SHARE = 0.67  # of the plain peak; from here up, a report says what is in the way
+_LISTED_SHARE = 0.005  # rows below this share of the peak are left out, as they would show as 0%
+_LITTLE_SAVED_SHARE = 0.67  # above this share of the plain peak, a report says why little is saved
 
 
 def report(record: Record) -> Report:
-    """Where the memory goes, what the plan does about it, and what it cannot."""
+    """Return a report of where the memory goes, what the plan saves, and what it cannot save."""
     return Report.of(_blocks(record))
 
 
 def headline(record: Record) -> str:
-    """The peak before and after, and the price."""
+    """Return one line with the peak before and after, and the extra time."""
     before, after = format_bytes(record.baseline_bytes), format_bytes(record.peak_bytes)
     if _is_unchanged(record):
         return f"Predicted peak: {after}, as without memsaver"
@@ -116,7 +116,7 @@ def _totals(record: Record) -> Table:
 
 
 def _held(which: str, groups: Sequence[Held], curve: Curve, peak_bytes: int) -> Table:
-    peak_bytes = max([peak_bytes, *curve.bytes])  # a compiler's peak may be below the model's
+    peak_bytes = max([peak_bytes, *curve.bytes])  # XLA's peak may be below the simulated one
 
     def share(size: int) -> str:
         return f"{size / max(peak_bytes, 1):.0%}"
@@ -138,7 +138,7 @@ def _held(which: str, groups: Sequence[Held], curve: Curve, peak_bytes: int) -> 
 
 
 def _chunked(record: Record) -> Table:
-    """Loops that differ only in their layer share a row."""
+    """Return the table of loops over chunks. Loops that differ only in their layer share a row."""
     groups = defaultdict(list)
     for loop in sorted(record.summary.chunked, key=lambda loop: -loop.bytes):
         groups[loop.bytes, loop.chunks, loop.source].append(loop)
@@ -151,7 +151,7 @@ def _chunked(record: Record) -> Table:
         )
     numbers = [Column(title, True) for title in ("Largest", "Chunks", "Loops", "Ops")]
     title = "Split into chunks"
-    if not record.loops:  # whose time cannot be told from this
+    if not record.loops:  # the time of checkpointed loops cannot be told apart from that of chunks
         recomputing = sum(kind.overhead for kind in record.summary.recomputed)
         title += f", for {max((1 + record.overhead) / (1 + recomputing) - 1, 0):.0%} more time"
     return Table(title, [*numbers, Column("Layer or op"), _SOURCE], rows)
@@ -185,12 +185,14 @@ def _conclusion(record: Record) -> str:
         text += f" Recomputation saves little here, because {main_cause(record)}."
     else:
         text += f" {_floor(summary)}"
-    # Any other plan may be of the user's own checkpoints, which a search would beat.
+    # Advise only if the plan saves little or is split. Any other plan may come from the user's own
+    # checkpoints, which a search would beat.
     is_stuck = budget_bytes is None and not record.remedies and (saves_little or summary.chunked)
     return f"{text} {advice(record)}" if is_stuck and summary.device else text
 
 
 def _floor(summary: Summary) -> str:
+    """Return a sentence on the peak that recomputation cannot go below."""
     taker = "one op or loop takes" if summary.chunked else "one op takes"
     if summary.lower_bound_bytes <= summary.results_bytes:
         taker = "the gradients and other results take"
