@@ -1,4 +1,4 @@
-"""From a request to a `Plan`, through a `Backend`. Imports no framework."""
+"""Turns a `Request` into a `Plan`, with the help of a `Backend`. Imports no framework."""
 
 from memsaver.planning.backend import UNCHANGED, Backend, Transformations
 from memsaver.planning.device_schedule import DeviceSchedule

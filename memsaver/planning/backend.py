@@ -13,12 +13,12 @@ from memsaver.search.splitting import Split
 
 @dataclass(frozen=True)
 class Transformations:
-    """The changes to a step that come before its schedule."""
+    """The changes that are made to a step before it is scheduled."""
 
     loops: LoopChoice | None = None
-    # For each node of `Step.inner_steps`, by its name, what to plan the step inside it for.
+    # For each node of `Step.inner_steps`, its name and the request for the step that it calls.
     inner_steps: tuple[tuple[str, Request], ...] = ()
-    # One for each device of the user's step, of its `Step.splittable`; empty if none is split.
+    # For each device of the user's step, a split of its `Step.splittable`; empty if none is split.
     splits: tuple[Split | None, ...] = ()
 
 
@@ -26,26 +26,28 @@ UNCHANGED = Transformations()
 
 
 class Backend(Protocol):
-    """One traced step of a framework."""
+    """The planner's interface to one traced step of a framework."""
 
     reuses_what_it_checks: bool
     """Whether the step runs the executable that `check` compiled, so that a check costs nothing."""
 
     def extract(self, transformations: Transformations) -> Sequence[Step]:
-        """What each device would run after these transformations.
+        """Return the step that each device would run after these transformations.
 
-        It is asked for `UNCHANGED` first. Under `Request.may_retry`, or if `check` answers, it may
-        be asked for several others, each of the user's own step, and for one of them again.
+        The first call passes `UNCHANGED`. Under `Request.may_retry`, or if `check` returns a peak,
+        several other calls may follow, and may repeat earlier ones. Each starts from the user's own
+        step, not from the result of the call before.
         """
 
     def check(self, planned: Sequence[DeviceSchedule]) -> int | None:
-        """The compiler's peak for these schedules of the latest steps. Changes nothing.
+        """Compile the steps last extracted under these schedules, and return the compiler's peak.
 
-        `None` if no compiler runs the step, or none can judge it here.
+        This changes nothing. It returns `None` if the step is not compiled, or cannot be on this
+        machine.
         """
 
     def apply(self, planned: Sequence[DeviceSchedule]) -> None:
-        """Make the user's step the latest that was extracted, under these schedules."""
+        """Replace the user's step by the one last extracted, running under these schedules."""
 
     def free_bytes(self, device: str) -> int:
-        """What `budget="device"` stands for."""
+        """Return the bytes that `budget="device"` stands for on this device."""

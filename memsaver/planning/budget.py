@@ -7,7 +7,7 @@ from memsaver.core.units import Budget, FreeOnDevice, Share
 
 
 class PlainPeak(NamedTuple):
-    """What the plain step may measure."""
+    """The range of peaks that a run of the plain step may measure."""
 
     least_bytes: int
     expected_bytes: int
@@ -20,7 +20,8 @@ def budget_in_bytes(
     if isinstance(budget, FreeOnDevice):
         return free_bytes()
     if isinstance(budget, Share):
-        # A small share is of the least, to hold against any run. The whole allows any plain run.
+        # A small share is taken of about the lowest plain peak, so that it holds against any plain
+        # run. A share of 1 is the highest plain peak, so that any plain run fits.
         least, expected, most = plain_peak()
         share = budget.fraction
         return max(most if share == 1 else int(share * (least + share * (expected - least))), 1)

@@ -1,4 +1,4 @@
-"""From schedules to a `Plan`, and to what memsaver says about one."""
+"""Builds a `Plan` from schedules, and the log line, the warning and the error about one."""
 
 import functools
 import logging
@@ -22,6 +22,8 @@ from memsaver.report.advice import ON_ANOTHER_MACHINE, advice, main_cause, why_w
 logger = logging.getLogger("memsaver")
 
 
+# memsaver warns that it saved nothing if the plain peak exceeds the step's results by at least this
+# many bytes, and the planned peak is still above this share of the plain one.
 _WORTH_SAVING_BYTES = 256 * 2**10
 _NOTHING_SAVED_SHARE = 0.9
 
@@ -32,7 +34,7 @@ def make_plan(
     transformations: Transformations,
     request: Request,
 ) -> Plan:
-    """The `Plan` that describes these schedules."""
+    """Return the `Plan` that describes these schedules."""
     highest = max(devices, key=lambda planned: planned.peak_bytes)
     record = Record(
         peak_bytes=highest.peak_bytes,
@@ -48,7 +50,7 @@ def make_plan(
     )
     # The plan outlives the user's model, so it keeps the core graph and not the step.
     step, remedies = highest.step, None
-    graph = replace(step.graph)  # without the timelines of every attempt
+    graph = replace(step.graph)  # a copy, without the cached timelines of every attempt
     if what_if := WhatIf.of(highest, graph, request):
         reasons = {kept.reason for kept in record.summary.kept}
         remedies = functools.partial(what_if.remedies, reasons)
@@ -74,7 +76,7 @@ def announce(plan: Plan, devices: Sequence[DeviceSchedule]) -> None:
 
 
 def _why_nothing_is_saved(plan: Plan, has_backward_pass: bool) -> str | None:
-    """A message if the step had memory to save, and the plan gets next to none of it."""
+    """Return a warning's text if the plan saves next to none of what it might, or else `None`."""
     record, summary = plan._record, plan._record.summary
     if (
         record.budget_bytes is not None
@@ -133,7 +135,7 @@ def _part(planned: DeviceSchedule) -> Part:
 
 
 def _checkpoints(planned: DeviceSchedule) -> list[int]:
-    """The large values that recomputation starts from, and those that the user chose."""
+    """Return the nodes whose large outputs recomputation starts from, and those the user chose."""
     graph, schedule = planned.step.graph, planned.schedule or ()
     small = small_bytes(graph, planned.plain.peak_bytes)
     found = {i for i, node in enumerate(graph.nodes) if node.kept_because is Reason.REQUESTED}

@@ -1,4 +1,4 @@
-"""One device's schedule, and how it stands to the plain step and to a budget."""
+"""One device's schedule, with its predicted peak, its margins and its overhead."""
 
 import functools
 from dataclasses import dataclass, replace
@@ -13,14 +13,17 @@ from memsaver.search.splitting import Split
 
 @dataclass(frozen=True)
 class DeviceSchedule:
-    """`step` is `original` after its transformations. With no schedule it runs as it likes."""
+    """The schedule of one device's step.
+
+    `step` is `original` after its transformations. With no schedule, the framework orders the ops.
+    """
 
     original: Step
     step: Step
     schedule: Schedule | None = None
     budget_bytes: int | None = None
-    aimed_at_bytes: int = 0  # the simulated peak that the search was allowed
-    split: Split | None = None  # of `original`
+    aimed_at_bytes: int = 0  # the limit on the simulated peak that the search was given
+    split: Split | None = None  # the split that was applied to `original`
 
     @functools.cached_property
     def plain(self) -> Timeline:
@@ -31,7 +34,10 @@ class DeviceSchedule:
         return self.plain if self.schedule is None else simulate(self.step.graph, self.schedule)
 
     def fingerprint(self) -> str:
-        """A loop over chunks is one op, which does not show the ops that it stands for."""
+        """Return the hash by which a saved plan is matched to this step.
+
+        A split step adds the original's, since a loop over chunks is one op that hides its body.
+        """
         return self.step.fingerprint() + (self.original.fingerprint() if self.split else "")
 
     @property
@@ -46,21 +52,22 @@ class DeviceSchedule:
 
     @property
     def likely_bytes(self) -> int:
-        """`peak_bytes`, and the small tensors in loops over chunks, which that leaves out."""
+        """`peak_bytes` plus an allowance for the small tensors in loops over chunks."""
         return self.peak_bytes + self.step.allocator.margin_bytes(self.step.graph, self.timeline, 0)
 
     @functools.cached_property
     def most_bytes(self) -> int:
-        """The peak that a budget must allow for."""
+        """The peak that a budget should allow for, including the margin for an unlucky run."""
         is_unordered = self.schedule is None and self.step.device  # a bare graph runs in its order
         held = unordered_peak_bytes(self.step.graph) if is_unordered else self.timeline.peak_bytes
         return held + self._waste_bytes + self._unlucky_bytes
 
     @property
     def margin_bytes(self) -> int:
-        """The part of `most_bytes` for which no budget is refused.
+        """The part of `most_bytes` that may exceed a budget without a `BudgetError`.
 
-        That is bad luck, the batch, and the scratch that no peak shows.
+        It covers unlucky fragmentation, the batch that the call copies to the device, and scratch
+        that bypasses the allocator.
         """
         allocator = self.step.allocator
         if not (isinstance(allocator, BfcAllocator) and allocator.incoming):
@@ -80,15 +87,16 @@ class DeviceSchedule:
 
     @functools.cached_property
     def _counted(self) -> Timeline:
-        """Less the scratch of lean kernels, which bypasses the allocator."""
+        """The timeline as the allocator sees it, without the scratch that bypasses it."""
         nodes = [self.step.graph.nodes[index] for index in self.schedule or ()]
         unseen = [node.unseen_scratch_bytes for node in nodes]
         return replace(self.timeline, held_bytes=self.timeline.held_bytes - (unseen or 0))
 
     @property
     def limit_bytes(self) -> int:
-        """What the simulated peak may reach when ops run side by side."""
-        # More would undo recomputation, or allow orders that no replay of the allocator has seen.
+        """The simulated peak that the step may reach when the runtime reorders or overlaps ops."""
+        # A limit above the schedule's own peak would give up what recomputation saved, or allow
+        # orders for which the allocator has not been replayed.
         if self.recomputes or isinstance(self.step.allocator, BfcAllocator):
             return self.timeline.peak_bytes
         return max(self.timeline.peak_bytes, self.aimed_at_bytes)

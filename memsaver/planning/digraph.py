@@ -17,7 +17,7 @@ _MOST_BYTES = 2**53  # the search adds sizes as floats, which are exact up to he
 
 
 class DigraphBackend:
-    """Offers nothing to transform, and runs nowhere."""
+    """A backend for a bare graph, which has no transformations and runs on no device."""
 
     reuses_what_it_checks = False
 
@@ -38,7 +38,7 @@ class DigraphBackend:
 
 
 def read_digraph(digraph: nx.DiGraph) -> Step:
-    """The plain order is the order of insertion, as far as the edges allow."""
+    """Convert a DiGraph to a `Step`, keeping insertion order as far as the edges allow."""
     if not digraph.is_directed():
         raise TypeError("plan() needs a directed graph: pass a networkx.DiGraph")
     check_size(len(digraph))

@@ -17,7 +17,7 @@ from memsaver.search.splitting import Split
 
 @dataclass(frozen=True)
 class CompiledPeaks:
-    """The bytes of the compiler's buffer assignments, without and with a plan."""
+    """The peak bytes of the compiler's buffer assignments, without and with a plan."""
 
     plain: int
     planned: int
@@ -36,21 +36,22 @@ class Plan:
 
     @functools.cached_property
     def _advised(self) -> Record:
-        """The record with its advice, which takes a few searches."""
+        """The record with its remedies, which take a few searches and so are found on first use."""
         if self._find_remedies is None:
             return self._record
-        # Their peaks are predicted, and the plan's may be the compiler's, which can be far lower.
+        # A remedy's peak is a prediction, while the plan's may be the compiler's, which can be far
+        # lower. So keep only the remedies that beat it.
         lower = (remedy for remedy in self._find_remedies() if remedy.peak_bytes < self.peak_bytes)
         return replace(self._record, remedies=tuple(lower))
 
     @property
     def peak_bytes(self) -> int:
-        """What the step allocates at most, above what is resident before it."""
+        """The most memory that the step allocates, on top of what is resident before it runs."""
         return self._record.peak_bytes
 
     @property
     def baseline_bytes(self) -> int:
-        """The same for the plain step."""
+        """The most memory that the step allocates without memsaver, counted like `peak_bytes`."""
         return self._record.baseline_bytes
 
     @property
@@ -60,7 +61,7 @@ class Plan:
 
     @property
     def schedule(self) -> list[Hashable]:
-        """Nodes or op names in running order, repeated where recomputed."""
+        """The nodes or op names in running order. A recomputed one appears more than once."""
         return list(self._record.schedule)
 
     @property
@@ -69,7 +70,7 @@ class Plan:
         return list(self._record.checkpoints)
 
     def report(self) -> str:
-        """Where the memory goes, as text that a notebook shows as HTML."""
+        """Return a report of where the memory goes, as text that a notebook shows as HTML."""
         from memsaver.report.tables import report
 
         return report(self._advised)
@@ -97,17 +98,20 @@ class Plan:
 
 
 def budget_of(plan: Plan) -> int | None:
-    """The budget in bytes that the plan was made for."""
+    """Return the budget in bytes that the plan was made for, or `None` if it had none."""
     return plan._record.budget_bytes
 
 
 def is_from_older_release(plan: Plan) -> bool:
-    """Whether an earlier memsaver, which may have seen the same step differently, wrote it."""
+    """Return whether the plan is from a release that may have fingerprinted steps differently."""
     return plan._record.edition < EDITION
 
 
 def least_limit_of(plan: Plan) -> int:
-    """See `Allocator.least_limit`. Only for a plan that this process has made."""
+    """Return the least device memory in which the planned step runs (`Allocator.least_limit`).
+
+    The plan must have been made in this process, not loaded from a file.
+    """
     assert plan._find_least_limit
     return plan._find_least_limit()
 
@@ -129,13 +133,13 @@ def place_of_peak(plan: Plan) -> str:
 
 
 def with_settings(plan: Plan, settings: Settings) -> Plan:
-    """The plan, with the settings that its report and a mismatch will name."""
+    """Return the plan with these settings, which its report and a mismatch error then show."""
     summary = replace(summary_of(plan), settings=settings)
     return replace(plan, _record=replace(plan._record, summary=summary))
 
 
 def with_compiled_peaks(plan: Plan, peaks: CompiledPeaks) -> Plan:
-    """The plan, with the compiler's figures in place of the predicted ones."""
+    """Return the plan with the compiler's peaks in place of the predicted ones."""
     summary = replace(summary_of(plan), device=summary_of(plan).device + AS_COMPILED)
     record = replace(
         plan._record, peak_bytes=peaks.planned, baseline_bytes=peaks.plain, summary=summary

@@ -1,4 +1,4 @@
-"""From a request to a plan, for any backend: choose, check, and try again while it is over."""
+"""The planner's loop, for any backend: choose a plan, check its peak, and retry if over budget."""
 
 import functools
 from collections.abc import Sequence
@@ -26,15 +26,21 @@ from memsaver.planning.transforming import Limits
 from memsaver.search.choose import Mode, choose_schedule
 from memsaver.search.splitting import may_gain
 
-_MOST_ATTEMPTS = 5
-_AIM_BELOW = 0.98  # of what would just have fitted, so that the next attempt is likely the last
-_ROOMY = 0.85  # of the budget: an attempt that takes less is tried once more, looser
-_MOST_FUSED_AWAY = 0.5  # of a simulated peak; a plain step further over is not compiled at first
-_MOST_MISPREDICTED = 2  # times its prediction, for a compiled plan; the prediction is itself high
+_MOST_ATTEMPTS = 5  # to fit a budget, before `_last_resort`
+# A retry aims at this share of the limit that would just have fitted, so that it is likely the
+# last.
+_AIM_BELOW = 0.98
+_ROOMY = 0.85  # an attempt below this share of the budget is retried once with a higher limit
+# The share of a simulated peak that a compiler may save by fusion. A plain step that is over the
+# budget even without that share is not compiled at first.
+_MOST_FUSED_AWAY = 0.5
+# A plan is assumed to compile to at most this many times its predicted peak, which already errs
+# high.
+_MOST_MISPREDICTED = 2
 
 
 def plan_and_apply(backend: Backend, request: Request, *, quietly: bool = False) -> Plan:
-    """Plan the step and have the backend carry that out. An error comes before it does."""
+    """Plan the step and have the backend apply the plan. Planning errors come before it applies."""
     planner = _Planner(backend, request)
     chosen = planner.choose()
     plan = _described(chosen, planner.plain, request)
@@ -52,11 +58,15 @@ def plan_only(backend: Backend, request: Request) -> Plan:
 
 @dataclass(frozen=True)
 class _Attempt:
+    """One candidate plan: its transformations, and a schedule for each device."""
+
     transformations: Transformations
     devices: list[DeviceSchedule]
-    judged_bytes: Sequence[int] = ()  # for each device, by the best judge there is
+    # Each device's peak, to compare with its budget: the compiler's if there is one, or else
+    # `most_bytes`.
+    judged_bytes: Sequence[int] = ()
     by_compiler: bool = False
-    compiled: CompiledPeaks | None = None  # if the plain step was compiled too
+    compiled: CompiledPeaks | None = None  # set if the plain step was compiled too
 
     @property
     def is_plain(self) -> bool:
@@ -68,6 +78,7 @@ class _Attempt:
 
     @property
     def fullness(self) -> list[float]:
+        """For each device, the judged peak as a share of the budget."""
         pairs = zip(self.judged_bytes, self.devices, strict=True)
         return [judged / (device.budget_bytes or 1) for judged, device in pairs]
 
@@ -77,7 +88,10 @@ class _Attempt:
 
     @property
     def needed_bytes(self) -> list[int]:
-        """For each device, the least budget that is not refused. A compiler needs no margin."""
+        """For each device, the least budget that raises no `BudgetError`.
+
+        That is the judged peak minus its margin. A peak from the compiler has no margin.
+        """
         pairs = zip(self.judged_bytes, self.devices, strict=True)
         return [judged - (0 if self.by_compiler else d.margin_bytes) for judged, d in pairs]
 
@@ -95,7 +109,10 @@ class _Attempt:
         return all(device.timeline.peak_bytes <= device.aimed_at_bytes for device in self.devices)
 
     def next_limits(self) -> Limits:
-        """The simulated peaks that would fill the budget, if the judge keeps its ratio."""
+        """Return the simulated peaks to aim at next, so as to just fill the budget.
+
+        This assumes that the ratio of the judged peak to the simulated one stays the same.
+        """
         found = {}
         for device, fullness in zip(self.devices, self.fullness, strict=True):
             peak_bytes, limit_bytes = device.timeline.peak_bytes, device.aimed_at_bytes
@@ -137,10 +154,12 @@ class _Planner:
         return self._if_compiled_to_save(attempt)
 
     def _if_compiled_to_save(self, attempt: _Attempt) -> _Attempt:
-        """The attempt, unless the compiler needs no more memory for the step as it is written.
+        """Return the attempt, unless the step as written compiles to no more memory.
 
-        A compiler can fuse away tensors that the simulator counts, and a plan's barriers and loops
-        can stop it. Compiling is slow, so it is skipped where the saving is beyond doubt.
+        In that case, return the lower of the step as written and, if the attempt splits, a plan
+        without splitting. A compiler can fuse away tensors that the simulator counts, and a plan's
+        barriers and loops can prevent that. Compiling is slow, so it is skipped where the saving is
+        beyond doubt.
         """
         if attempt.is_plain or self.request.mode in (Mode.BLOCKS, Mode.CHOSEN):
             return attempt
@@ -163,7 +182,10 @@ class _Planner:
         return replace(best, compiled=CompiledPeaks(plain=written_bytes, planned=lowest_bytes))
 
     def _if_predicted_to_save(self, attempt: _Attempt) -> _Attempt:
-        """Recomputation that the user has asked for by hand stays, whatever it saves."""
+        """Return the attempt, or the plain step if the attempt is predicted to save nothing.
+
+        Recomputation that the user has asked for by hand stays, whatever it saves.
+        """
         is_by_hand = self.request.mode not in (Mode.AUTO, Mode.MEMORY) or any(
             node.blocks for step in self.steps for node in step.graph.nodes
         )
@@ -186,7 +208,7 @@ class _Planner:
         return budget_in_bytes(self.request.budget, self._plain_peak, free_bytes)
 
     def _plain_peak(self) -> PlainPeak:
-        """Of the fullest device, so that a share is the same bytes on all."""
+        """Return the plain peak of the fullest device, so that a share is the same bytes on all."""
         plain = self._judged(_Attempt(UNCHANGED, self.plain))
         most = max(plain.judged_bytes)
         if plain.by_compiler:
@@ -205,7 +227,10 @@ class _Planner:
         }
 
     def _from_saved(self, saved: Plan) -> _Attempt | None:
-        """`None` if the step is to be planned anew on the saved plan's terms."""
+        """Return the saved plan as an attempt on this step.
+
+        Returns `None` if the step has to be planned anew, for the saved plan's budget or overhead.
+        """
         inner = transforming.requests_for_inner_steps(
             self.steps, self.request, self._first_limits()
         )
@@ -260,16 +285,18 @@ class _Planner:
         return transforming.choose_transformations(self.steps, self.request, limits)
 
     def _last_resort(self, as_written: _Attempt) -> _Attempt:
-        """The lowest of several attempts, or a `BudgetError`.
+        """Try a few fallback attempts, and return the fastest that fits or else the lowest.
 
-        None of them depends on the budget, so the figure in the error works as one.
+        Raises `BudgetError` if the lowest is over the budget even without its margin, unless the
+        request allows that. No attempt depends on the budget, so the figure in the error succeeds
+        as one.
         """
         lowest_limits = dict.fromkeys(self.original, 0)
         lowest = self._judged(self._attempt(self.request, lowest_limits))
         attempts = [lowest, self._judged(as_written)]
         if lowest.transformations.splits and all(
             lower_bound_bytes(step.graph) < max(lowest.judged_bytes) for step in self.steps
-        ):  # a split is chosen by an estimate of its loops
+        ):  # a split is chosen from estimates, so the unsplit step may turn out lower
             unsplit = replace(self.request, split=False)
             attempts.append(self._judged(self._attempt(unsplit, lowest_limits)))
         # The search is a heuristic, so what a user gets without a budget may be lower still.
@@ -281,7 +308,7 @@ class _Planner:
         attempts += unbudgeted
         if fitting := [attempt for attempt in attempts if attempt.fits]:
             return min(fitting, key=lambda attempt: attempt.overhead)
-        # A margin is no reason to refuse. The run is still judged.
+        # Do not refuse a budget that only the margin exceeds. The real run is still checked.
         best = min(attempts, key=lambda attempt: max(attempt.fullness_without_margin))
         fullness = best.fullness_without_margin
         if max(fullness) <= 1 or self.request.may_miss_budget:
@@ -295,9 +322,13 @@ class _Planner:
         )
 
     def _budget_to_offer(self, best: _Attempt, unbudgeted: Sequence[_Attempt]) -> int:
-        """The best attempt's peak and margin, but no more than a plan without a budget takes."""
+        """Return the budget for a `BudgetError` to suggest.
+
+        It is the best attempt's peak with its margin. The margin is cut where a plan without a
+        budget would take less.
+        """
         peaks = [max(best.judged_bytes)]
-        if not best.by_compiler:  # which leaves no margin to cut
+        if not best.by_compiler:  # a peak from the compiler has no margin to cut
             factor = self.request.measured_over_predicted
             peaks += [int(factor * max(d.likely_bytes for d in a.devices)) for a in unbudgeted]
         return max(*best.needed_bytes, min(peaks))
@@ -339,7 +370,7 @@ class _Planner:
 
 
 def _with_rules_if_useful(step: Step, request: Request) -> Step:
-    """The step, with its rules for splitting only if they may be of use."""
+    """Return the step, without its `splittable` if splitting is not allowed or cannot help."""
     is_wanted = request.may_split and may_gain(step.graph)
     return (
         step

@@ -1,4 +1,4 @@
-"""The options that every entry point shares, read once. Imports no TensorFlow."""
+"""Parses the options that every entry point shares into a `Request`. Imports no TensorFlow."""
 
 import math
 import numbers
@@ -17,7 +17,7 @@ _FORMS = '"auto", "memory", "speed", "collection", a list of tensors or of layer
 @dataclass(frozen=True)
 class Request:
     mode: Mode = Mode.AUTO
-    # For `Mode.CHOSEN`; `None` is the graph's collection.
+    # The user's checkpoints, for `Mode.CHOSEN`. `None` means those in the graph's collection.
     chosen: tuple[Any, ...] | None = field(default=None, compare=False)
     saved: Plan | None = field(default=None, hash=False)
     budget: Budget | None = None
@@ -25,11 +25,13 @@ class Request:
     profile: bool = False
     max_shapes: Any = field(default=None, compare=False)
     split: bool = True
-    # What an entry point adds.
-    may_plan_anew: bool = False  # on a saved plan's terms, if that is for another trace
-    may_miss_budget: bool = False  # take the lowest peak, and raise nothing
-    measured_over_predicted: float = 1.0  # in a run that passed its budget
-    enough_bytes: int | None = None  # for validation: with no budget, a peak that is left alone
+    # The rest are set by memsaver, not by the user.
+    may_plan_anew: bool = False  # if the saved plan does not match, plan for its budget or overhead
+    may_miss_budget: bool = False  # if nothing fits, take the lowest peak and raise no error
+    measured_over_predicted: float = 1.0  # scales predictions after a run has exceeded its budget
+    # For Keras' validation steps. Without a budget, a step that peaks within this is left
+    # unchanged.
+    enough_bytes: int | None = None
 
     @property
     def may_retry(self) -> bool:
@@ -47,12 +49,15 @@ class Request:
 
     @property
     def has_limit_in_bytes(self) -> bool:
-        """Whether a larger batch would break a promise: the request's, or its saved plan's."""
+        """Whether the request or its saved plan sets a limit that a larger batch could exceed."""
         saved_bytes = self.saved and budget_of(self.saved)
         return self.has_absolute_budget or bool(saved_bytes or self.enough_bytes)
 
     def joined_with(self, other: "Request") -> "Request":
-        """One request for a step in which two calls of `gradients` are planned together."""
+        """Merge the requests of two calls of `gradients` that are planned together in one step.
+
+        Raises `ValueError` if they conflict.
+        """
         joined = self.or_else(other)
         limits = [repr(r.max_shapes) for r in (self, other) if r.max_shapes is not None]
         if len(set(limits)) > 1:
@@ -71,7 +76,7 @@ class Request:
         return joined
 
     def or_else(self, other: "Request") -> "Request":
-        """This request, with the other's options where it has none of its own."""
+        """Return this request, with the other's options where it has none of its own."""
         return replace(
             self if self.has_goal or not other.has_goal else other,
             profile=self.profile or other.profile,
@@ -80,7 +85,7 @@ class Request:
         )
 
     def without_saved_plan(self) -> "Request":
-        """A request to plan anew, on the terms that the saved plan was made on."""
+        """Return a request to plan anew, for the saved plan's budget or else for its overhead."""
         if self.saved is None:
             return self
         if budget_bytes := budget_of(self.saved):
@@ -89,7 +94,7 @@ class Request:
 
     @property
     def has_goal(self) -> bool:
-        """Whether it asks for anything but the default trade of memory for time."""
+        """Whether the request asks for anything but the default trade of time for memory."""
         options = (self.saved, self.budget, self.max_overhead)
         return self.mode is not Mode.AUTO or any(option is not None for option in options)
 

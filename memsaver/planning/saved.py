@@ -1,4 +1,4 @@
-"""Taking a saved plan's schedules over to another trace of the same program."""
+"""Applies a saved plan's splits and schedules to a new trace of the same program."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,7 +13,8 @@ from memsaver.planning.plan import Plan, budget_of, splits_of, summary_of
 from memsaver.records.summary import copies_in
 from memsaver.search.splitting import Split, loops_of
 
-_MODEL_ERROR = 1.1  # predictions for one schedule may differ by this between traces and releases
+# The predicted peak of one schedule may differ by this factor between traces and releases.
+_MODEL_ERROR = 1.1
 
 
 class PlanMismatch(ValueError):
@@ -21,7 +22,7 @@ class PlanMismatch(ValueError):
 
 
 def saved_splits(plan: Plan, steps: Sequence[Step]) -> tuple[Split | None, ...]:
-    """The plan's splits, if these steps have the tensors and the loops that they name."""
+    """Return the plan's splits. Raises `PlanMismatch` if the steps lack their tensors or loops."""
     splits = splits_of(plan)
     try:
         for step, split in zip(steps, splits, strict=bool(splits)):
@@ -68,7 +69,10 @@ def _schedule(order: list[int], step: Step) -> Schedule:
 
 
 def _check_keeps_its_budget(plan: Plan, planned: DeviceSchedule) -> None:
-    """The same graph takes more memory with other kernels."""
+    """Raise `PlanMismatch` if the saved schedule would clearly exceed its budget here.
+
+    The same graph can take more memory with other kernels.
+    """
     budget_bytes = budget_of(plan)
     if budget_bytes and planned.peak_bytes > _MODEL_ERROR * max(budget_bytes, plan.peak_bytes):
         raise PlanMismatch(

@@ -1,4 +1,4 @@
-"""Choosing among the transformations that a backend offers, on the core graph."""
+"""Chooses a step's transformations: checkpointed loops, splits, and requests for inner steps."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -15,9 +15,11 @@ from memsaver.search.choose import Mode
 from memsaver.search.splitting import Split, choose_split
 
 Limits = Mapping[str, int]
-"""The simulated peak to aim at on each device. With 0, the lowest; empty without a budget."""
+"""The simulated peak to aim at on each device. 0 asks for the lowest. Empty without a budget."""
 
-_SHARE_FOR_LOOPS = 0.25  # of a limit, where the rest of the step has to be recomputed too
+# The share of the limit that loops get when checkpointing them is not enough, so that the rest of
+# the step has to be recomputed too.
+_SHARE_FOR_LOOPS = 0.25
 
 
 def choose_transformations(
@@ -34,10 +36,14 @@ def choose_transformations(
 def requests_for_inner_steps(
     steps: Sequence[Step], request: Request, limits: Limits
 ) -> tuple[tuple[str, Request], ...]:
-    """Each gets what the limit leaves beside its caller. Only the whole step can miss a budget."""
+    """Return a request for each inner step, such as a loop body that takes its own gradient.
+
+    Its budget is the limit minus what the outer step holds meanwhile. It may miss that budget,
+    since only the whole step can raise a `BudgetError`.
+    """
     if request.mode is Mode.BLOCKS:
         return ()
-    if request.mode is Mode.CHOSEN:  # the checkpoints were looked up outside
+    if request.mode is Mode.CHOSEN:  # the user's checkpoints were looked up in the outer step
         request = Request(split=False)
     found = []
     for step in steps:
@@ -55,7 +61,10 @@ def requests_for_inner_steps(
 def _choose_splits(
     steps: Sequence[Step], request: Request, limits: Limits, loops: LoopChoice | None
 ) -> tuple[Split | None, ...]:
-    """On the graphs that the choice for loops leaves, which have the same nodes and values."""
+    """Choose each device's split, on its graph with the loops checkpointed as `loops` says.
+
+    Checkpointing changes only sizes and times there, so nodes and values keep their numbers.
+    """
     sizes = [loop.sizes for step in steps for loop in step.loops]
     layouts = iter(loop_spacing.lay_out(sizes, loops) if loops else ())
     found: list[Split | None] = []

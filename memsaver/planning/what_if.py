@@ -1,6 +1,6 @@
-"""What a change by the user would do to a plan's peak, tried on the core graph.
+"""Estimates how changes that the user could make would lower the peak, using the core graph.
 
-It holds nothing of a framework, so a `Plan` can keep it, and search only when it is asked.
+A `WhatIf` holds no framework objects, so a `Plan` can keep it and search only when it is asked.
 """
 
 import functools
@@ -19,9 +19,9 @@ from memsaver.records.summary import Remedy
 from memsaver.search.choose import Mode, choose_schedule
 from memsaver.search.splitting import estimate_lowest
 
-_WORTH_SAYING = 0.9  # of the plan's peak
-_LARGE_SHARE = 0.02  # of the peak; a metric's smaller ops are not looked up
-_IN_PLACE_OF = {
+_WORTH_SAYING = 0.9  # a remedy is listed only if it lowers the peak to this share or less
+_LARGE_SHARE = 0.02  # a metric's ops count only if they touch a tensor above this share of the peak
+_IN_PLACE_OF = {  # the remedy to suggest, by the reason that an op cannot be recomputed
     Reason.STATEFUL: "Draw random numbers with Keras' layers or tf.random.stateless_*",
     Reason.PYTHON: "Use the framework's ops in place of the calls of Python",
 }
@@ -32,18 +32,22 @@ class WhatIf:
     graph: Graph
     schedule: Schedule
     allocator: Allocator
-    peak_bytes: int  # from that allocator
+    peak_bytes: int  # the plan's peak, as that allocator predicts it
     spent_overhead: float
     mode: Mode
     max_overhead: float | None
-    metrics: dict[str, list[int]]  # the nodes of each
-    per_example: Collection[int]  # values
-    takes_weights: bool  # unlike a bare graph
+    metrics: dict[str, list[int]]  # the large nodes of each metric, by its name
+    per_example: Collection[int]  # the values that grow with the batch
+    takes_weights: bool  # false for a bare graph, which has nothing resident
     unsplit: tuple[Graph, Splittable] | None  # the step as written, if it may be split
 
     @classmethod
     def of(cls, planned: DeviceSchedule, graph: Graph, request: Request) -> "WhatIf | None":
-        """`None` where the user has what they asked for: a budget, or their own checkpoints."""
+        """Collect what is needed to find remedies for a plan, or return `None` if it needs none.
+
+        It needs none if the user got what they asked for: a budget, a saved plan, or any mode other
+        than "auto" and "memory".
+        """
         step = planned.step
         if planned.budget_bytes or request.saved or request.mode not in (Mode.AUTO, Mode.MEMORY):
             return None
@@ -66,11 +70,14 @@ class WhatIf:
         )
 
     def remedies(self, kept_because: Collection[Reason]) -> tuple[Remedy, ...]:
-        """The changes that help, the best first. The reasons are those that hold the peak."""
+        """Return the changes that lower the peak, the best first.
+
+        `kept_because` holds the reasons why tensors at the peak could not be recomputed.
+        """
         if not self._simulated_bytes:
             return ()
         found = [self._with_more_time()]
-        # Rough searches will do: each change is large, or else not worth saying.
+        # Rough searches are enough, since only a large saving is worth reporting.
         found += (
             self._searched(change, graph, self.mode, self.max_overhead, rough=True)
             for change, graph in self._changes(kept_because)
@@ -90,7 +97,8 @@ class WhatIf:
         if not (self.unsplit and (lowest := estimate_lowest(*self.unsplit))):
             # A rough search with more time seldom beats the full one that made this plan.
             return self._searched(change, self.graph, Mode.MEMORY, None, rough=False)
-        # Those chunks are smaller than today's, so this graph does not show them.
+        # The chunks of "memory" are smaller than this plan's, so `self.graph` does not show them.
+        # Scale this plan's peak by the estimate instead.
         share = lowest[0] / self._simulated_bytes
         remedy = Remedy(change, int(share * self.peak_bytes), lowest[1])
         return remedy if share <= _WORTH_SAYING else None
@@ -100,7 +108,7 @@ class WhatIf:
     ) -> Remedy | None:
         anew = choose_schedule(graph, mode, None, max_overhead, self.spent_overhead, rough=rough)
         step = Step(graph, names=(), landmarks={}, allocator=self.allocator)
-        # Not today's schedule, even where it is better: the user would get a new search's.
+        # Use the new schedule even if this plan's is better, since the user would get a new search.
         best = DeviceSchedule(step, step, anew)
         if (
             best.timeline.peak_bytes > _WORTH_SAYING * self._simulated_bytes
@@ -124,6 +132,7 @@ class WhatIf:
 
 
 def _metrics(step: Step, least_bytes: int) -> dict[str, list[int]]:
+    """Return the large nodes of each metric that the backward pass does not depend on."""
     graph = step.graph
     feeds_backward = [node.backward for node in graph.nodes]
     for index in reversed(graph.plain):
@@ -159,7 +168,10 @@ def _repeatable(graph: Graph, reason: Reason) -> Graph:
 
 
 def _halved(graph: Graph, per_example: Collection[int]) -> Graph:
-    """Scratch stays as it is, since a kernel's or a loop's may not follow the batch."""
+    """Return the graph for half the batch.
+
+    Scratch stays as it is, since a kernel's or a loop's may not shrink with the batch.
+    """
     values = tuple(
         replace(value, bytes=value.bytes // 2) if index in per_example else value
         for index, value in enumerate(graph.values)
