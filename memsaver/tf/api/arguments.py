@@ -1,4 +1,4 @@
-"""What a step is called with, for traces that leave a size open."""
+"""Reads the real shapes of a step's arguments, for traces that have `None` in a shape."""
 
 import math
 import threading
@@ -15,7 +15,9 @@ from memsaver.tf.analysis.shapes import MOST_ELEMENTS, Shape
 from memsaver.tf.graph.trace_context import InputShapes
 from memsaver.tf.private import tracing
 
-_GROWTHS = (2, 1.3)  # room left in a size that has grown, so that plans stay few
+# When an axis has grown, planning tries these multiples of its new size, in this order. The extra
+# room keeps the number of new plans low.
+_GROWTHS = (2, 1.3)
 
 InputSizes = tuple[Shape, ...]
 
@@ -24,11 +26,12 @@ InputSizes = tuple[Shape, ...]
 class Call:
     """The tensor arguments of one call, in the order of the placeholders."""
 
-    shapes: InputSizes | None = None  # if all are known
-    small: Mapping[int, Any] = field(default_factory=dict)  # those that could hold a size
+    shapes: InputSizes | None = None  # `None` unless all are fully known
+    # The arguments small enough to hold a size, by their index.
+    small: Mapping[int, Any] = field(default_factory=dict)
 
     def given_to(self, graph: tf.Graph) -> InputShapes:
-        """Empty if the call does not tell the shapes of this graph's inputs."""
+        """Map the graph's placeholders to the call's shapes. Returns `{}` if they do not match."""
         inputs = input_sizes.placeholders(graph)[: len(self.shapes or ())]
         traced = [op.outputs[0].shape for op in inputs]
         if self.shapes is None or not _suit(traced, self.shapes):
@@ -39,13 +42,13 @@ class Call:
 def read_call(function: Any, args: tuple, kwargs: dict[str, Any]) -> Call:
     try:
         values = tracing.arguments_of(function, args, kwargs)
-        if signature := function.input_signature:  # turns lists and numbers into tensors too
+        if signature := function.input_signature:  # it turns lists and numbers into tensors too
             leaves = tracing.flatten_up_to(list(signature), values[: len(signature)], False)
             values = [
                 np.asarray(v) if isinstance(v, list | tuple | int | float) else v for v in leaves
             ]
     except (TypeError, ValueError):
-        return Call()  # `tf.function` has the better message
+        return Call()  # `tf.function` will raise a clearer error
     leaves = [leaf for value in tf.nest.flatten(values) for leaf in _components(value)]
     shapes = [tf.TensorShape(leaf.shape) for leaf in leaves]
     if not all(shape.is_fully_defined() for shape in shapes):
@@ -60,7 +63,7 @@ def read_call(function: Any, args: tuple, kwargs: dict[str, Any]) -> Call:
 
 
 def variables_of_call(function: Any, args: tuple, kwargs: dict[str, Any]) -> list[tf.Tensor]:
-    """The handles of the variables among the arguments. One that is passed twice is one input."""
+    """Return the handles of the variables among the arguments, each once, as the trace has them."""
     try:
         leaves = tf.nest.flatten(tracing.arguments_of(function, args, kwargs))
     except (TypeError, ValueError):
@@ -84,12 +87,13 @@ def _components(value: Any) -> list[Any]:
 
 
 class ShapeHistory:
-    """The largest shapes so far, from which to choose the shapes that a plan is made for."""
+    """Remembers the largest input shapes seen so far, and proposes shapes to plan for."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._largest: dict[tuple[int, ...], InputSizes] = {}  # of each axis, by the ranks
-        self._heaviest: dict[tuple[int, ...], InputSizes] = {}  # of one call, likewise
+        # Both tables are keyed by the ranks of the inputs.
+        self._largest: dict[tuple[int, ...], InputSizes] = {}  # the maximum of each axis
+        self._heaviest: dict[tuple[int, ...], InputSizes] = {}  # the call with the most elements
         self._outgrown: InputSizes | None = None
 
     def note(self, shapes: InputSizes | None) -> None:
@@ -108,12 +112,17 @@ class ShapeHistory:
     def candidates(
         self, graph: tf.Graph, call: Call, needs_room: bool, outgrown: InputSizes | None = None
     ) -> list[InputShapes]:
-        """Shapes to plan the graph for, the roomiest first. `outgrown` are its latest plan's."""
+        """Return the sets of input shapes to try planning for, largest first.
+
+        `needs_room` means that there is a limit in bytes, which a larger batch would exceed.
+        `outgrown` holds the shapes of the graph's latest plan, if it has one.
+        """
         if call.shapes is None or not (inputs := list(call.given_to(graph))):
             return []
         ranks, outgrown = _ranks(call.shapes), outgrown or self._outgrown
         largest, heaviest = self._largest[ranks], self._heaviest[ranks]
-        # With no promise to keep, a plan is for a call that was made, so that its figures are true.
+        # With no limit in bytes, plan for a call that really happened, so that the plan's figures
+        # are true.
         options = [heaviest if is_within(call.shapes, heaviest) else call.shapes]
         if needs_room:
             options = [largest, call.shapes]
@@ -127,7 +136,7 @@ class ShapeHistory:
 
 
 def with_room(shapes: Sequence[Shape], before: Sequence[Shape], growth: float) -> InputSizes:
-    """The larger of each two sizes, with room to go on growing in those that have grown."""
+    """Return the larger of each pair of sizes, times `growth` where `shapes` exceeds `before`."""
     return tuple(
         tuple(math.ceil(new * growth) if new > old else old for new, old in zip(*pair, strict=True))
         for pair in zip(shapes, before, strict=True)

@@ -1,4 +1,4 @@
-"""TensorFlow's `Backend`: one joint graph, for one set of input shapes."""
+"""The planner's `Backend` for TensorFlow. Each covers one graph and one set of input shapes."""
 
 import functools
 import warnings
@@ -35,7 +35,7 @@ PlanInner = Callable[[FuncGraph, Request, TraceContext], object]
 
 @dataclass(frozen=True)
 class _Version:
-    """The step after one set of transformations: in the user's graph, or in a draft of it."""
+    """The step after one set of transformations, in the user's graph or in a draft copy of it."""
 
     graph: tf.Graph
     joint: Joint
@@ -51,16 +51,18 @@ class GraphBackend:
     context: TraceContext
     given: InputShapes
     dumper: Dumper
-    plan_inner: PlanInner | None  # `None` while the graph is unfinished, and so offers nothing
-    is_whole_program: bool = True  # or else a function that another step calls
-    reuses_what_it_checks: bool = False  # it compiles a draft
+    # Plans a step nested in a loop, a branch or a call. It is `None` while the graph is unfinished,
+    # and the planner then gets no loops to checkpoint, no ops to split and no nested steps.
+    plan_inner: PlanInner | None
+    is_whole_program: bool = True  # false for a function that another step calls
+    reuses_what_it_checks: bool = False  # `check` compiles a draft, not the graph that runs
 
     def __post_init__(self) -> None:
         self._chosen: set[str] = set()
         self._is_unchecked = False
         if self.request.mode is Mode.CHOSEN:
             self._chosen = {op.name for op in chosen_ops(self.request.chosen, self.graph)}
-        self._analyses: dict[int, SplitAnalysis] = {}  # by the number of the device
+        self._analyses: dict[int, SplitAnalysis] = {}  # by device index
         self._latest = self._extracted(self.graph, self.joint, self.given)
         self._versions = {UNCHANGED: self._latest}
 
@@ -177,7 +179,8 @@ class GraphBackend:
         loop_pairs, callers = [], set()
         if lists_candidates and self.plan_inner:
             loop_pairs = pairs.find_pairs(graph, shapes, self.context.compiled)
-            # A differentiated loop keeps all that its body makes: only the pair can save.
+            # A differentiated loop stores all its body's activations, so planning the body alone
+            # saves nothing. Only checkpointing the loop with its gradient loop does.
             callers = set(bodies.callers_of_steps(joint.ops)) - {
                 p.refill.loop.op for p in loop_pairs
             }
@@ -196,6 +199,7 @@ class GraphBackend:
         return _Version(graph, joint, given, found)
 
     def _with_the_batch(self, step: Step) -> Allocator:
+        """Return the step's allocator model, with room for the NumPy arguments of the call."""
         if isinstance(step.allocator, BfcAllocator) and step.device == self._default_device():
             return replace(step.allocator, incoming=self.context.incoming)
         return step.allocator
@@ -211,9 +215,14 @@ class GraphBackend:
 
     @functools.cached_property
     def _to_split(self) -> _Version:
-        """The user's step, or a draft with the ops opened that would stop a split."""
+        """The version of the step in which to look for splits.
+
+        That is the user's step, unless fused softmaxes would prevent a split. Then it is a draft in
+        which they are expanded into simpler ops.
+        """
         ops = softmaxes.crossing(self.joint.ops, self.original[0].shapes)
-        if not ops or any(device.step.loops for device in self.original):  # those go by number
+        # Loop candidates refer to nodes by index, and expanding an op would shift the indices.
+        if not ops or any(device.step.loops for device in self.original):
             return self._versions[UNCHANGED]
         draft = drafts.draft_of(self.graph, self.joint.ops, self.joint.results)
         softmaxes.open_softmaxes([draft.copies.copies[op] for op in ops])
@@ -224,6 +233,6 @@ class GraphBackend:
 
 
 def _on_draft(device: Extracted, draft: drafts.Draft) -> Extracted:
-    """The same step, as the ops of a draft. Its `shapes` are still those of the originals."""
+    """Return the step with the draft's ops and tensors. Its `shapes` still cover the originals."""
     ops = [draft.copies.copies[op] for op in device.ops]
     return replace(device, ops=ops, tensors=[draft.copies[tensor] for tensor in device.tensors])

@@ -1,4 +1,4 @@
-"""Running a function as a block, in whichever way TensorFlow is executing at the time."""
+"""Runs a function as a gradient checkpointing block, in eager code or in a graph."""
 
 import contextlib
 import warnings
@@ -16,7 +16,7 @@ from memsaver.tf.private import op_facts, tapes, tracing
 
 
 def as_block(fn: Callable[..., Any], *, like: Callable[..., Any]) -> Callable[..., Any]:
-    """`fn`, with each call a block, under the name and signature of `like`."""
+    """Wrap `fn` so that each call is a checkpointed block. `like` gives the name and signature."""
 
     # AutoGraph converts this wrapper, and through it `fn`, exactly when it would have converted
     # `fn`. It goes no further into memsaver: it converts no constructor and no `with` method.
@@ -28,7 +28,10 @@ def as_block(fn: Callable[..., Any], *, like: Callable[..., Any]) -> Callable[..
 
 
 def leaves(nest: Any) -> Iterator[Any]:
-    """Unlike `tf.nest.flatten`, it takes keys that do not sort, and a list that holds itself."""
+    """Yield the leaves of nested lists, tuples and dicts.
+
+    Unlike `tf.nest.flatten`, this accepts unsortable dict keys and a list that contains itself.
+    """
     waiting, seen = [nest], set()
     while waiting:
         item = waiting.pop()
@@ -41,8 +44,12 @@ def leaves(nest: Any) -> Iterator[Any]:
 
 @tracing.unconverted
 def _warn_if_symbolic(result: Any) -> Any:
-    """A Functional model records the layers that were called, and not the code that called them."""
-    # By name, as Keras 3 and Keras 2 each have the class.
+    """Return `result`, with a warning if it shows that the block is building a Functional model.
+
+    Such a model records the layers that were called and not the code that called them, so the
+    checkpointing is lost.
+    """
+    # The class is matched by name, since Keras 3 and Keras 2 each have their own.
     if any(cls.__name__ == "KerasTensor" for leaf in leaves(result) for cls in type(leaf).__mro__):
         warnings.warn(
             "This checkpointed function saves no memory: it builds part of a Functional model, "

@@ -1,4 +1,4 @@
-"""`function`: `tf.function` with a plan for each trace."""
+"""`memsaver.function`: a `tf.function` that makes a memory plan for each trace."""
 
 import contextlib
 import threading
@@ -47,21 +47,23 @@ def function(
     split: bool = True,
     **kwargs: Any,
 ) -> Any:
-    """`tf.function`, with the whole step planned once for each signature.
+    """Trace a training step like `tf.function`, and plan it to use less memory.
 
-    The step takes its gradients with a plain `GradientTape`, and may apply them.
+    The whole step is planned once for each signature. It takes its gradients with a plain
+    `GradientTape`, and may apply them.
 
     Args:
         checkpoints: "auto" trades up to a third more time for the lowest peak, and "memory" up to
             twice the time. "speed" recomputes cheap ops only. A list of tensors or layers, or
             "collection", names what to keep. A `Plan` is applied as it is.
         budget: The most that the step may allocate, above its weights and its batch: bytes, a size
-            such as "2GiB", a share of the plain peak such as 0.25, or "device" for what is free.
+            such as "2GiB", a share of the plain peak such as 0.25, or "device" for free memory.
             The fastest plan that fits is taken. If none does, `BudgetError` is raised.
         max_overhead: The most extra time: 0.2 is 20%.
         costs: "model" estimates each op's time, and "profile" measures it once.
         max_shapes: The largest shapes of the inputs, where a signature has `None` in it.
-        **kwargs: Those of `tf.function`.
+        split: Whether ops on large tensors may run in chunks. `False` allows only recomputation.
+        **kwargs: Passed on to `tf.function`.
 
     >>> @memsaver.function(budget=0.5, autograph=False)
     ... def step(x):
@@ -98,9 +100,11 @@ def planned_function(fn: Any, request: Request, **kwargs: Any) -> "PlannedFuncti
 def trace_dry(
     step: "PlannedFunction", args: tuple, device: str | None, *, plans_whole_step: bool = True
 ) -> tuple[Plan, FuncGraph]:
-    """Trace and plan a new function, which is then of no use: it does not follow its plan.
+    """Trace `step` and return its plan and graph, without applying the plan.
 
-    Without `plans_whole_step`, the plan is the one that the step's own `gradients` would make.
+    `step` must be new, and is of no use afterwards, since its graph does not follow the plan. If
+    `plans_whole_step` is false, the plan is the one that the step's own call of
+    `memsaver.gradients` would make.
     """
     step.context, step.plans_whole_step = TraceContext(device, dry=True), plans_whole_step
     graph = step.get_concrete_function(*args).graph
@@ -110,25 +114,28 @@ def trace_dry(
 
 
 class _Running(threading.local):
-    """A thread's call."""
+    """The state of the current thread's call of a `PlannedFunction`."""
 
-    is_on = False  # it is eager, and under way
+    is_on = False  # whether an eager call is under way
     call = Call()
     run: Run | None = None
     traced: Any = None  # the concrete function that `tf.function` has chosen for the run
     arguments: tuple[tuple, dict[str, Any]] = (), {}
-    variables: Sequence[tf.Tensor] = ()  # among the latest call's arguments, until it has a plan
+    # The handles of the latest call's variable arguments, held until the call has a plan.
+    variables: Sequence[tf.Tensor] = ()
     spec: Any = None
 
 
 class PlannedFunction(stand_ins.ServedFunction):
+    """The `tf.function` that `memsaver.function` returns. It picks or makes each call's plan."""
+
     request: Request
     context = TraceContext()
     plans_whole_step = True
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.latest_plan: Plan | None = None  # of the latest call
+        self.latest_plan: Plan | None = None  # the plan that the latest call used
         self._shapes = ShapeHistory()
         self._first: tuple[Plan, InputSizes] | None = None
         self._supervisor = Supervisor()
@@ -144,7 +151,7 @@ class PlannedFunction(stand_ins.ServedFunction):
         return bound
 
     def __reduce__(self) -> tuple:
-        """A copy traces and plans for itself."""
+        """Copy or pickle only the function and its options. The copy traces and plans again."""
         return _rebuilt, (self.python_function, self.request, tracing.options_of(self))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -169,7 +176,7 @@ class PlannedFunction(stand_ins.ServedFunction):
                 if running.run is None:
                     raise
                 supervisor.recover(running.run, error)
-                traceback.clear_frames(error.__traceback__)  # they hold the batch
+                traceback.clear_frames(error.__traceback__)  # the frames keep the batch alive
             else:
                 if running.run:
                     self._after(running.run)
@@ -179,7 +186,10 @@ class PlannedFunction(stand_ins.ServedFunction):
                 running.traced = None
 
     def call_as(self, spec: Any, argument: Any) -> Any:
-        """Call with one argument, in a trace for all that fit `spec`, if that is not `None`."""
+        """Call the step on one argument, using a trace for any input that matches `spec`.
+
+        If `spec` is `None`, the trace is chosen as usual.
+        """
         self._running.spec = spec
         try:
             return self(argument)
@@ -198,7 +208,8 @@ class PlannedFunction(stand_ins.ServedFunction):
         if running.is_on:
             if plans.streams:
                 plans.streams.follow_the_seed()
-            # A share is of the plain peak, which a slightly larger batch raises too.
+            # Inputs larger than planned are not checked against the budget. A fractional budget is
+            # relative to the plain peak, which a slightly larger batch raises too.
             shapes, planned = running.call.shapes, choice.made_for.shapes
             is_judged = not (shapes and planned) or is_within(shapes, planned[: len(shapes)])
             running.traced = traced
@@ -211,7 +222,8 @@ class PlannedFunction(stand_ins.ServedFunction):
         return super().get_concrete_function(*args, **kwargs)
 
     def variant(self) -> Hashable:
-        # XLA ignores control edges, nothing else runs barriers, and kernels differ by device.
+        # A plan suits one runtime and one device: XLA ignores control edges, only XLA can run
+        # barriers, and kernels differ by device.
         return self._is_compiled(), devices.default_device()
 
     def before_trace(self, graph: FuncGraph) -> None:
@@ -222,7 +234,7 @@ class PlannedFunction(stand_ins.ServedFunction):
 
         def finish(asked: Request) -> None:
             is_planned = state_of(graph).plan and not self.plans_whole_step
-            if is_planned or self.is_making_variables():  # another trace then takes its place
+            if is_planned or self.is_making_variables():  # a variable-creating trace gets replaced
                 return
             request, dumper = self._request_for(graph, asked), Dumper(graph)
             pipeline.run_passes(graph, request, dumper)
@@ -240,7 +252,8 @@ class PlannedFunction(stand_ins.ServedFunction):
         supervisor.after(run, running.arguments)
         is_outdated = run.trace.revision != supervisor.revision and run.trace.outcome.guessed
         if is_outdated and not planning.budget_of(run.trace.outcome.plan):
-            with self.tracing_lock:  # now, so that `plan_of` describes the sizes that have just run
+            # Plan right away, so that `plan_of` describes the sizes that have just run.
+            with self.tracing_lock:
                 self._choice_for(running.traced, self._plans[running.traced.graph])
 
     def _choice_for(self, traced: Any, plans: TracePlans) -> Choice:
@@ -253,7 +266,8 @@ class PlannedFunction(stand_ins.ServedFunction):
 
     def _plan_again(self, traced: Any, plans: TracePlans, need: Need) -> Choice:
         request = self._request_for(traced.graph, plans.asked)
-        if isinstance(request.budget, Share):  # other sizes met it, and training is under way
+        # Do not raise for a fractional budget: other sizes met it, and training is under way.
+        if isinstance(request.budget, Share):
             request = replace(request, may_miss_budget=True)
 
         def plan_for(need: Need) -> Choice:
@@ -337,10 +351,15 @@ class PlannedFunction(stand_ins.ServedFunction):
             self._running.variables = variables_of_call(self, args, kwargs)
 
     def _for_a_smaller_batch(self, request: Request, graph: FuncGraph) -> Request:
-        """A short last batch is traced anew. It gets a plan on the first plan's terms."""
+        """Return the request for a later trace, such as that of an epoch's short last batch.
+
+        Such a batch is planned on the first plan's terms. A fractional or "device" budget becomes
+        the first plan's bytes, and a saved plan that does not match may be made again.
+        """
         shapes = self._running.call.shapes
         if self._first and self._has_other_workers and isinstance(request.budget, FreeOnDevice):
-            # This worker may be the only one with a new shape, and would wait for the others.
+            # Measuring free memory needs all workers. This one may be the only one with a new
+            # shape, and would wait for the others in vain.
             return replace(request, budget=planning.budget_of(self._first[0]))
         if not (self._first and shapes and is_within(shapes, self._first[1])):
             return request

@@ -1,4 +1,4 @@
-"""`gradients`: `tf.gradients` under a plan."""
+"""`memsaver.gradients`: a replacement for `tf.gradients` that uses less memory."""
 
 from typing import Any
 
@@ -31,11 +31,11 @@ def gradients(
     split: bool = True,
     **kwargs: Any,
 ) -> list[Any]:
-    """The gradients of `ys` by `xs`, as `tf.gradients` returns them, in less memory.
+    """Return the gradients of `ys` with respect to `xs`, like `tf.gradients` but in less memory.
 
     The options are those of `memsaver.function`; other keywords are those of `tf.gradients`, or of
     `tf.compat.v1.gradients`. A budget in bytes needs `max_shapes` if a shape has `None` in it. The
-    plan covers the ops that exist now, where `memsaver.function` plans a whole step.
+    plan covers the ops that exist now, whereas `memsaver.function` plans a whole step.
 
     >>> @tf.function(autograph=False)
     ... def slope(x):
@@ -47,7 +47,7 @@ def gradients(
     ys, xs = _as_list(ys), [_unwrapped(x) for x in _as_list(xs)]
     graph = _graph_of(ys)
     if request.mode is Mode.CHOSEN:
-        chosen_ops(request.chosen, graph)  # refuses a wrong one while the graph is untouched
+        chosen_ops(request.chosen, graph)  # rejects a bad checkpoint before the graph is edited
     input_sizes.input_shapes(graph, request.max_shapes)
     if kwargs.get("stop_gradients") is not None:
         kwargs["stop_gradients"] = [_unwrapped(x) for x in _as_list(kwargs["stop_gradients"])]
@@ -55,7 +55,7 @@ def gradients(
     reuse.tie_to_runtime(graph)
     state, count = state_of(graph), op_facts.op_count(graph)
     context = TraceContext(variables=op_facts.passed_handles(graph))
-    if state.dry_run:  # `plan` asks what this very call would do
+    if state.dry_run:  # `memsaver.plan` is asking what this call would do
         request, context = state.dry_run[0].or_else(request), state.dry_run[1]
     elif state.asked:  # the whole step will be planned
         state.ask(request)
@@ -90,7 +90,11 @@ def _differentiate(
 
 
 def _take_back(graph: tf.Graph, made: list[tf.Operation]) -> None:
-    """Hide the gradient's ops, but for captures and those that it has put into the user's loops."""
+    """Hide the gradient ops in `made` after planning has failed.
+
+    Captures stay, as do the ops that the gradient has wired into the user's loops, and their
+    ancestors.
+    """
     new = set(made)
     staying = [
         op for op in made if op.type == "Placeholder" or not new.issuperset(edit.consumers(op))
@@ -120,7 +124,7 @@ def _graph_of(ys: list[Any]) -> tf.Graph:
 
 
 def _own_result(gradient: Any) -> Any:
-    """A last op for each gradient, which the rewrite can feed from a barrier or a copy."""
+    """Add a final `Identity` to a gradient, which the rewrite can feed from a barrier or a copy."""
 
     def tagged_identity(tensor: tf.Tensor) -> tf.Tensor:
         result = tf.identity(tensor)

@@ -1,4 +1,4 @@
-"""Checkpointing in place an object that owns variables, which a wrapper function would hide."""
+"""Checkpoints a module by changing it in place, since a wrapper would hide its variables."""
 
 import functools
 import inspect
@@ -13,7 +13,10 @@ from memsaver.tf.private.tracking import Trackable
 
 
 def owns_variables(block: Any) -> bool:
-    """Functions and methods only use them: their owner goes on tracking them."""
+    """Whether `block` is, or holds, a variable or another object that TensorFlow tracks.
+
+    Functions and methods do not count. They only use variables, which their owner still tracks.
+    """
     if inspect.isroutine(block) or tracing.is_tf_function(block):
         return False
     held = leaves(getattr(block, "__dict__", {}))
@@ -36,7 +39,7 @@ def checkpoint_module(module: Any) -> Any:
 @functools.cache
 def _checkpointed_class(base: Any) -> type:
     call = inspect.getattr_static(base, "__call__")
-    if tracing.is_tf_function(call):  # it stays one, so that a SavedModel still exports it
+    if tracing.is_tf_function(call):  # keep it a `tf.function`, so that a SavedModel exports it
         block = as_block(call.python_function, like=call.python_function)
         call = tf.function(block, **tracing.options_of(call))
     else:

@@ -1,4 +1,4 @@
-"""From a TensorFlow graph to the planner: when to plan, and the passes that come first."""
+"""Takes a TensorFlow graph to the planner: decides when to plan, and runs the passes first."""
 
 import os
 import warnings
@@ -41,25 +41,29 @@ MISSING_HOOK = (
     f"memsaver saves nothing: TensorFlow {tf.__version__} does not let it see the end of a trace. "
     "Upgrade memsaver, or use an earlier TensorFlow."
 )
-_RUNS_UNTIL_CLUSTERED = 3  # a cluster is compiled once it has run twice with the same shapes
+# Auto-clustering compiles a cluster once it has run twice with the same shapes, so autotuning can
+# last until the third run.
+_RUNS_UNTIL_CLUSTERED = 3
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """A plan, with the facts that the supervisor needs to check its runs."""
+
     plan: Plan
-    shapes: InputShapes  # that it was made for
-    guessed: dict[str, Shape]  # likewise, for the tensors whose size depends on the data
+    shapes: InputShapes  # the input shapes that the plan was made for
+    guessed: dict[str, Shape]  # the shapes assumed for tensors whose size depends on the data
     devices: list[str]
     is_compiled: bool
     has_other_workers: bool
-    misses_budget: bool  # as `Request.may_miss_budget` allows, or by a guessed size
+    misses_budget: bool  # allowed by `Request.may_miss_budget`, or because a size was guessed
     loop_counters: frozenset[str]  # the names in `guessed` that stand for the length of a loop
-    bounded: frozenset[str]  # those of them that the peak does not depend on
-    autotuning_runs: int  # the first runs with any shapes, in which the device tries out kernels
+    bounded: frozenset[str]  # the loop counters whose value does not affect the peak
+    autotuning_runs: int  # how many first runs with each set of shapes may autotune kernels
 
 
 def plan_when_traced(graph: FuncGraph, finish: Callable[[Request], object]) -> None:
-    """Call `finish` at the end of the trace, with what its calls of `gradients` have asked for."""
+    """Call `finish` when the trace ends, with the options of its `memsaver.gradients` calls."""
     state = state_of(graph)
     state.asked = state.asked or Request()
 
@@ -72,7 +76,7 @@ def plan_when_traced(graph: FuncGraph, finish: Callable[[Request], object]) -> N
 
 
 def plan_blocks_when_traced(graph: FuncGraph) -> None:
-    """Recompute the graph's `checkpointed` blocks, unless more is to be planned anyway."""
+    """Plan the graph's `checkpointed` blocks when its trace ends, unless a plan is already due."""
     if tracing.awaits_end_of_trace(graph):
         return
     context = TraceContext(compiled=xla.is_compiled_by_xla())
@@ -94,7 +98,10 @@ def warn_if_hooks_are_missing() -> None:
 def plan_gradients(
     tensors: Sequence[tf.Tensor], request: Request, context: TraceContext, first_new: int
 ) -> None:
-    """Plan for these results now. `first_new` is the creation index of the first backward op."""
+    """Plan the ops that compute `tensors`: now if possible, or else when the trace ends.
+
+    `first_new` is the creation index of the first backward op.
+    """
     graph = tensors[0].graph
     is_traced = tracing.is_being_traced(graph)
     context = replace(context, compiled=context.compiled or xla.is_compiled_by_xla())
@@ -107,7 +114,8 @@ def plan_gradients(
     if is_traced and (
         any(op.type in rules.CALLS | rules.LOOPS for op in ops) or _may_split(ops, request)
     ):
-        # These can be opened, and ops replaced, only once their effects are ordered.
+        # Calls and loops can be rewritten, and ops split, only after `tf.function` has ordered the
+        # side effects, which it does at the end of the trace.
         plan_at_the_end()
         return
     dumper = Dumper(graph)
@@ -121,14 +129,16 @@ def plan_gradients(
     except PlanMismatch:
         if not is_traced:
             raise
-        plan_at_the_end()  # where a plan is made that might have split, even if it does not
+        # The saved plan may have been made at the end of the trace. That happens for any step large
+        # enough to split, even if it ends up unsplit.
+        plan_at_the_end()
         return
     for op in ops:
-        state_of(graph).blocks.pop(op.name, None)  # done, whatever is planned after this
+        state_of(graph).blocks.pop(op.name, None)  # so that a later plan does not redo the block
 
 
 def _may_split(ops: set[tf.Operation], request: Request) -> bool:
-    """Whether the tensors that these ops make are large enough, without pricing them."""
+    """Whether the planner might split these ops, judged cheaply from tensor sizes alone."""
     if not (request.may_split and ops):
         return False
     if request.saved:
@@ -147,7 +157,7 @@ def _may_split(ops: set[tf.Operation], request: Request) -> bool:
 def plan_finished(
     graph: FuncGraph, request: Request, context: TraceContext, *, is_whole_program: bool = True
 ) -> Outcome:
-    """Plan all of a function whose trace has ended. A dry run may do so again and again."""
+    """Run the passes on a fully traced function and plan it. A dry run may repeat this."""
     dumper = Dumper(graph)
     run_passes(graph, request, dumper)
     return _plan(graph, finished_joint(graph), request, context, dumper, True, is_whole_program)
@@ -162,7 +172,7 @@ def plan_after_passes(
 
 @collector.paused()
 def run_passes(graph: FuncGraph, request: Request, dumper: Dumper) -> None:
-    """The edits that suit any sizes and any budget."""
+    """Make the graph edits that depend on neither the input sizes nor the budget."""
     if calls.inline_calls(graph):
         dumper.dump("inline_calls")
     only_marked = request.mode is Mode.BLOCKS
@@ -251,7 +261,11 @@ def _plan(
 
 
 def _bounds_open_loops(joint: Joint, request: Request, context: TraceContext) -> bool:
-    """Not under XLA, which needs a maximum, nor where the user has limited the time."""
+    """Whether loops with no maximum length should be checkpointed in a fixed amount of memory.
+
+    This is done under a budget, but not under XLA, which needs a maximum, nor if the user has
+    limited the extra time.
+    """
     if context.compiled or not any(op.type in rules.LOOPS for op in joint.ops):
         return False
     if saved := request.saved:
@@ -260,10 +274,11 @@ def _bounds_open_loops(joint: Joint, request: Request, context: TraceContext) ->
 
 
 def _autotuning_runs(device: str) -> int:
-    """A GPU times each of cuDNN's and cuBLAS's kernels when it first meets a shape.
+    """Return how many first runs with new shapes may have their peak inflated by autotuning.
 
-    The trials take a second copy of the output, guard bands and up to 4 GiB of workspace from the
-    step's own allocator (conv_ops_gpu.cc). A trial that is refused its memory is only left out.
+    A GPU times each of cuDNN's and cuBLAS's kernels when it first meets a shape. These trials take
+    a second copy of the output, guard bands and up to 4 GiB of workspace from the step's own
+    allocator (conv_ops_gpu.cc). A trial that runs out of memory is simply skipped.
     """
     if device.startswith("CPU"):
         return 0
@@ -273,9 +288,10 @@ def _autotuning_runs(device: str) -> int:
 def _plan_for_guesses(
     backend: GraphBackend, is_last_chance: bool, is_dry: bool
 ) -> tuple[Plan, bool]:
-    """The plan, and whether it misses its budget.
+    """Return the plan, and whether it misses its budget.
 
-    A guessed size is no reason to refuse a budget that smaller sizes would meet.
+    A guess at a data-dependent size may be too high. So if smaller sizes would meet the budget, the
+    last attempt takes the lowest peak instead of raising `BudgetError`.
     """
 
     def planned(request: Request) -> Plan:

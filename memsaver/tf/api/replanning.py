@@ -1,7 +1,7 @@
-"""All the plans of one trace.
+"""Keeps the plans of one trace, and picks the one that suits each call.
 
-The user's Python runs only when plain TensorFlow would run it. A step that needs another plan, for
-larger sizes or after a run has passed its budget, gets it from a copy of the unplanned graph.
+The user's Python runs only when plain TensorFlow would run it. So when a step needs another plan,
+for larger sizes or after exceeding its budget, that plan is made on a copy of the unplanned graph.
 """
 
 import dataclasses
@@ -28,17 +28,22 @@ from memsaver.tf.passes.streams import Streams
 from memsaver.tf.private import stand_ins
 from memsaver.tf.private.op_facts import FuncGraph
 
-_MOST_FORECASTS = 32  # for a step that takes new values all the time, and is not compiled for each
-_ROOM = 1.3  # left in a foreseen size that has outgrown its plan, so that plans stay few
+# A forecast works out tensor sizes from the values of small arguments and variables. A step may get
+# new values at every call, so after this many only clearly larger values get one. Under XLA, which
+# compiles for each value, there is no limit.
+_MOST_FORECASTS = 32
+# A forecast size that outgrew its plan is multiplied by this, to keep the number of new plans low.
+_ROOM = 1.3
 
 
 @dataclass(frozen=True)
 class Need:
-    """What a call asks of a plan, or what a plan was made for."""
+    """The shapes and values that a call needs a plan for, or that a plan was made for."""
 
-    is_eager: bool  # or else the function is handed out, and may be saved
+    # False if the function is handed out or traced into another, and so may be saved.
+    is_eager: bool
     shapes: InputSizes | None
-    values: Mapping[str, np.ndarray]  # as in `TraceContext`
+    values: Mapping[str, np.ndarray]  # see `TraceContext` for this and `foreseen`
     foreseen: Mapping[str, Shape]
 
     @property
@@ -48,7 +53,7 @@ class Need:
 
 @dataclass(eq=False)
 class Choice:
-    """One plan of the trace."""
+    """One plan of the trace, what it was made for, and the concrete function that runs it."""
 
     trace: Trace
     made_for: Need
@@ -56,17 +61,22 @@ class Choice:
 
 
 class TracePlans:
+    """All the plans of one trace, and the unplanned graph from which to make more."""
+
     def __init__(
         self, graph: FuncGraph, asked: Request, request: Request, call: Call, *, compiled: bool
     ) -> None:
-        """`graph` has been through the passes. `asked` is what its calls of `gradients` ask for."""
+        """Start with no plans. `graph` must already have been through `pipeline.run_passes`.
+
+        `asked` holds the options given to the step's own calls of `memsaver.gradients`.
+        """
         self.asked, self.compiled = asked, compiled
         self.choices: list[Choice] = []
         self.streams: Streams | None = None
         self._graph = graph
         self._original: FuncGraph | None = None
         self._has_limit, self._has_budget = request.has_limit_in_bytes, request.budget is not None
-        # These are for given sizes, and only a promise in bytes is a reason to leave them.
+        # A saved plan is used for all sizes, unless larger ones could break a limit in bytes.
         self._is_fixed = bool(request.saved) and not self._has_limit
         self._has_max_shapes = request.max_shapes is not None
         self._compiled_for: dict[Hashable, Choice] = {}
@@ -93,7 +103,7 @@ class TracePlans:
             self._graph = self._original = _copy_of(self._graph)
 
     def unplanned(self, request: Request) -> tuple[FuncGraph, Request]:
-        """A new copy to plan, and the request with its checkpoints in that copy."""
+        """Return a new unplanned copy, and `request` with its chosen checkpoints in that copy."""
         assert self._original
         graph = _copy_of(self._original)
         if self._chosen is not None:
@@ -110,7 +120,7 @@ class TracePlans:
             largest = max(float(np.abs(value).max(initial=0)) for value in values.values())
             is_like_earlier = largest <= TOLERATED_GROWTH * self._largest_value
             if len(self._forecasts) >= _MOST_FORECASTS and is_like_earlier and not self.compiled:
-                return need  # the run reports its sizes in any case
+                return need  # skip the forecast; the run itself still reports its sizes
             self._largest_value = max(self._largest_value, largest)
             ops, named = finished_joint(self._graph).ops, self._graph.get_operation_by_name
             known = {named(name): value for name, value in values.items()}
@@ -118,9 +128,11 @@ class TracePlans:
         return dataclasses.replace(need, foreseen=self._forecasts[need.key])
 
     def suited_to(self, need: Need, revision: int) -> Choice | None:
+        """Return an existing plan that can serve the call, or `None` if a new one is needed."""
         if self._original is None:
             return self.choices[0]
-        # Another plan would be compiled anew, and XLA's random state would start afresh.
+        # Under XLA a call sticks to the plan it had before. Another plan would be compiled again,
+        # which would restart XLA's random state.
         if (earlier := self._compiled_for.get(need.key)) and earlier.trace.revision == revision:
             return earlier
         current = [choice for choice in self.choices if choice.trace.revision == revision]
@@ -132,7 +144,10 @@ class TracePlans:
         return found
 
     def with_room(self, need: Need) -> Need | None:
-        """The same need with room in the foreseen sizes that have grown, if any have."""
+        """Return `need` with extra room in the forecast sizes that outgrew the latest plan.
+
+        Returns `None` if none did, or under XLA.
+        """
         before = self.choices[-1].trace.outcome.guessed
         roomy = {
             name: arguments.with_room([shape], [before[name]], _ROOM)[0]
@@ -144,7 +159,10 @@ class TracePlans:
         return dataclasses.replace(need, foreseen={**need.foreseen, **roomy})
 
     def add(self, new: Choice, first_need: Need) -> None:
-        """A plan for smaller inputs stays only under a limit, where it is likely to be faster."""
+        """Add a plan, and drop those that are outdated or that it can replace.
+
+        Under a limit in bytes, a plan for smaller inputs is kept, since it is likely to be faster.
+        """
 
         def stays(old: Choice) -> bool:
             is_smaller = self._has_limit and old.made_for.shapes != new.made_for.shapes
@@ -177,6 +195,7 @@ class TracePlans:
         return math.prod(map(max, real, planned)) <= TOLERATED_GROWTH * math.prod(planned)
 
     def _find_deciding(self, ops: Sequence[tf.Operation], call: Call) -> None:
+        """Find the small arguments and variables whose values determine the size of a tensor."""
         graph = self._graph
         variables = size_values.small_variables(ops)
         self._variables = {op.name: (h, op.outputs[0].dtype) for op, h in variables.items()}

@@ -1,7 +1,8 @@
-"""A trace that memsaver has edited, when it is called both with and without XLA.
+"""Handles a trace that memsaver has edited and that is called both with and without XLA.
 
-A `tf.function` is traced once for each. So is a concrete function, but that stands for one program:
-its second trace is used only if its Python still builds that program.
+The edits suit only one of the two runtimes, so a `tf.function` is traced once for each. A concrete
+function is traced again too. But it stands for one fixed program, so the second trace is used only
+if the Python code still builds that program.
 """
 
 import warnings
@@ -17,24 +18,26 @@ from memsaver.tf.private.op_facts import FuncGraph
 
 
 def tie_to_runtime(graph: tf.Graph) -> None:
-    """Say that the graph which is being traced will suit only XLA, or only the executor."""
+    """Mark the graph being traced as valid only for its runtime: XLA or the ordinary executor."""
     runtimes.tie(graph, _substitute)
 
 
 def _substitute(
     graph: FuncGraph, as_traced: runtimes.Call, retrace: Callable[[], Any]
 ) -> runtimes.Call:
+    """Return what to call when a concrete function is used on the runtime it was not traced for."""
     try:
         twin = retrace()
     except BudgetError:
         raise
-    except Exception as error:  # the user's code, which plain TensorFlow would not run again
+    except Exception as error:  # plain TensorFlow would not rerun the user's code, so do not fail
         change = f"now raises {error!r:.200}"
     else:
         if programs.are_the_same(graph, twin.graph):
             return lambda inputs: tracing.call(twin, inputs)
         change = "now builds other ops"
-    if not xla.is_compiled_by_xla():  # only XLA can run the barriers, and they still save there
+    # The trace has barriers, which only XLA can run. Compiling it also keeps the memory saving.
+    if not xla.is_compiled_by_xla():
         return tf.function(as_traced, jit_compile=True, autograph=False)
     warnings.warn(
         f"memsaver may save nothing in the concrete function {graph.name!r} under XLA. It was "

@@ -1,4 +1,4 @@
-"""`scan`: a loop over a sequence whose gradient does not keep every step."""
+"""`memsaver.scan`: a loop over a sequence that does not store every step's activations."""
 
 import contextlib
 import functools
@@ -23,16 +23,16 @@ def scan(fn: Body, init: Any, xs: Any, *, reverse: bool = False, budget: Any = N
     """Run `carry, y = fn(carry, x)` over the first axis of `xs`. Returns `(carry, ys)`.
 
     `init`, `xs` and `y` may be nests of tensors, and `y` may be `None`. With `reverse`, the loop
-    starts at the last `x`; each `y` still stands where its `x` does. `fn` is traced once for each
+    starts at the last `x`; each `y` still has the index of its `x`. `fn` is traced once for each
     call, as by `tf.function`, and may read and write variables and draw random numbers.
 
     For its gradient the loop holds memory that grows as the square root of the length, and runs
     each step's pure ops twice. A `budget` (bytes, a size such as "200MiB", a share of what the
     plain loop holds, or "device") trades more repeats for less, down to the logarithm of the
-    length. It does not count `xs`, `ys` or their gradients. One that cannot be met raises
+    length. It does not count `xs`, `ys` or their gradients. A budget that is too low raises
     `BudgetError` when the gradient is traced, before it runs.
 
-    Under nested or persistent tapes the loop is exact but plain, and says so in a warning.
+    Under nested or persistent tapes the results are exact, but no memory is saved, and it warns.
 
     >>> total, sums = scan(lambda carry, x: (carry + x, carry + x), 0.0, tf.range(4.0))
     >>> sums.numpy().tolist()
@@ -87,7 +87,7 @@ def _loop(
         return _checked_carry(result[0], init), _as_tensors(result[1], "y")
 
     # The lists for `ys` must exist before the loop, and only a trace of `fn` tells their types.
-    # So it is traced into a graph of its own, which the loop's body copies.
+    # So `fn` is traced into a graph of its own, which the loop's body copies.
     carry_specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in flat_init]
     graph = tracing.trace("scan_step", one_step, (carry_specs, row_specs))
     if is_eager:

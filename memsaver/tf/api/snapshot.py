@@ -1,4 +1,7 @@
-"""A copy of the variables that a step may write, outside TensorFlow's allocator."""
+"""Copies the variables that a step may write, so that running out of memory can be undone.
+
+The copies are NumPy arrays, which take no memory from TensorFlow's allocator.
+"""
 
 import numpy as np
 import tensorflow as tf
@@ -8,12 +11,13 @@ from memsaver.tf.graph import edit, functions, rules
 from memsaver.tf.private import op_facts
 from memsaver.tf.private.op_facts import FuncGraph
 
-# Skipping some of these is no harm: the next draws are as random, and a check is made again.
+# Ops with these words in their type need no undoing: later draws are just as random, and a check
+# simply runs again.
 _HARMLESS = ("Random", "Truncated", "Multinomial", "Assert", "CheckNumerics", "NoOp")
 
 
 def cannot_be_undone(graph: FuncGraph) -> str | None:
-    """The name of an op whose effect a snapshot would not take back, if there is one."""
+    """Return the name of an op whose side effect a snapshot cannot undo, or `None`."""
     ops = functions.whole(graph).ops
     for op in (*ops, *(inner for f in functions.called_by(ops) for inner in f.ops)):
         reason = rules.reason_for_type(op.type)
@@ -49,7 +53,7 @@ def _read(handle: tf.Tensor, dtype: tf.DType) -> np.ndarray:
 
 
 def _written(graph: FuncGraph) -> list[tf.Tensor]:
-    """The resources among the graph's inputs that some op does more with than read."""
+    """Return the graph's resource inputs that may be written: those that are not only read."""
     function = functions.whole(graph)
     return [
         handle

@@ -1,4 +1,8 @@
-"""The run as the last judge: what each real step teaches about its plan."""
+"""Checks each real run of a step against its plan, and decides when to plan again.
+
+A new plan is needed if a step exceeds its budget or runs out of memory, or if its data-dependent
+sizes are far from the planned ones.
+"""
 
 import contextlib
 import math
@@ -23,56 +27,71 @@ from memsaver.tf.passes.observing import Observer
 from memsaver.tf.private import workers
 from memsaver.tf.private.op_facts import FuncGraph
 
-TOLERATED_GROWTH = 1.1  # of a tensor past its planned size, where no budget in bytes forbids it
-_HEADROOM = 1.03  # on top of what a run measured, since the next differs a little
-_AFTER_REFUSAL = 0.8  # of a peak that the allocator refused, as the next budget
-_NO_LOWER = 0.97  # of a refused plan's peak: a plan above this is no better
-_GUARDED_RUNS = 3  # of each trace, in which the heap takes its shape
-_NEAR_THE_LIMIT = 0.5  # of what the allocator has left
-_FAR = 2.0  # a first run's sizes are planned for if the guess was off by more than this factor
-_GROWTH = 1.25  # room left in sizes that have outgrown what a run showed
+# A tensor may grow to this multiple of its planned size without a new plan, unless a budget in
+# bytes forbids it.
+TOLERATED_GROWTH = 1.1
+# A measured peak is multiplied by this for the next plan, since peaks vary a little between runs.
+_HEADROOM = 1.03
+# After running out of memory, the next plan aims at this fraction of the failed plan's peak.
+_AFTER_REFUSAL = 0.8
+# Retrying stops when a failed plan's peak is above this fraction of the previous failed plan's.
+_NO_LOWER = 0.97
+# Only this many first runs of a plan get a snapshot of the variables. The heap settles during them.
+_GUARDED_RUNS = 3
+# A snapshot is taken only if the plan needs over this fraction of what the allocator has left.
+_NEAR_THE_LIMIT = 0.5
+# Under a budget, memsaver plans again if a guessed size is off by more than this factor in the
+# first run, or if a bounded loop exceeds its planned length by it.
+_FAR = 2.0
+# From the second revision on, a plan under a budget allows for this multiple of the observed sizes,
+# since they may keep growing.
+_GROWTH = 1.25
 _NO_WAY_LOWER = "No lower peak was found: use a larger budget, or smaller inputs."
 
 
 @dataclass
 class Trace:
-    """A planned graph, and how its runs have gone."""
+    """One plan of a traced graph, and the history of its runs."""
 
     outcome: Outcome
     request: Request
     revision: int
     runs: int = 0
     has_warned: bool = False
-    runs_by_shapes: Counter[Hashable] = field(default_factory=Counter)  # where a device autotunes
+    # The number of runs with each set of shapes. It is counted only on devices that autotune.
+    runs_by_shapes: Counter[Hashable] = field(default_factory=Counter)
 
 
 @dataclass
 class Run:
-    """What is known just before a trace runs."""
+    """The state recorded just before one run of a step, to check or undo the run afterwards."""
 
     graph: FuncGraph
     trace: Trace
     number: int
     is_alone: bool
     before: dict[str, tuple[int, int]]  # the bytes in use and their peak, for each allocator
-    shapes: Hashable = None  # of its arguments
+    shapes: Hashable = None  # the shapes of the call's arguments
     saved: snapshot.Snapshot | None = None
 
 
 @dataclass
 class Supervisor:
-    """Of one function. A new `revision` makes it plan again."""
+    """Watches the runs of one planned function, and increments `revision` to make it plan again."""
 
     revision: int = 0
     observer: Observer = field(default_factory=Observer)
     _factor: float = 1.0  # see `Request.measured_over_predicted`
-    _refused_bytes: float = math.inf  # the lowest predicted peak that the allocator has refused
+    _refused_bytes: float = math.inf  # the lowest predicted peak of a plan that ran out of memory
     _wants_a_new_plan: bool = False
     _runs: int = 0
-    _callers: set[int] = field(default_factory=set)  # threads
+    _callers: set[int] = field(default_factory=set)  # the ids of the threads now in a call
 
     def amended(self, request: Request) -> Request:
-        """The request, with what earlier runs have shown. None of them may end in an error."""
+        """Return the request, corrected by what earlier runs have measured.
+
+        A revised plan may miss its budget without raising, since training is already under way.
+        """
         if not self.revision:
             return request
         if self._factor > 1:
@@ -80,17 +99,21 @@ class Supervisor:
         return replace(request, measured_over_predicted=self._factor, may_miss_budget=True)
 
     def sizes_to_plan_for(self, request: Request) -> dict[str, Shape]:
-        """What to plan for, of the sizes that depend on the data."""
+        """Return the shapes to assume for data-dependent tensors, based on the largest seen."""
         growth = _GROWTH if self.revision > 1 and request.may_retry else 1
         seen = dict(self.observer.largest)
         return {name: tuple(int(growth * size) for size in shape) for name, shape in seen.items()}
 
     def warn_if_missed(self, trace: Trace) -> None:
-        """`amended` lets a plan miss its budget, and no later run may be seen to."""
+        """Warn if a revised plan is predicted to exceed the budget.
+
+        `amended` lets it do that without raising, and the allocator's peak might never show it.
+        """
         plan, budget_bytes = trace.outcome.plan, planning.budget_of(trace.outcome.plan)
         if not (trace.request.may_miss_budget and budget_bytes and trace.outcome.misses_budget):
             return
-        was_refused = self._refused_bytes < math.inf  # then the factor is no measurement
+        # After running out of memory, `_factor` is a chosen safety margin and not a measurement.
+        was_refused = self._refused_bytes < math.inf
         expected_bytes = int(plan.peak_bytes * (1 if was_refused else self._factor / _HEADROOM))
         if max(expected_bytes, plan.peak_bytes) > budget_bytes:
             trace.has_warned = True
@@ -101,6 +124,7 @@ class Supervisor:
             )
 
     def before(self, graph: FuncGraph, trace: Trace, shapes: Hashable, is_judged: bool) -> Run:
+        """Start a run: read the allocators, and snapshot the variables if memory may run out."""
         self._runs += 1
         run = Run(graph, trace, self._runs, len(self._callers) == 1, {}, shapes)
         if is_judged and planning.budget_of(trace.outcome.plan) and not trace.outcome.is_compiled:
@@ -119,11 +143,13 @@ class Supervisor:
             self._callers.discard(thread)
 
     def after(self, run: Run, arguments: Any) -> None:
+        """Check a finished run, and start a new revision if the step needs another plan."""
         outcome = run.trace.outcome
         if run.trace.revision == self.revision and not self._wants_a_new_plan:
             self._judge(run, arguments)
         if outcome.has_other_workers:
-            # All must plan again at once. They confer ever more rarely, so that it costs nothing.
+            # All workers must plan again at the same step. They compare results only at runs 1, 2,
+            # 4, 8 and so on, which makes the cost negligible.
             can_learn = planning.budget_of(outcome.plan) or outcome.guessed
             if run.number.bit_count() > 1 or not can_learn:
                 return
@@ -141,20 +167,21 @@ class Supervisor:
     def _judge(self, run: Run, arguments: Any) -> None:
         trace = run.trace
         budget_bytes = planning.budget_of(trace.outcome.plan) or math.inf
-        # Another thread's step would be counted with this one.
+        # The allocator's peak would include any step that another thread ran at the same time.
         is_alone = run.is_alone and not self._callers and self._runs == run.number
         most_bytes, is_measured = (
             _measured(run, arguments, budget_bytes) if is_alone else (0, False)
         )
         if run.before and self._may_have_autotuned(run):
-            is_measured = False  # the peak holds the trials' scratch, so it is only a bound
+            # The peak includes autotuning scratch, so it is only an upper bound.
+            is_measured = False
         grown = self._grown(trace)
         may_have_passed = most_bytes > budget_bytes or not (run.before and is_alone)
         if self._is_far_from_its_guesses(trace) or (
             grown and may_have_passed and budget_bytes < math.inf
         ):
             self._wants_a_new_plan = True
-            # A share is of a plain peak, which has grown too.
+            # A fractional budget gets no warning: it is relative to the plain peak, which grew too.
             if grown and may_have_passed and trace.request.has_absolute_budget:
                 took = (
                     f"took {format_bytes(most_bytes)}, and passed"
@@ -178,7 +205,10 @@ class Supervisor:
         return trace.runs_by_shapes[shapes] <= trace.outcome.autotuning_runs
 
     def recover(self, run: Run, error: tf.errors.ResourceExhaustedError) -> None:
-        """Make the step ready to run again under a tighter plan, or raise."""
+        """Handle an out-of-memory error: restore the variables and ask for a tighter plan.
+
+        Raises the error again, with advice added, if the step cannot be retried.
+        """
         plan = run.trace.outcome.plan
         budget_bytes = planning.budget_of(plan)
         if run.saved:
@@ -186,7 +216,7 @@ class Supervisor:
         if not budget_bytes or plan.peak_bytes > _NO_LOWER * self._refused_bytes:
             raise _explained(error, _what_would_fit(run)) from None
         self._refused_bytes = plan.peak_bytes
-        # Under XLA the plan's figure may lie above the compiler's, which did fit the budget.
+        # Under XLA the predicted peak may exceed the budget although the compiler's figure fits it.
         refused_bytes = min(plan.peak_bytes, budget_bytes / self._factor)
         self._factor = budget_bytes / (_AFTER_REFUSAL * refused_bytes)
         self.revision += not run.trace.outcome.has_other_workers
@@ -200,7 +230,7 @@ class Supervisor:
         )
 
     def _ratios(self, trace: Trace) -> dict[str, float]:
-        """Each size of the latest run, over the one that was planned for."""
+        """Return actual over planned size for each data-dependent tensor in the latest run."""
         seen = self.observer.latest
         return {
             name: max(math.prod(seen[name]), 1) / max(math.prod(shape), 1)
@@ -209,6 +239,7 @@ class Supervisor:
         }
 
     def _grown(self, trace: Trace) -> str | None:
+        """Describe the tensor or loop that most outgrew its planned size, or return `None`."""
         ratios = {n: r for n, r in self._ratios(trace).items() if n not in trace.outcome.bounded}
         if not ratios or ratios[name := max(ratios, key=ratios.__getitem__)] <= 1:
             return None
@@ -219,18 +250,22 @@ class Supervisor:
         return f"{name} had the shape {seen}, where {planned} was planned for"
 
     def _is_far_from_its_guesses(self, trace: Trace) -> bool:
-        """Whether the plan is for other sizes than the run had, even if no budget was passed."""
+        """Whether the run's sizes differ enough from the planned ones to plan again.
+
+        This can hold even if the run stayed within its budget.
+        """
         ratios, outcome = self._ratios(trace), trace.outcome
         is_first = not self.revision and trace.runs == 1
         if not planning.budget_of(outcome.plan):
             least = 1 / TOLERATED_GROWTH if is_first else 0
             return any(not least <= ratio <= TOLERATED_GROWTH for ratio in ratios.values())
-        # A bounded loop holds its budget at any length, but gets slow far past the planned one.
+        # A bounded loop fits its budget at any length, but is slow when far longer than planned.
         if any(ratios.get(name, 0) > _FAR for name in outcome.bounded):
             return True
         return is_first and any(not 1 / _FAR <= ratio <= _FAR for ratio in ratios.values())
 
     def _tighten(self, trace: Trace, measured_bytes: int) -> None:
+        """Warn that a step exceeded its budget, and plan again unless no lower peak was found."""
         plan = trace.outcome.plan
         budget_bytes = planning.budget_of(plan) or 0
         took = (
@@ -248,15 +283,16 @@ class Supervisor:
 
 
 def _measured(run: Run, arguments: Any, budget_bytes: float) -> tuple[int, bool]:
-    """The step's peak on one device, and whether it is that or only a bound on it.
+    """Return the step's peak bytes on one device, and whether that is exact or an upper bound.
 
-    The user's statistics are never reset, so a step shows only if it raises the allocator's peak.
+    memsaver never resets the allocator's statistics, which the user may be reading. So it can
+    measure a step only when that step sets a new memory peak for the process.
     """
     outcome, found = run.trace.outcome, [(0, False)]
     for device, (in_use, peak) in devices.allocator_readings(run.before).items():
         resident, earlier_peak = run.before[device]
         sharing = sum(devices.allocator_of(other) == device for other in outcome.devices)
-        # What stays, besides results, is state that the step has made, or a prefetched batch.
+        # Memory still in use, apart from the results, is newly created state or a prefetched batch.
         staying = max(in_use - resident - planning.summary_of(outcome.plan).results_bytes, 0)
         taken = peak - resident - staying
         if peak > earlier_peak and taken > sharing * budget_bytes:
@@ -266,7 +302,10 @@ def _measured(run: Run, arguments: Any, budget_bytes: float) -> tuple[int, bool]
 
 
 def _incoming_bytes(arguments: Any, device: str) -> int:
-    """A plan leaves room for a batch that comes with the call, but no budget promises that."""
+    """Return the bytes of the arguments that the call has to copy to the device.
+
+    A plan leaves room for them where it can, but they do not count against the budget.
+    """
     return sum(
         leaf.nbytes if isinstance(leaf, np.ndarray) else leaf.shape.num_elements() * leaf.dtype.size
         for leaf in tf.nest.flatten(arguments)
