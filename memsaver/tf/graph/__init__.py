@@ -1,1 +1,1 @@
-"""Reading and editing TensorFlow graphs, with no notion of size or time."""
+"""Reads and edits TensorFlow graphs. Nothing here estimates memory or time."""

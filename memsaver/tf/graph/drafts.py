@@ -1,4 +1,4 @@
-"""A faithful copy of a step, to try edits on while the user's graph stays as it is."""
+"""Makes drafts: exact copies of a step, on which to try edits without changing the user's graph."""
 
 import dataclasses
 from collections.abc import Iterable, Sequence
@@ -20,7 +20,7 @@ class Draft:
 
 
 def draft_of(source: FuncGraph, ops: Iterable[tf.Operation], outputs: Sequence[tf.Tensor]) -> Draft:
-    """A function of these ops, which come in a running order, under their own names."""
+    """Copy `ops`, which must be in topological order, into a new function under the same names."""
     with source.outer_graph.as_default():
         graph = FuncGraph(libraries.unique_function_name(source.name))
     copies, inputs = Splice(graph, ""), op_facts.listed_inputs(source)

@@ -1,7 +1,7 @@
-"""Keeping the random draws of a loop in the order of its iterations.
+"""Keeps the seeded random draws of a loop in the order of its iterations.
 
-A seeded op keeps its place in its stream of numbers in its kernel, which all iterations share.
-`tf.function` orders other effects across iterations, but not such draws (`LEGACY_RANDOM_OPS` in
+A seeded op stores its generator state in its kernel, which all iterations share. `tf.function`
+orders other side effects across iterations, but not such draws (`LEGACY_RANDOM_OPS` in
 auto_control_deps.py). So iterations that overlap race for the next numbers.
 """
 
@@ -19,11 +19,11 @@ def is_seeded(op: tf.Operation) -> bool:
 
 
 def has_seeded_ops(function: Function) -> bool:
-    """At any depth."""
+    """Whether the function has a seeded random op, itself or in any function that it calls."""
     return any(map(is_seeded, (*function.ops, *function.nested_ops)))
 
 
 def keep_in_order(op: tf.Operation) -> None:
-    """If the op is a loop with seeded draws, start each iteration only when the last has ended."""
+    """If the op is a loop with seeded draws, make it run one iteration at a time."""
     if op.type in rules.LOOPS and any(map(has_seeded_ops, functions.functions_of(op))):
         graph_edits.set_attr(op, "parallel_iterations", tf.compat.v1.AttrValue(i=1))

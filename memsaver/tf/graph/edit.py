@@ -1,4 +1,4 @@
-"""The few edits that memsaver makes to a graph: new ops, copies and control edges."""
+"""The basic edits that memsaver makes to a graph: new ops, copies and control edges."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -8,13 +8,13 @@ from memsaver.tf.graph.state import state_of
 from memsaver.tf.private import graph_edits, op_facts, tracing
 
 ORIGIN = "_memsaver_origin"
-"""The provenance tag: an attribute of every op that memsaver makes, naming the user's op."""
+"""The attribute that tags each op memsaver makes with the name of the user's op it stems from."""
 
 OBSERVING_SCOPE = "memsaver/observe/"
-"""Of the ops that report a run's sizes. They are no part of the user's program."""
+"""The name scope of the ops that memsaver adds to report tensor sizes at run time."""
 
 DRAWING_SCOPE = "memsaver/draw/"
-"""Of the ops that stand for a seeded op, and draw the numbers that it would."""
+"""The name scope of the ops that replace a seeded random op and draw the same numbers."""
 
 
 def as_op(item: tf.Operation | tf.Tensor) -> tf.Operation:
@@ -46,7 +46,7 @@ def ancestors(ops: Iterable[tf.Operation]) -> set[tf.Operation]:
 
 
 def origin_of(op: tf.Operation) -> str:
-    """The name of the user's op that `op` stands for: its own, unless memsaver made it."""
+    """Return the name of the user's op that `op` stems from: its own, unless memsaver made it."""
     attrs = op.node_def.attr
     return attrs[ORIGIN].s.decode() if ORIGIN in attrs else op.name
 
@@ -76,7 +76,7 @@ def copy_as(
     inputs: Sequence[tf.Tensor],
     control_inputs: Sequence[tf.Operation],
 ) -> tf.Operation:
-    """Add an op's edited `NodeDef`, with all of the op that a `NodeDef` does not carry."""
+    """Copy `op` into `graph` from an edited `node_def`, with its stack, gradient and shapes."""
     del node_def.input[:]
     copy = graph_edits.create_op(graph, node_def, inputs, control_inputs, stack_of=op)
     graph_edits.inherit(copy, op)
@@ -89,7 +89,7 @@ def copy_as(
 
 
 def hide(graph: tf.Graph, unused: Iterable[tf.Operation]) -> None:
-    """Take ops that nothing refers to out of the graph, as far as TensorFlow allows."""
+    """Leave unused ops out of the graph's function and `GraphDef`, since ops cannot be deleted."""
     hidden, names = state_of(graph).hidden, {op.name for op in unused}
     if names and not hidden:
         graph_edits.leave_out(graph, hidden)
@@ -97,7 +97,7 @@ def hide(graph: tf.Graph, unused: Iterable[tf.Operation]) -> None:
 
 
 def refuse_feeds(op: tf.Operation) -> None:
-    """For an op that is recomputed: its copy would not see what a `Session` feeds in its place."""
+    """Forbid a `Session` to feed a recomputed op's outputs, as its copy would ignore the feed."""
     if not op.graph.building_function:
         for tensor in op.outputs:
             op.graph.prevent_feeding(tensor)
@@ -111,7 +111,7 @@ def make_op(
     origin: tf.Operation,
     name: str,
 ) -> tf.Operation:
-    """Add an op that serves `origin`, on its device."""
+    """Add a helper op for `origin`, with the same device and Python stack."""
     graph = origin.graph
     with graph.name_scope(None):
         name = graph.unique_name(f"memsaver/{name}")
@@ -131,7 +131,7 @@ def types_attr(tensors: Iterable[tf.Tensor]) -> tf.compat.v1.AttrValue:
 def gated_identity(
     tensor: tf.Tensor, gate: Iterable[tf.Operation], *, origin: tf.Operation, name: str
 ) -> tf.Tensor:
-    """The same tensor, which cannot be read before the `gate` ops have run."""
+    """Return an `Identity` of the tensor that runs only after the `gate` ops."""
     op = make_op("Identity", [tensor], {"T": type_attr(tensor.dtype)}, origin=origin, name=name)
     op.outputs[0].set_shape(tensor.shape)
     for before in gate:
@@ -140,19 +140,19 @@ def gated_identity(
 
 
 def unfolded(tensor: tf.Tensor, *, origin: tf.Operation) -> tf.Tensor:
-    """The same tensor, from which TensorFlow computes no constant ahead of the run."""
+    """Return the tensor through an op that blocks TensorFlow's constant folding."""
     attrs = {
         "T": type_attr(tensor.dtype),
         "shape": tf.compat.v1.AttrValue(shape=tensor.shape.as_proto()),
     }
-    # Not an `Identity`, which the runtime removes before it folds.
+    # An `Identity` would not work, since the runtime removes those before it folds constants.
     op = make_op("EnsureShape", [tensor], attrs, origin=origin, name="unfolded")
     graph_edits.forbid_folding(op)
     return op.outputs[0]
 
 
 def tag(ops: Iterable[tf.Operation], origin: tf.Operation) -> None:
-    """Give the provenance tag to ops that memsaver made through TensorFlow's own functions."""
+    """Set the `ORIGIN` attribute on ops that memsaver made through TensorFlow's own functions."""
     value = tf.compat.v1.AttrValue(s=origin_of(origin).encode())
     for op in ops:
         if ORIGIN not in op.node_def.attr:

@@ -1,4 +1,4 @@
-"""The functions that an op calls, each read once however many ops call it."""
+"""Inspects the functions that ops call. Each function is read once and cached."""
 
 import functools
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,9 +18,10 @@ CALLERS = rules.CALLS | rules.LOOPS | rules.CONDITIONALS
 
 @dataclass(frozen=True, eq=False)
 class Function:
-    """A graph with the inputs and outputs that its caller sees.
+    """A function's graph, with the inputs and outputs that its caller sees.
 
-    Differentiating a function appends to both lists in its graph, which earlier callers share.
+    These can be fewer than the graph's own. Differentiating a function appends to both lists in its
+    graph, which earlier callers share.
     """
 
     graph: FuncGraph
@@ -29,7 +30,7 @@ class Function:
 
     @functools.cached_property
     def ops(self) -> list[tf.Operation]:
-        """What a call runs, in a topological order. The inputs are not among them."""
+        """The ops that a call runs, in topological order, without the input placeholders."""
         given = {tensor.op for tensor in self.inputs}
         needed = live_ops(self.graph, self.outputs)
         return [op for op in in_order(needed) if op not in given]
@@ -41,7 +42,7 @@ class Function:
 
     @functools.cached_property
     def effects(self) -> list[tf.Operation]:
-        """The ops whose order among those of the caller matters."""
+        """The ops with side effects, which must keep their order relative to the caller's."""
         must_run = set(self.must_run)
         return [op for op in self.ops if op in must_run or op_facts.is_stateful(op)]
 
@@ -56,7 +57,10 @@ class Function:
         return all(_is_pure_itself(op) for op in (*self.ops, *self.nested_ops))
 
     def readers(self, tensor: tf.Tensor) -> list[tf.Operation | None]:
-        """The ops that read a tensor, through any `Identity` ops, and `None` if it is returned."""
+        """Return the ops that read a tensor, looking through `Identity` ops.
+
+        The list also has a `None` for each function output that returns the tensor.
+        """
         found: list[tf.Operation | None] = []
         pending = [tensor]
         while pending:
@@ -108,7 +112,7 @@ def function_names(op: tf.Operation) -> list[str]:
 
 @functools.cache
 def function_attributes(op_type: str) -> list[tuple[str, bool]]:
-    """The attributes of an op that name functions, each with whether it is a list."""
+    """Return `(name, is_list)` for each attribute of the op type that names functions."""
     attrs = op_facts.op_definition(op_type).attr
     return [(a.name, a.type != "func") for a in attrs if a.type in ("func", "list(func)")]
 
@@ -121,7 +125,7 @@ def functions_of(op: tf.Operation) -> list[Function]:
 
 
 def called_by(ops: Iterable[tf.Operation]) -> Iterator[Function]:
-    """Each function that the ops call, at any depth, once."""
+    """Yield each function that the ops call, at any depth, once."""
     seen: set[Function] = set()
     pending = list(ops)
     while pending:
@@ -133,7 +137,10 @@ def called_by(ops: Iterable[tf.Operation]) -> Iterator[Function]:
 
 
 def is_pure(op: tf.Operation) -> bool:
-    """Whether the op may run twice. Unlike `rules`, this allows lists and looks into functions."""
+    """Whether the op is safe to run twice.
+
+    Unlike `rules.reason_to_keep`, this accepts `TensorList` ops and looks inside called functions.
+    """
     return _is_pure_itself(op) and all(function.is_pure for function in functions_of(op))
 
 
@@ -142,7 +149,7 @@ def _is_pure_itself(op: tf.Operation) -> bool:
         return False
     if op.type in CALLERS or op.type == "NoOp":
         return True
-    # A function does not know where it will run. It may even be planned for an absent GPU.
+    # A function's device is not known here. It may even be planned for a GPU that is absent.
     if op_classes.RACES.get(op.type) is Race.VALUE or rules.may_race(op.type, op.device):
         return False
     return rules.reason_for_type(op.type) in (None, Reason.INPUT)
@@ -154,7 +161,8 @@ def live_ops(graph: FuncGraph, outputs: Sequence[tf.Tensor]) -> set[tf.Operation
 
 
 def _must_run(graph: FuncGraph) -> list[tf.Operation]:
-    # The runtime does not prune stateful ops, and a backward function lists no control outputs.
+    # `control_outputs` is not enough: the runtime never prunes stateful ops, and a backward
+    # function lists no control outputs.
     unlisted = [
         op
         for op in graph.get_operations()
@@ -164,12 +172,12 @@ def _must_run(graph: FuncGraph) -> list[tf.Operation]:
 
 
 def position_of(op: tf.Operation) -> tuple[int, ...]:
-    """Where the op stands in the order of the program."""
+    """Return a sort key for the op's place in program order."""
     return state_of(op.graph).position.get(op.name, (op_facts.creation_index(op),))
 
 
 def in_order(ops: Iterable[tf.Operation]) -> list[tf.Operation]:
-    """The ops in the order of the program, except that each follows its producers among them."""
+    """Sort the ops in program order, except that each comes after the ops it depends on."""
     pending = [(op, False) for op in sorted(ops, key=position_of, reverse=True)]
     unseen = {op for op, _ in pending}
     ordered = []
@@ -185,9 +193,9 @@ def in_order(ops: Iterable[tf.Operation]) -> list[tf.Operation]:
 
 
 def source_of(tensor: tf.Tensor) -> tf.Tensor:
-    """The tensor that this one repeats, through any `Identity` ops.
+    """Return the tensor that this one is a copy of, looking through identities and no-op casts.
 
-    NumPy's behaviour, once enabled, casts every operand, even to the type that it has.
+    Such casts appear once TensorFlow's NumPy behaviour is enabled, since it casts every operand.
     """
     while tensor.op.type in ("Identity", "IdentityN") or (
         tensor.op.type == "Cast" and tensor.op.inputs[0].dtype == tensor.dtype

@@ -1,4 +1,4 @@
-"""The joint graph of a step: its ops in the plain order, and which of them are backward ops."""
+"""Builds a step's joint graph: its forward and backward ops, in the order of the plain step."""
 
 import itertools
 from collections import defaultdict
@@ -23,15 +23,15 @@ _FILTER_GRADIENTS = ("Conv2DBackpropFilter", "Conv3DBackpropFilterV2")
 class Joint:
     ops: list[tf.Operation]  # in a topological order
     results: Sequence[tf.Tensor]
-    after: dict[tf.Operation, list[tf.Operation]]  # orderings besides the data edges
+    after: dict[tf.Operation, list[tf.Operation]]  # what each op must follow, besides its inputs
     backward: set[tf.Operation]
-    fixed_count: int = 0
+    fixed_count: int = 0  # how many of the first ops must not be changed
 
 
 def joint_graph(
     ops: Iterable[tf.Operation], results: Sequence[tf.Tensor], *, fixed_before: int = -1
 ) -> Joint:
-    """Order the ops, which include all their ancestors.
+    """Sort `ops` into a joint graph. They must include all their own ancestors.
 
     Ops with a creation index below `fixed_before` must stay as they are.
     """
@@ -65,7 +65,7 @@ def joint_graph(
 
 
 def finished_joint(graph: tf.Graph) -> Joint:
-    """Of a function whose trace has ended."""
+    """Return the joint graph of a function whose trace has ended."""
     return joint_graph(functions.live_ops(graph, graph.outputs), list(graph.outputs))
 
 
@@ -77,14 +77,14 @@ def spans_workers(joint: Joint) -> bool:
 
 
 def data_producers(op: tf.Operation) -> list[tf.Operation]:
-    """The producers of the op's inputs, less the edge that closes a `tf.compat.v1` loop."""
+    """Return the producers of the op's inputs, ignoring the back edge of a `tf.compat.v1` loop."""
     if op.type.endswith("Merge"):
         return [t.op for t in op.inputs if not t.op.type.endswith("NextIteration")]
     return [tensor.op for tensor in op.inputs]
 
 
 def ops_behind(tensors: Sequence[tf.Tensor], graph: tf.Graph) -> set[tf.Operation]:
-    """What runs for these tensors: in a function that includes every side effect so far."""
+    """Return the ops needed to compute `tensors`, and during a trace all side effects so far."""
     effects = []
     if tracing.is_being_traced(graph):
         effects = [op for op in graph.get_operations() if op_facts.runs_for_its_effect(op)]
@@ -92,7 +92,10 @@ def ops_behind(tensors: Sequence[tf.Tensor], graph: tf.Graph) -> set[tf.Operatio
 
 
 def _order_effects(ops: list[tf.Operation], after: dict[tf.Operation, list[tf.Operation]]) -> None:
-    """The edges that `tf.function` will add when the trace ends. Ours must not run against them."""
+    """Add to `after` the control edges that `tf.function` will add when the trace ends.
+
+    The edges that memsaver adds must not contradict them.
+    """
     last_write: dict[int | None, tf.Operation] = {}
     reads: dict[int | None, list[tf.Operation]] = defaultdict(list)
     for op in ops:
@@ -112,9 +115,12 @@ def _order_effects(ops: list[tf.Operation], after: dict[tf.Operation, list[tf.Op
 
 
 def _order_writes(ops: list[tf.Operation], after: dict[tf.Operation, list[tf.Operation]]) -> None:
-    """A write copies a variable whose buffer is still in use, so it follows those who use it."""
-    reads: dict[int, list[tf.Tensor]] = defaultdict(list)  # of each handle, since its last write
-    read_of: dict[int, tf.Tensor] = {}  # for a read, and for a reshaped or converted one
+    """Order each write to a variable after the ops that use its earlier reads.
+
+    A read shares the variable's buffer, so a write has to copy the variable if one is still in use.
+    """
+    reads: dict[int, list[tf.Tensor]] = defaultdict(list)  # by handle, since its last write
+    read_of: dict[int, tf.Tensor] = {}  # maps a read, or a reshaped or cast form, to the read
     users: dict[int, list[tf.Operation]] = defaultdict(list)
     for op in ops:
         sources = [read_of[id(tensor)] for tensor in op.inputs if id(tensor) in read_of]
@@ -131,7 +137,10 @@ def _order_writes(ops: list[tf.Operation], after: dict[tf.Operation, list[tf.Ope
 
 
 def _communicates(op: tf.Operation) -> bool:
-    """Workers must reach such ops in one order, or each waits for the other for ever."""
+    """Whether the op is a collective or calls one.
+
+    All workers must reach such ops in the same order, or they deadlock.
+    """
     inside = (inner for function in functions.called_by([op]) for inner in function.ops)
     return any(rules.reason_for_type(o.type) is Reason.COLLECTIVE for o in (op, *inside))
 
@@ -144,9 +153,10 @@ def _chain(ops: list[tf.Operation], after: dict[tf.Operation, list[tf.Operation]
 def _order_bias_gradients(
     ops: list[tf.Operation], after: dict[tf.Operation, list[tf.Operation]]
 ) -> None:
-    """oneDNN merges these two ops, so a path between them would become a cycle at run time.
+    """Order each `BiasAddGrad` after the convolution filter gradient that shares its input.
 
-    With the bias last and never made to wait, there can be none.
+    oneDNN fuses the two ops, so a path between them would become a cycle at run time. There can be
+    no such path if the bias gradient comes last and is never made to wait.
     """
     for op in ops:
         if op.type == "BiasAddGrad":

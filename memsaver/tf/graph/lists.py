@@ -1,4 +1,4 @@
-"""`TensorList` ops that take their element type from a tensor, or a spec, like the elements."""
+"""Wrappers for `TensorList` ops. Their `like` argument gives the elements' shape and dtype."""
 
 from collections.abc import Sequence
 from typing import TypeAlias
@@ -11,7 +11,7 @@ Like: TypeAlias = tf.Tensor | tf.TensorSpec
 
 
 def empty(like: Like, capacity: tf.Tensor | None) -> tf.Tensor:
-    """A list to push to. XLA needs the capacity."""
+    """Return an empty list to push to. XLA needs `capacity` to be given."""
     return tf.raw_ops.EmptyTensorList(
         element_shape=_element_shape(like),
         max_num_elements=-1 if capacity is None else capacity,

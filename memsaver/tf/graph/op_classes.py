@@ -1,7 +1,7 @@
-"""The ops that TensorFlow defines as stateless, classed by what a second run really does.
+"""Classifies the ops that TensorFlow declares stateless by whether they are safe to recompute.
 
-An op that is in no class is never repeated. tests/tf/graph/test_rules.py names any that a new
-release of TensorFlow adds.
+An op that is in no class is never recomputed. tests/tf/graph/test_rules.py names any such op that a
+new release of TensorFlow adds.
 """
 
 from memsaver.machine.races import Race
@@ -19,7 +19,8 @@ COLLECTIVE_PREFIXES = (
     *("XlaAllReduce", "XlaReduceScatter", "XlaSparse", "XlaSpmd"),
 )
 
-# They reach a queue, an array, a dataset or a debugger by name, or write into their input.
+# These ops have hidden state. They reach a queue, an array, a dataset or a debugger by name, or
+# write into their input.
 HIDE_STATE = _names(
     """
     Batch Copy CopyHost CustomAggregator DebugIdentity DebugNanCount DebugNumericSummary
@@ -29,7 +30,7 @@ HIDE_STATE = _names(
     """
 )
 
-# A compiler finds them by their place in the graph.
+# These ops are markers for a compiler, which finds them by their place in the graph.
 DIRECT_A_COMPILER = _names(
     """
     ConvertToListOfSparseCoreCooTensors ConvertToSparseCoreCsrWrappedCooTensor
@@ -41,7 +42,8 @@ DIRECT_A_COMPILER = _names(
     """
 )
 
-# They read files, run code that is not in the graph, or let their threads race on any device.
+# These ops may give another result on a second run. They read files, run code that is not in the
+# graph, or have racing threads on any device.
 UNREPEATABLE = _names(
     """
     GenerateVocabRemapping ImmutableConst MatchingFiles MlirPassthroughOp ParallelDynamicStitch
@@ -49,7 +51,8 @@ UNREPEATABLE = _names(
     """
 )
 
-# What the threads of an accelerator race for, where an index repeats. They are in `PURE` too.
+# On an accelerator, the threads of these ops race when an index repeats. The table says whether the
+# race decides the value or only its rounding. These ops are in `PURE` too.
 RACES = dict.fromkeys(_names("SparseToDense TensorScatterUpdate"), Race.VALUE) | dict.fromkeys(
     _names(
         """

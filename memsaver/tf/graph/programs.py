@@ -1,4 +1,4 @@
-"""Whether two traces are of one program, whatever memsaver and the runtime have added to each."""
+"""Tells whether two traces are the same program, ignoring ops added by memsaver or TensorFlow."""
 
 from collections.abc import Hashable, Iterator
 
@@ -10,7 +10,7 @@ from memsaver.tf.graph.state import state_of
 from memsaver.tf.private import graph_edits, op_facts
 from memsaver.tf.private.op_facts import FuncGraph
 
-# What TensorFlow adds to a forward pass for its gradient, and adds differently under XLA.
+# TensorFlow adds ops of these types to a forward pass for its gradient, and differently under XLA.
 _BOOKKEEPING = frozenset(
     {"EmptyTensorList", "TensorListPushBack", "OptionalFromValue", "OptionalNone", "FakeParam"}
     | {"Shape", "Size", "Rank", "Identity", "NoOp", "Placeholder", "Const"}
@@ -30,7 +30,7 @@ def _summary(graph: FuncGraph) -> tuple:
 
 
 def _graphs_behind(graph: tf.Graph) -> set[tf.Graph]:
-    """The graph, those that its forward ops call, and those that ops were copied from."""
+    """Return the graph, the graphs that its forward ops call, and the sources of copied ops."""
     found, pending = {graph}, [graph]
     while pending:
         top = pending.pop()
@@ -43,7 +43,7 @@ def _graphs_behind(graph: tf.Graph) -> set[tf.Graph]:
 
 
 def _described(graph: tf.Graph) -> Iterator[Hashable]:
-    """Each op of the user's, with its attributes and what it reads."""
+    """Yield the type, the attributes and the inputs of each forward op that the user made."""
     numbers: dict[tf.Operation, int] = {}
 
     def source(tensor: tf.Tensor) -> Hashable:
@@ -62,7 +62,11 @@ def _described(graph: tf.Graph) -> Iterator[Hashable]:
 
 
 def _attributes(op: tf.Operation) -> Hashable:
-    """Less those of a call or a loop, which name functions and list the gradient's outputs."""
+    """Return the op's public attributes in hashable form, or `None` if it calls functions.
+
+    The attributes of a call, a loop or a conditional differ between traces: they name functions,
+    and list the extra outputs added for the gradient.
+    """
     if op.type in functions.CALLERS:
         return None
     public = {name: value for name, value in op.node_def.attr.items() if not name.startswith("_")}

@@ -1,4 +1,4 @@
-"""Taking ops out of a finished graph, and handing their consumers to others."""
+"""Removes ops from a finished graph, and connects their consumers to replacements."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,11 +13,11 @@ from memsaver.tf.private import graph_edits, op_facts
 
 @dataclass(frozen=True)
 class Replacement:
-    """What stands for an op. It may name ops that are being replaced too."""
+    """The tensors and ops that take over from a removed op. They may be replaced in turn."""
 
     outputs: Sequence[tf.Tensor | None]  # `None` for an output that only replaced ops read
-    awaited: Sequence[tf.Operation]  # by whatever had a control edge from the op
-    must_run: Sequence[tf.Operation] = ()  # in its place among the graph's control outputs
+    awaited: Sequence[tf.Operation]  # these take over the op's outgoing control edges
+    must_run: Sequence[tf.Operation] = ()  # these take its place among the control outputs
 
 
 def replace(graph: tf.Graph, replacements: Mapping[tf.Operation, Replacement]) -> None:
@@ -64,7 +64,10 @@ def _rebind_gradients(
     ops: set[tf.Operation],
     stand_in: Callable[[tf.Tensor], tf.Tensor | None],
 ) -> None:
-    """A custom gradient may close over a replaced tensor, and still be asked for by a caller."""
+    """Make custom gradients read the replacements of the tensors that they close over.
+
+    A caller may still differentiate the function after its ops have been replaced.
+    """
 
     def read(tensor: tf.Tensor) -> tf.Tensor:
         found = splice.computed_again(tensor, stand_in)
@@ -80,7 +83,10 @@ def _rebind_gradients(
 
 
 class _Awaited:
-    """Resolves chains of replaced ops once each, as a step may chain thousands of asserts."""
+    """Maps control inputs to their replacements, following chains of replaced ops.
+
+    Each op is resolved only once, since a step may chain thousands of asserts.
+    """
 
     def __init__(self, replacements: Mapping[tf.Operation, Replacement]) -> None:
         self._replacements = replacements
@@ -104,7 +110,7 @@ class _Awaited:
 
 
 def _forget_colocation(ops: set[tf.Operation], gone: set[bytes]) -> None:
-    """The placer rejects a graph that names an op which is not in it."""
+    """Drop colocation constraints on removed ops. The placer rejects a graph that has any."""
     for op in ops:
         groups = op.get_attr(COLOCATION) if op_facts.has_attribute(op, COLOCATION) else ()
         if not gone.isdisjoint(groups):

@@ -1,4 +1,7 @@
-"""Which ops may run twice. Only one that is pure by its definition and classed as pure does."""
+"""Decides which ops may be recomputed.
+
+An op must be pure according to its `OpDef`, and also be listed in `op_classes.PURE`.
+"""
 
 import functools
 from collections.abc import Container
@@ -21,18 +24,18 @@ V1_CONTROL_FLOW = frozenset(
 )
 INPUTS = frozenset({"Const", "Placeholder", "PlaceholderV2", "PlaceholderWithDefault", "FakeParam"})
 REPEATABLE = "_memsaver_repeatable"
-"""An attribute of a conditional whose branches are pure, and which the planner may run twice."""
+"""The attribute that marks a conditional with pure branches, which the planner may recompute."""
 
-# Attributes of a call that runs a loop over chunks: what it needs beside its outputs, and its time.
+# These attributes of a call that runs a loop over chunks give its scratch memory and its time.
 CHUNKED_SCRATCH, CHUNKED_SECONDS = "_memsaver_scratch_bytes", "_memsaver_seconds"
-CHUNKED_LARGEST = "_memsaver_largest_bytes"  # of one tensor in that scratch
+CHUNKED_LARGEST = "_memsaver_largest_bytes"  # the size of the largest tensor in that scratch
 
 _SEEDED_BY_ATTRIBUTE = frozenset({"seed", "seed2"})  # FractionalMaxPool is "stateless" with these
 
 
 @functools.cache
 def reason_for_type(op_type: str) -> Reason | None:
-    """Why no op of this type may be recomputed, or `None` if it is pure on a CPU."""
+    """Return why no op of this type may be recomputed, or `None` if it is pure on a CPU."""
     definition = op_facts.op_definition(op_type)
     if definition is None:
         return Reason.UNKNOWN
@@ -69,7 +72,10 @@ def is_chunked(op: tf.Operation) -> bool:
 
 
 def may_race(op_type: str, device: str, is_forward: bool = True) -> bool:
-    """Whether a pure op's result can depend on a race there. "" is wherever TensorFlow puts it."""
+    """Whether racing threads make this pure op unsafe to recompute on `device`.
+
+    An empty `device` stands for any visible device, since TensorFlow then chooses one.
+    """
     if (race := op_classes.RACES.get(op_type)) is None:
         return False
     kind = tf.DeviceSpec.from_string(device).device_type
@@ -83,7 +89,7 @@ def is_repeatable_conditional(op: tf.Operation) -> bool:
 
 
 def reason_to_keep(op: tf.Operation, device: str | None = None) -> Reason | None:
-    """Why this op may not be recomputed, or `None` if it may. `device` overrides the op's own."""
+    """Return why the op may not be recomputed, or `None`. `device` overrides the op's own."""
     if reason := reason_for_type(op.type):
         return Reason.CHUNKED if is_chunked(op) else reason
     if op.type in op_classes.RACES and may_race(
@@ -99,7 +105,7 @@ def reason_to_keep(op: tf.Operation, device: str | None = None) -> Reason | None
 
 
 def follows_from(constants: Container[tf.Operation], op: tf.Operation) -> bool:
-    """Whether the op is a `Const`, or computes its outputs from these ops and nothing else."""
+    """Whether the op is a `Const`, or a pure op whose inputs all come from `constants`."""
     return all(tensor.op in constants for tensor in op.inputs) and (
         op.type == "Const" or not reason_to_keep(op)
     )

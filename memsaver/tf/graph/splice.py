@@ -1,4 +1,4 @@
-"""Copying the ops of a function into another graph."""
+"""Copies the ops of a function into another graph."""
 
 import posixpath
 from collections.abc import Callable, Iterable, Sequence
@@ -24,10 +24,11 @@ _Lookup = Callable[[tf.Tensor], tf.Tensor | None]
 
 
 class Splice:
-    """Copies of the ops of one graph in another, named `scope/name`.
+    """Copies ops from a source graph into `graph`, and names the copies `scope/name`.
 
-    `splice[tensor]` is what stands for a tensor of the source. Set the inputs, then copy.
-    `is_partial` says that other graphs run the rest of the source.
+    `splice[tensor]` is the counterpart in `graph` of a source tensor. Set the counterparts of the
+    inputs first, then copy. `is_partial` means that only part of the source is copied here, and
+    other graphs run the rest.
     """
 
     def __init__(
@@ -55,15 +56,15 @@ class Splice:
             self[tensor] = stand_in
 
     def call(self, function: Function, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        """Copy a whole function, as the body of the function that is being built."""
+        """Copy a whole function into the graph being built, and return the copied outputs."""
         self.bind(function.inputs, inputs)
         self.run(function.ops, function.must_run)
         return [self[tensor] for tensor in function.outputs]
 
     def run(self, ops: Iterable[tf.Operation], must_run: Iterable[tf.Operation]) -> None:
-        """Copy ops, and have some of them run whether or not an output needs them."""
+        """Copy `ops`, and make those in `must_run` run even if no output needs them."""
         self.copy_all(ops)
-        if not tracing.is_being_traced(self.graph):  # or the end of the trace lists them
+        if not tracing.is_being_traced(self.graph):  # a trace adds them itself when it ends
             self.graph.control_outputs += [self.copies[op] for op in must_run]
 
     def copy_all(self, ops: Iterable[tf.Operation]) -> None:
@@ -87,7 +88,7 @@ class Splice:
             self._tensors.setdefault(id(old), new)
         if op.name in state_of(op.graph).kept:
             state_of(self.graph).kept.add(copy.name)
-        if makes_gradient(op):  # under its new name it would not show
+        if makes_gradient(op):  # the copy's name may no longer show that
             state_of(self.graph).backward.add(copy.name)
         self.copies[op] = copy
         self._names[_LOCATION + op.name.encode()] = _LOCATION + copy.name.encode()
@@ -109,12 +110,12 @@ class Splice:
         return node_def
 
     def _counterpart(self, tensor: tf.Tensor, source: FuncGraph) -> tf.Tensor:
-        """What the copy of a custom gradient reads for a tensor of the source."""
+        """Return the tensor that a copied custom gradient reads in place of a source tensor."""
 
         def existing(each: tf.Tensor) -> tf.Tensor | None:
             return self._tensors.get(id(each))
 
-        # What only the gradient reads has not been copied.
+        # A tensor that only the gradient reads has not been copied, so it may have to be computed.
         if (found := computed_again(tensor, existing)) is not None:
             return found
         if self.is_partial:
@@ -134,7 +135,7 @@ def gradient_has_a_closure(op: tf.Operation) -> bool:
 
 
 def rebind_gradient(op: tf.Operation, original: tf.Operation, stand_in: _StandIn) -> None:
-    """Give an op the gradient of `original`, with stand-ins for the tensors that it reads."""
+    """Give `op` the gradient of `original`, reading `stand_in(t)` for each closed-over tensor."""
     gradient = rebound_gradient(original, stand_in, maps_captures=op.graph is not original.graph)
     if op.type in rules.CALLS:
         op_gradients.set_gradient(op, gradient)
@@ -145,9 +146,10 @@ def rebind_gradient(op: tf.Operation, original: tf.Operation, stand_in: _StandIn
 def rebound_gradient(
     original: tf.Operation, stand_in: _StandIn, *, maps_captures: bool = False
 ) -> op_gradients.GradientFunction:
-    """The gradient that an op has now, reading `stand_in(tensor)` for each tensor of its graph.
+    """Return the op's current custom gradient function, redirected to other tensors.
 
-    With `maps_captures`, so it does for what that graph has captured.
+    The result reads `stand_in(tensor)` for each tensor of the op's graph that the gradient closes
+    over. With `maps_captures`, it also does so for the outer tensors that this graph captures.
     """
     source, own = original.graph, op_gradients.own_gradient(original)
 
@@ -178,9 +180,10 @@ def rebound_gradient(
 
 
 def computed_again(tensor: tf.Tensor, existing: _Lookup) -> tf.Tensor | None:
-    """A tensor that a gradient reads, computed in the current graph from those that exist.
+    """Recompute, in the current graph, a tensor that a gradient reads, and return it.
 
-    `existing` gives the stand-in of each that does. `None` if an op on the way may not run twice.
+    `existing` gives the counterpart of each tensor that is still available, and `None` for others.
+    The result is `None` if one of the ops needed may not be recomputed.
     """
     missing, found = _ops_behind(tensor, existing)
     if any(op.type != "Const" and rules.reason_to_keep(op) for op in missing):
@@ -195,7 +198,10 @@ def computed_again(tensor: tf.Tensor, existing: _Lookup) -> tf.Tensor | None:
 def _ops_behind(
     tensor: tf.Tensor, existing: _Lookup
 ) -> tuple[list[tf.Operation], list[tuple[tf.Tensor, tf.Tensor]]]:
-    """The ops that lead to a tensor from those that exist, and these with their stand-ins."""
+    """Return the ops needed to compute `tensor`, and the available tensors that they start from.
+
+    Each of those tensors is paired with its counterpart from `existing`.
+    """
     missing, found, pending = set(), [], [tensor]
     while pending:
         top = pending.pop()
@@ -213,9 +219,9 @@ def has_custom_gradient(op: tf.Operation) -> bool:
 
 
 def control_flow_gradient(op: tf.Operation, *grads: Any) -> Any:
-    """TensorFlow's gradient of a loop or a conditional that may be a copy.
+    """Call TensorFlow's gradient for a loop or a conditional that may be a copy.
 
-    That gradient edits the op's functions, so each copy needs its own, under names of its own.
+    That gradient edits the op's functions, so a copy first gets its own, under new names.
     """
     if not op_gradients.has_own_functions(op):
         bodies = [copy_of(function, op.graph) for function in functions.functions_of(op)]
@@ -226,7 +232,7 @@ def control_flow_gradient(op: tf.Operation, *grads: Any) -> Any:
 
 
 def copy_of(function: Function, outer: tf.Graph) -> FuncGraph:
-    """A graph that does what the function does, and can be edited without touching it."""
+    """Return a copy of the function's graph, which can be edited without affecting the original."""
     with outer.as_default():
         graph = FuncGraph(libraries.unique_function_name(function.graph.name))
     with graph.as_default():

@@ -1,4 +1,4 @@
-"""All that memsaver knows of a graph: the user's marks, and what its own passes have done."""
+"""Holds memsaver's data about each graph: the user's marks, and what the passes have done."""
 
 import contextlib
 import itertools
@@ -16,23 +16,29 @@ from memsaver.tf.private import op_facts
 
 @dataclass
 class GraphState:
-    """Ops are held by name, so that the user's own stay as they are."""
+    """The data for one graph. It refers to ops by name, so the user's ops need no changes."""
 
-    kept: set[str] = field(default_factory=set)
-    blocks: dict[str, tuple[int, ...]] = field(default_factory=dict)  # outermost block first
+    kept: set[str] = field(default_factory=set)  # ops marked with `memsaver.keep`
+    # For each op, the numbers of the `checkpointed` blocks around it, outermost first.
+    blocks: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    # Ops known to belong to the backward pass, whatever their names.
     backward: set[str] = field(default_factory=set)
-    position: dict[str, tuple[int, ...]] = field(default_factory=dict)  # of ops that replace others
+    # The place in program order of ops that were added or moved: see `functions.position_of`.
+    position: dict[str, tuple[int, ...]] = field(default_factory=dict)
     hidden: set[str] = field(default_factory=set)  # see `edit.hide`
     functions: dict[Hashable, Any] = field(default_factory=dict)  # see `function_named`
-    # Graphs that ops were copied from. They own what an op only names, such as a Python function.
+    # The graphs that ops were copied from. They are kept alive because they own things that an op
+    # only refers to by name, such as a Python function.
     sources: set[tf.Graph] = field(default_factory=set)
-    backward_pass: Any = None  # the latest that `lazy_gradient` has built here
+    backward_pass: Any = None  # the latest backward pass that `lazy_gradient` has built here
 
-    plan: Plan | None = None  # the latest that was made
+    plan: Plan | None = None  # the latest plan made for this graph
     is_differentiating: bool = False  # `gradients` is building a backward pass that it will plan
-    # While the whole step awaits its plan: what its calls of `gradients` have asked for so far.
+    # The merged options of the step's `gradients` calls so far. It is set only while the whole step
+    # is waiting to be planned at the end of its trace.
     asked: Request | None = None
-    dry_run: tuple[Request, TraceContext] | None = None  # of `plan`, which `gradients` is to follow
+    # The options and context of a `memsaver.plan` call, which `gradients` then uses.
+    dry_run: tuple[Request, TraceContext] | None = None
 
     def ask(self, request: Request) -> None:
         self.asked = self.asked and self.asked.joined_with(request)
@@ -42,7 +48,11 @@ _BLOCK_NUMBERS = itertools.count()
 
 
 def state_of(graph: tf.Graph) -> GraphState:
-    """It lives on the graph, as it refers to the graph: in a table neither would ever be freed."""
+    """Return the graph's state, creating it on first use.
+
+    The state is stored on the graph because it refers back to the graph. In a global table, even
+    one with weak keys, neither would ever be freed.
+    """
     if (state := getattr(graph, "memsaver_state", None)) is None:
         state = graph.memsaver_state = GraphState()
     return state
@@ -63,7 +73,10 @@ def block(graph: tf.Graph) -> Iterator[None]:
 
 
 def carry_marks(source: tf.Graph, target: tf.Graph, names: Mapping[str, str]) -> None:
-    """Give copies the blocks and the pass of their originals. `names` maps the one to the other."""
+    """Give copied ops the block and backward-pass marks of their originals.
+
+    `names` maps the name of each original to the name of its copy.
+    """
     old, new = state_of(source), state_of(target)
     new.blocks.update({names[name]: blocks for name, blocks in old.blocks.items() if name in names})
     new.backward.update([names[name] for name in old.backward if name in names])

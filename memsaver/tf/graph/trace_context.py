@@ -1,4 +1,4 @@
-"""What an entry point knows about a trace, besides what the user asks of it."""
+"""The facts about a trace that planning needs besides the user's `Request`."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,16 +11,18 @@ InputShapes = dict[tf.Operation, tuple[int, ...]]
 
 @dataclass(frozen=True)
 class TraceContext:
-    device: str | None = None  # of the ops that name none; by default, TensorFlow's choice here
-    compiled: bool = False
-    dry: bool = False  # plan, and leave the graph as it is
-    # Real shapes of the inputs, best first: the first that fits the budget is planned for.
+    device: str | None = None  # for ops with no device set; `None` is TensorFlow's default
+    compiled: bool = False  # whether XLA compiles the step
+    dry: bool = False  # make a plan, but do not apply it
+    # Returns sets of real input shapes, best first. The first that fits the budget is planned for.
     real_shapes: Callable[[tf.Graph], list[InputShapes]] = lambda graph: []
-    variables: Sequence[tf.Tensor] = ()  # the handles among the call's arguments, in their order
+    variables: Sequence[tf.Tensor] = ()  # the handles of the variable arguments, in order
     incoming: Sequence[int] = ()  # the bytes of each NumPy argument, which the call copies
-    # For sizes that depend on the data: what runs have shown, and how to have a graph report them.
+    # For tensors whose size depends on the data, `observed` has the shapes to plan for, by name.
+    # `watch` adds ops to a graph that report the real shapes on each run.
     observed: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     watch: Callable[[tf.Graph, Sequence[tf.Tensor]], None] | None = None
-    # The small arguments and variables that sizes come from, by their ops' names, and those sizes.
+    # `values` has the small arguments and variables that determine tensor sizes, by op name.
+    # `foreseen` has the shapes worked out from them, by tensor name.
     values: Mapping[str, np.ndarray] = field(default_factory=dict)
     foreseen: Mapping[str, tuple[int, ...]] = field(default_factory=dict)

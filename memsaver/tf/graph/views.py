@@ -1,4 +1,4 @@
-"""The ops whose kernels return an input's buffer, or a part of it."""
+"""Lists the ops that return a view: their output shares all or part of an input's buffer."""
 
 import tensorflow as tf
 
@@ -11,18 +11,18 @@ IF_SAME_SIZE = frozenset(
     {"Sum", "Mean", "Max", "Min", "Prod", "Tile", "BroadcastTo", "Pad", "Slice", "StridedSlice"}
 )
 SLICED_INPUT = {"Slice": 0, "StridedSlice": 0, "SplitV": 0, "Split": 1}
-"""These return whole aligned rows without a copy. The number says of which input."""
+"""These ops return whole, aligned rows without a copy. The number is the sliced input's index."""
 MAY_HOLD_MORE = frozenset({*SLICED_INPUT, "Unpack"})
-"""A small output of these may keep a large input alive."""
+"""A small output of these ops may keep a large input alive."""
 
 
 def passes_on(op: tf.Operation) -> bool:
-    """Whether each output is the buffer of the input in the same place, at any sizes."""
+    """Whether each output always shares the buffer of the input with the same index."""
     return op.type in ALWAYS or op.type == "IdentityN"
 
 
 def buffer_of(tensor: tf.Tensor) -> tf.Tensor:
-    """The first tensor that is certain to have this one's buffer."""
+    """Return the earliest tensor that is certain to share this one's buffer."""
     while passes_on(tensor.op):
         tensor = tensor.op.inputs[tensor.value_index]
     return tensor

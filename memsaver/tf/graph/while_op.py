@@ -1,4 +1,4 @@
-"""Reading a `While` op: which of its slots change, and how often it runs."""
+"""Inspects a `While` op: which of its loop variables change, and how many iterations it runs."""
 
 import functools
 from collections.abc import Callable
@@ -12,17 +12,21 @@ from memsaver.tf.graph.functions import Function, source_of
 from memsaver.tf.private import op_facts
 
 EXPECTED_TRIPS = "_memsaver_trips"
-"""An attribute of a loop that memsaver builds, whose condition would not tell."""
+"""The attribute with the iteration count of a loop that memsaver builds.
+
+The count cannot be worked out from such a loop's condition.
+"""
 
 MUST_STAY_BOUNDED = "_memsaver_bounded"
-"""An attribute of a loop without a maximum, whose length must not decide whether a budget holds."""
+"""The attribute that marks a loop with no maximum that must fit its budget at any length."""
 
 COUNTER, MAXIMUM = 0, 1  # the slots that `tf.while_loop` puts first
-TOTAL = 2  # in a gradient loop: the steps that the forward loop took
+TOTAL = 2  # the slot of a gradient loop that holds the forward loop's iteration count
 
 Values = Callable[[tf.Tensor], np.ndarray | None]
 
-_COMPARISONS = {  # each as `low + gap <= high`: the index of `low`, and the gap
+# Each comparison is read as `low + gap <= high`, and maps to the input index of `low` and the gap.
+_COMPARISONS = {
     "Less": (0, 1),
     "LessEqual": (0, 0),
     "Greater": (1, 1),
@@ -32,7 +36,10 @@ _COMPARISONS = {  # each as `low + gap <= high`: the index of `low`, and the gap
 
 @dataclass(frozen=True)
 class Trips:
-    """How often a loop runs. If that depends on the data, its maximum or else a stand-in."""
+    """The number of iterations of a loop.
+
+    If that depends on the data, `count` is the loop's maximum, or a guess if it has none.
+    """
 
     count: int
     is_known: bool
@@ -40,7 +47,11 @@ class Trips:
 
 
 class Loop:
-    """A slot is one position among the inputs and outputs of the op and of its body."""
+    """A `While` op with its condition and body.
+
+    A slot is the index of a loop variable, which is the same in the inputs and outputs of the op
+    and of its body.
+    """
 
     def __init__(self, op: tf.Operation) -> None:
         self.op = op
@@ -49,7 +60,7 @@ class Loop:
 
     @functools.cached_property
     def changing(self) -> frozenset[int]:
-        """The slots that the body does not just hand on."""
+        """The slots that the body does not pass through unchanged."""
         pairs = enumerate(zip(self.body.inputs, self.body.outputs, strict=True))
         return frozenset(slot for slot, (first, last) in pairs if source_of(last) is not first)
 
@@ -67,14 +78,14 @@ class Loop:
 
     @property
     def counts_steps(self) -> bool:
-        """Whether the first slot goes 0, 1, 2 and so on."""
+        """Whether the first slot is an iteration counter that goes 0, 1, 2 and so on."""
         if not self.op.inputs or self.op.inputs[COUNTER].dtype != tf.int32:
             return False
         start = tf.get_static_value(self.op.inputs[COUNTER])
         return np.array_equal(start, 0) and self._stride(COUNTER, tf.get_static_value) == 1
 
     def stops_at(self, slot: int) -> bool:
-        """Whether the condition holds the counter below a slot that does not change."""
+        """Whether the condition requires `counter < x`, for an unchanging `x` in `slot`."""
         if slot >= len(self.op.inputs) or slot in self.changing:
             return False
         low, high = self.cond.inputs[COUNTER], self.cond.inputs[slot]
@@ -86,7 +97,11 @@ class Loop:
         )
 
     def trips(self, outside: Values, in_cond: Values, in_body: Values, stand_in: int) -> Trips:
-        """Solve the terms that compare integers which move by a fixed stride."""
+        """Work out the iteration count from the condition's comparisons of integers.
+
+        Each side must be constant or change by a fixed stride. `outside`, `in_cond` and `in_body`
+        look up known values in the three graphs. `stand_in` is the count if no limit is found.
+        """
         expected = op_facts.attribute(self.op, EXPECTED_TRIPS)
         if expected is not None:
             return Trips(expected, is_known=True)
@@ -109,7 +124,8 @@ class Loop:
                 low, high = line(term.inputs[index]), line(term.inputs[1 - index])
                 if low and high and low[1] > high[1]:
                     limits.append(max((high[0] - low[0] - gap) // (low[1] - high[1]) + 1, 0))
-        open_terms = [t for t in self.terms if t.type != "Const"]  # `while True` under a maximum
+        # A constant term comes from `while True` with a maximum, and sets no limit.
+        open_terms = [t for t in self.terms if t.type != "Const"]
         is_known = 0 < len(limits) == len(open_terms)
         return Trips(min(limits, default=stand_in), is_known, has_maximum=bool(limits))
 
