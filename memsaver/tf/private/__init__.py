@@ -1,1 +1,1 @@
-"""Every use of a private TensorFlow name, so that a new TensorFlow breaks one folder at most."""
+"""Holds all uses of TensorFlow's private API, so that a new release breaks one folder at most."""

@@ -1,4 +1,4 @@
-"""Running single ops, and reading the runtime's settings."""
+"""Runs single ops eagerly, and reads the runtime's settings."""
 
 import functools
 from collections.abc import Sequence
@@ -17,7 +17,10 @@ unrecorded = record.stop_recording
 
 @functools.cache
 def attributes_of(device: str) -> Any:
-    """With `memory_limit`, the most that its allocator hands out, and `physical_device_desc`."""
+    """Return the device's `DeviceAttributes`.
+
+    They include `memory_limit`, the most that its allocator hands out, and `physical_device_desc`.
+    """
     devices = device_lib.list_local_devices(context.context().config)  # shares the allocators
     found = (d for d in devices if d.name.endswith(f":{device}"))
     return next(found)

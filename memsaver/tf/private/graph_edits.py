@@ -1,4 +1,4 @@
-"""Changing a graph in place."""
+"""Changes a graph in place, through TensorFlow's private API."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -47,7 +47,7 @@ def replace_input(op: tf.Operation, index: int, tensor: tf.Tensor) -> None:
 
 
 def inputs_as_traced(op: tf.Operation) -> Sequence[tf.Tensor]:
-    """What the op read before any `replace_input`."""
+    """Return the inputs that the op had before any call of `replace_input`."""
     return getattr(op, "memsaver_traced_inputs", op.inputs)
 
 
@@ -60,15 +60,15 @@ def set_attr(op: tf.Operation, name: str, value: tf.compat.v1.AttrValue) -> None
 
 
 def use_lean_convolution_kernel(op: tf.Operation) -> None:
-    """Pick the CPU kernel of a convolution's gradient that has no buffer of patches."""
+    """Make a convolution gradient use the CPU kernel that allocates no buffer of image patches."""
     set_attr(op, "_kernel", tf.compat.v1.AttrValue(s=LEAN_KERNEL.encode()))
-    # Grappler turns an op into a `NoOp` or a `Const` with its label still on, and then finds no
-    # kernel. It does so whenever it can do without the value, as when only a shape is read.
+    # Grappler replaces an op by a `NoOp` or a `Const` whenever it can do without the value, as when
+    # only the shape is read. It leaves the kernel label on, and then no kernel matches.
     _keep_from_grappler(op)
 
 
 def forbid_folding(op: tf.Operation) -> None:
-    """Keep the op out of both of TensorFlow's constant folders, and so all that reads it."""
+    """Keep the op, and so all that depends on it, out of both of TensorFlow's constant folders."""
     _keep_from_grappler(op)
     # The runtime's folder skips an op with this attribute (common_runtime/constant_folding.cc).
     # The executor reads it only behind a `_ScopedAllocator` op (graph_view.cc).
@@ -93,10 +93,10 @@ def set_on_new_ops(graph: tf.Graph, name: str, value: tf.compat.v1.AttrValue) ->
 
 
 def leave_out(graph: tf.Graph, hidden: set[str]) -> None:
-    """Leave the ops that `hidden` comes to name out of the graph's function and `GraphDef`.
+    """Leave the ops named in `hidden`, now or later, out of the graph's function and `GraphDef`.
 
-    A graph cannot lose an op, and the runtime runs stateful ops that nothing reads. But a
-    function is made of the ops that `get_operations` lists.
+    An op cannot be deleted from a graph, and the runtime runs stateful ops even if nothing reads
+    them. But a function is built from the ops that `get_operations` lists, so this filters that.
     """
     all_ops, whole_graph_def = graph.get_operations, graph._as_graph_def
 
@@ -112,7 +112,10 @@ def leave_out(graph: tf.Graph, hidden: set[str]) -> None:
 
 
 def recapture(graph: FuncGraph, old: tf.Tensor, new: tf.Tensor | None) -> tf.Tensor:
-    """Return the placeholder that captures `old`, now fed from `new` or no longer an input."""
+    """Make the placeholder that captures `old` capture `new` instead, and return it.
+
+    If `new` is `None`, the placeholder is removed from the graph's inputs.
+    """
     _, placeholder, _ = graph.function_captures.pop(id(old))
     if new is None:
         graph.inputs = [tensor for tensor in graph.inputs if tensor is not placeholder]

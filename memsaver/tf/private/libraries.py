@@ -1,4 +1,4 @@
-"""The functions that a graph's ops call."""
+"""Looks up and registers functions in a graph's function library."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ from memsaver.tf.private.op_facts import FuncGraph
 
 
 def library_function(graph: tf.Graph, name: str) -> Any:
-    """The function of this name in the library of the graph or of one around it."""
+    """Find the named function in the library of the graph or of an enclosing graph."""
     while (function := graph._get_function(name)) is None:
         graph = graph.outer_graph
     return function
@@ -29,7 +29,10 @@ def add_to_library(graph: tf.Graph, function: Any) -> None:
 
 
 def traced_graph(function: Any) -> FuncGraph | None:
-    """The graph that a library function was traced in, with its Python stacks, if it survives."""
+    """Return the graph that a library function was traced in, or `None` if it no longer exists.
+
+    Unlike a rebuilt graph, it has the Python stacks of its ops.
+    """
     if isinstance(function, atomic_function.AtomicFunction):
         graph = function.graph
         if getattr(graph, "outputs", None) is not None and graph.num_operations():

@@ -1,4 +1,4 @@
-"""What TensorFlow knows of an op and does not say in public."""
+"""Reads facts about ops and graphs that TensorFlow's public API does not expose."""
 
 import functools
 from typing import Any, TypeAlias
@@ -21,7 +21,8 @@ from tensorflow.python.ops import (
 )
 
 FuncGraph: TypeAlias = func_graph.FuncGraph
-LEAN_KERNEL = "eigen_tensor"  # the label of a convolution's gradient that unfolds no patches
+# The label of the convolution gradient kernels that allocate no buffer of image patches.
+LEAN_KERNEL = "eigen_tensor"
 
 
 @functools.cache
@@ -54,12 +55,12 @@ def ops_since(graph: tf.Graph, count: int) -> list[tf.Operation]:
 
 
 def is_name_taken(graph: tf.Graph, name: str) -> bool:
-    """Whether an op or a scope has asked for this name. One that ends in "/" does not ask."""
+    """Whether an op or a name scope has reserved this name. A scope ending in "/" reserves none."""
     return name.lower() in graph._names_in_use
 
 
 def was_made_by_a_tape(op: tf.Operation) -> bool:
-    """Read from the op's Python stack, which is slow."""
+    """Whether a tape's backward pass made the op. This reads the op's Python stack, so is slow."""
     frames = op.traceback if op.traceback is not None else ()
     return any(f.filename == backprop.__file__ and f.name == "_gradient_function" for f in frames)
 
@@ -83,7 +84,7 @@ def runs_for_its_effect(op: tf.Operation) -> bool:
 
 
 def resources_touched(op: tf.Operation) -> list[tuple[tf.Tensor, bool]]:
-    """The handles by which `tf.function` orders the op, each with whether it is written."""
+    """Return `(handle, is_written)` for each resource by which `tf.function` orders the op."""
     read_only = auto_control_deps.ResourceType.READ_ONLY
     return [(t, use != read_only) for t, use in auto_control_deps._get_resource_inputs(op)]
 
@@ -104,7 +105,7 @@ def behind_handle(handle: tf.Tensor) -> bytes:
 
 
 def variable_dtype(handle: tf.Tensor) -> tf.DType | None:
-    """`None` for any other resource, such as an iterator or a table."""
+    """Return the variable's dtype, or `None` for another resource, such as an iterator or table."""
     entries = handle_data_util.get_resource_handle_data(handle).shape_and_type
     is_variable = len(entries) == 1 and entries[0].dtype != tf.variant.as_datatype_enum
     return tf.as_dtype(entries[0].dtype) if is_variable else None
@@ -116,18 +117,24 @@ def captures(graph: tf.Graph) -> list[tuple[tf.Tensor, tf.Tensor]]:
 
 
 def listed_inputs(graph: tf.Graph) -> list[tf.Tensor]:
-    """A function's inputs. Until its trace ends, it also lists the handles in `passed_handles`."""
+    """Return the function's input tensors that belong to its own graph.
+
+    Until the trace ends, `graph.inputs` also holds the caller's handles: see `passed_handles`.
+    """
     return [t for t in getattr(graph, "inputs", ()) if getattr(t, "graph", None) is graph]
 
 
 def passed_handles(graph: tf.Graph) -> list[tf.Tensor]:
-    """While a function is traced: the caller's handles of the variables among its arguments."""
+    """Return the caller's handles of the variables passed to a function that is being traced."""
     outside = (t for t in getattr(graph, "inputs", ()) if getattr(t, "graph", None) is not graph)
     return list({id(handle): handle for handle in outside}.values())
 
 
 def captured_constants(graph: tf.Graph) -> set[tf.Operation]:
-    """A small eager tensor is captured as a `Const`, but an outer tape may want its gradient."""
+    """Return the float and complex `Const` ops that are really captured eager tensors.
+
+    TensorFlow captures a small eager tensor as a `Const`, but an outer tape may want its gradient.
+    """
     return {
         tensor.op
         for tensor in listed_inputs(graph)
@@ -143,7 +150,10 @@ def attribute(op: tf.Operation, name: str, default: Any = None) -> Any:
 
 
 def has_attribute(op: tf.Operation, name: str) -> bool:
-    """For asking every op of a graph. A failed `get_attr` is slow, as it words an error."""
+    """Whether the op has the attribute. This is fast enough to ask of every op in a graph.
+
+    It first searches the serialized node, since a failed `get_attr` is slow to format its error.
+    """
     return name.encode() in op._node_def and attribute(op, name) is not None
 
 
@@ -156,7 +166,7 @@ def only_reads_resources(op_type: str) -> bool:
 
 
 def was_traced_for_xla(graph: tf.Graph) -> bool:
-    """Whether the graph is of a function with `jit_compile=True`, during its trace or after."""
+    """Whether the graph belongs to a `jit_compile=True` function, during its trace or after."""
     if control_flow_util.GraphOrParentsInXlaContext(graph):
         return True
     contexts, of_callees = set(), set()
@@ -172,5 +182,8 @@ def was_traced_for_xla(graph: tf.Graph) -> bool:
 
 
 def expects_xla(loop: tf.Operation) -> bool:
-    """Whether a `While` was built to be compiled. Unlike its context, this survives a copy."""
+    """Whether a loop or a conditional was built to be compiled by XLA.
+
+    This reads an attribute, which survives copying the op. Its control flow context does not.
+    """
     return attribute(loop, "_xla_propagate_compile_time_consts", False)

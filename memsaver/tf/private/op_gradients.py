@@ -1,4 +1,4 @@
-"""The gradient functions of single ops."""
+"""Looks up and overrides the gradient functions of single ops."""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -23,12 +23,15 @@ OVERRIDE = "_gradient_op_type"  # the attribute that names a gradient in place o
 
 
 def registered_gradient(op_type: str) -> GradientFunction | None:
-    """`None` if the op is declared not differentiable; `LookupError` if nothing is declared."""
+    """Return the op type's gradient function, or `None` if it is declared not differentiable.
+
+    Raises `LookupError` if nothing is registered for the type.
+    """
     return ops.gradient_registry.lookup(op_type)
 
 
 def own_gradient(op: tf.Operation) -> GradientFunction | str | None:
-    """The function, or the registered name, that overrides the gradient of this one op."""
+    """Return the function or registered name that overrides this op's gradient, or `None`."""
     if op._gradient_function is not None:
         return op._gradient_function
     try:
@@ -43,9 +46,10 @@ def set_gradient(op: tf.Operation, function: GradientFunction | None) -> None:
 
 
 def set_custom_gradient(op: tf.Operation, function: GradientFunction) -> None:
-    """Override the op's gradient, and register it as `tf.custom_gradient` does, to be saved.
+    """Override the op's gradient, and register it like `tf.custom_gradient` so it can be saved.
 
-    Saving calls it with `None` for the op. The entry holds the function weakly and goes with it.
+    Saving a model calls the function with `None` for the op. The registry holds it weakly, and the
+    entry is removed when the function is freed.
     """
     name, reference = custom_gradient.generate_name(), weakref.ref(function)
 

@@ -1,8 +1,8 @@
-"""Making a user's `tf.function` keep one trace for XLA and one for the ordinary executor.
+"""Makes a user's `tf.function` keep one trace for XLA and one for the ordinary executor.
 
-TensorFlow hands the same trace to both. But what memsaver adds to a trace suits only one: XLA
-ignores control edges, and the executor has no kernel for a barrier. Only the functions whose
-traces hold such edits are changed here, and nothing global.
+TensorFlow gives the same trace to both runtimes. But memsaver's edits to a trace suit only one: XLA
+ignores control edges, and the executor has no kernel for a barrier. Such a trace is "tied" to its
+runtime. Only the functions with tied traces are changed here, and nothing global.
 """
 
 import dataclasses
@@ -24,7 +24,8 @@ from memsaver.tf.private import xla
 from memsaver.tf.private.op_facts import FuncGraph
 
 Call = Callable[[list[tf.Tensor]], Any]
-# Given a trace's graph, its call, and a way to trace it again: what the other runtime is to call.
+# Returns what the other runtime should call in place of a tied trace. Its arguments are the trace's
+# graph, a function that calls the trace, and a function that traces it again.
 Substitute = Callable[[FuncGraph, Call, Callable[[], ConcreteFunction]], Call]
 
 
@@ -34,18 +35,19 @@ class _Tie:
 
     substitute: Substitute
     is_compiled: bool = False
-    retrace: Callable[[], ConcreteFunction] | None = None  # if it is a whole `tf.function`'s
+    # Traces the function again. It is set only if the graph is that of a whole `tf.function`.
+    retrace: Callable[[], ConcreteFunction] | None = None
     other: Call | None = None
 
 
 def tie(graph: tf.Graph, substitute: Substitute) -> None:
-    """Keep the traces under way, of this graph and of its callers, from the other runtime."""
+    """Tie the graph being traced, and the graphs of its callers, to the current runtime."""
     while isinstance(graph, func_graph.FuncGraph) and not _tie_of(graph):
         graph.memsaver_tie = found = _Tie(substitute)
         if trace := _trace_under_way(graph):
             options = trace["tracing_options"]
             if (options.attributes or {}).get("_XlaMustCompile"):
-                return  # it is compiled whoever calls it
+                return  # XLA compiles this function whichever runtime calls it
             found.retrace = _retracer(trace["function_type"], trace["type_context"], options)
             if type(options.function_cache) is function_cache.FunctionCache:
                 options.function_cache.__class__ = RuntimeCache
@@ -57,14 +59,17 @@ def _tie_of(graph: tf.Graph) -> _Tie | None:
 
 
 def _trace_under_way(graph: FuncGraph) -> dict[str, Any] | None:
-    """The arguments of the call that is tracing the graph: a graph does not know its function."""
+    """Return the local variables of the TensorFlow call that is tracing the graph, or `None`.
+
+    They are read from the call stack, since a graph has no reference to its `tf.function`.
+    """
     code = tracing_compilation._create_concrete_function.__code__
     calls = (frame.f_locals for frame in _frames() if frame.f_code is code)
     return next((dict(call) for call in calls if call.get("func_graph") is graph), None)
 
 
 def _frames() -> Iterator[FrameType]:
-    """Of every thread, as `tf.distribute` traces each replica's part in a thread of its own."""
+    """Yield the stack frames of all threads, since `tf.distribute` traces replicas in threads."""
     frame: FrameType | None
     for frame in sys._current_frames().values():
         while frame:
@@ -93,9 +98,9 @@ def _retracer(function_type: Any, context: Any, options: Any) -> Callable[[], Co
 
 
 class RuntimeCache(function_cache.FunctionCache):
-    """Files the traces that are tied to a runtime under that runtime."""
+    """A trace cache that adds the runtime to the key of each tied trace."""
 
-    __slots__ = ()  # so that a cache which is in use can take this class
+    __slots__ = ()  # so that an existing cache's `__class__` can be set to this class
 
     def lookup(self, function_type: Any, context: Any = None) -> Any:
         found = super().lookup(function_type, _with_runtime(context))
@@ -118,13 +123,16 @@ def _with_runtime(context: Any) -> Any:
 
 
 class _TiedFunction(ConcreteFunction):
-    """A trace that ties its callers too. If a user holds it, the other runtime may call it."""
+    """A concrete function that is tied to one runtime, and ties any trace that calls it.
+
+    A user who holds it may call it from the other runtime. A substitute then runs in its place.
+    """
 
     def _call_flat(self, tensor_inputs: list[tf.Tensor], captured_inputs: list[tf.Tensor]) -> Any:
         own = self.graph.memsaver_tie
         if not tf.executing_eagerly():
             tie(tf.compat.v1.get_default_graph(), own.substitute)
-        # Whoever passes other captures, as a SavedModel's export does, wants this very graph.
+        # A caller that passes other captures, as SavedModel export does, needs this exact graph.
         if own.is_compiled == xla.is_compiled_by_xla() or not self._has(captured_inputs):
             return super()._call_flat(tensor_inputs, captured_inputs)
         if own.other is None:
@@ -136,5 +144,5 @@ class _TiedFunction(ConcreteFunction):
         return super()._call_flat(inputs, self.captured_inputs)
 
     def _has(self, captures: list[tf.Tensor]) -> bool:
-        own = self.graph.external_captures  # those that are read at each call come after these
+        own = self.graph.external_captures  # deferred captures, read at each call, come after these
         return all(first is second for first, second in zip(own, captures, strict=False))

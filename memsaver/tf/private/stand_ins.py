@@ -1,4 +1,4 @@
-"""Letting another function serve a call in place of the trace that `tf.function` has chosen."""
+"""Lets another concrete function run in place of the trace that `tf.function` has chosen."""
 
 import weakref
 from collections.abc import Callable
@@ -21,7 +21,7 @@ _SHARED_WITH_A_COPY = (
 
 
 class ServedFunction(HookedFunction):
-    """A `tf.function` whose subclass has the last word on what runs."""
+    """A `tf.function` whose subclass can choose which concrete function each call runs."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -29,15 +29,21 @@ class ServedFunction(HookedFunction):
 
     @property
     def tracing_lock(self) -> Any:
-        """TensorFlow holds this while it chooses a trace, and so during `serve`."""
+        """The lock that TensorFlow holds while it chooses a trace, and so during `serve`."""
         return self._lock
 
     def serve(self, traced: Any) -> Any:
-        """The concrete function to run in place of this trace. A new trace always runs itself."""
+        """Return the concrete function to run in place of `traced`.
+
+        For a trace that has just been made, the result is ignored and the trace itself runs.
+        """
         return traced
 
     def wider_spec(self) -> Any:
-        """The specs to trace the only argument for, if not its own. Needs `reduce_retracing`."""
+        """Return a more general spec to trace the single argument for, or `None` to use its own.
+
+        This works only with `reduce_retracing=True`.
+        """
 
 
 class _ServingCache:
@@ -77,7 +83,7 @@ class _ServingCache:
 def make_callable_like(
     copy: FuncGraph, source: FuncGraph, counterpart: Callable[[tf.Tensor], tf.Tensor]
 ) -> None:
-    """Give the copy of a finished graph all that it takes to call it as the source is called."""
+    """Give `copy` the captures, outputs and attributes that it needs to be called like `source`."""
 
     def mapped(nest: Any) -> Any:
         return tf.nest.map_structure(
@@ -100,8 +106,8 @@ def make_callable_like(
 
 
 def function_like(traced: Any, graph: FuncGraph) -> Any:
-    """A concrete function that runs this graph, and is called as `traced` is."""
-    # `tf.function` lists these only after the hook in which the graph was copied.
+    """Return a concrete function that runs `graph`, and takes the same arguments as `traced`."""
+    # `tf.function` sets this only after the end-of-trace hook, in which the graph was copied.
     graph.collective_manager_ids_used = getattr(traced.graph, "collective_manager_ids_used", [])
     function = ConcreteFunction.from_func_graph(
         graph, traced.function_type, traced._attrs, shared_func_graph=False
@@ -113,5 +119,5 @@ def function_like(traced: Any, graph: FuncGraph) -> Any:
 
 
 def seeding() -> object:
-    """Stays the same object until `tf.random.set_seed` starts all seeded kernels afresh."""
+    """Return an object that is replaced whenever `tf.random.set_seed` restarts seeded kernels."""
     return getattr(context.context(), "_rng", None)

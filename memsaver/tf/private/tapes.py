@@ -1,4 +1,4 @@
-"""Reading and editing the entries of gradient tapes."""
+"""Reads and edits the entries of gradient tapes."""
 
 import functools
 import weakref
@@ -29,7 +29,7 @@ def shape_of(tensor: Any) -> tuple[int, ...]:
 
 
 class StandIn:
-    """What a tape reads of a tensor. It can take the tensor's place there, and holds no data."""
+    """Takes a tensor's place on a tape. It has the id, dtype and shape, but holds no data."""
 
     __slots__ = ("__weakref__", "_id", "dtype", "shape")
 
@@ -66,8 +66,8 @@ def is_accumulating() -> bool:
 def erase_from_tapes(outputs: Sequence[tf.Tensor]) -> None:
     """Undo the recording of the op that has just made `outputs`.
 
-    Tapes count the uses of a tensor, and this takes one away: it is right only before anything
-    else has used the outputs. It also erases their tangents from every forward accumulator.
+    Tapes count the uses of each tensor, and this subtracts one. So it is correct only before any
+    other op has used the outputs. It also erases their tangents from every forward accumulator.
     """
     for tensor in outputs:
         pywrap_tfe.TFE_Py_TapeSetDeleteTrace(tensor._id)
@@ -91,7 +91,8 @@ def _register_delegated() -> None:
     tf.RegisterGradient(_DELEGATED)(gradient)
 
 
-# A tape fills in zeros for missing gradients, but for some outputs of ops with these names.
+# A tape passes zeros for missing output gradients, except that it passes `None` for some outputs of
+# these ops. It recognizes them by name, so their entries must keep that name.
 _GIVEN_NONE = frozenset(
     {"SoftmaxCrossEntropyWithLogits", "SparseSoftmaxCrossEntropyWithLogits", "FusedBatchNorm"}
 )
@@ -111,9 +112,10 @@ def record_op(
 
 @functools.cache
 def saved_by_tape(op_type: str, inputs: int, outputs: int) -> tuple[tuple[bool, ...], ...]:
-    """Which inputs, and which outputs, a tape holds for the gradient of such an op.
+    """Return a flag for each input and output: whether a tape stores it for this op's gradient.
 
-    The table is compiled in, so this records stand-ins on a tape and sees which stay alive.
+    TensorFlow's table of this is compiled in and cannot be read. So this records the op on a tape
+    with stand-ins, and sees which of them stay alive.
     """
     groups = [[StandIn() for _ in range(count)] for count in (inputs, outputs)]
     alive = [[weakref.ref(item) for item in group] for group in groups]

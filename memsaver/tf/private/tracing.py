@@ -1,4 +1,4 @@
-"""Hooks into `tf.function`, and tracing without it."""
+"""Hooks into the tracing of `tf.function`, and traces functions without it."""
 
 import contextlib
 import dataclasses
@@ -32,10 +32,11 @@ T = TypeVar("T")
 
 
 class _ControlOutputs(list):
-    """A graph's control outputs, which `func_graph_from_py_func` extends as its very last step.
+    """A list of control outputs that runs a callback when the graph's trace ends.
 
-    A scope exit callback would not do: it also fires when tracing fails, and at the end of
-    each replica's thread under `tf.distribute`.
+    This works because `func_graph_from_py_func` extends the list as its very last step. A scope
+    exit callback would not do: it also fires when tracing fails, and at the end of each replica's
+    thread under `tf.distribute`.
     """
 
     def __init__(self, graph: FuncGraph, callback: Callable[[], None]) -> None:
@@ -49,7 +50,7 @@ class _ControlOutputs(list):
 
 
 def is_being_traced(graph: tf.Graph) -> bool:
-    """Whether the graph is a function's, and `tf.function` has yet to order its side effects."""
+    """Whether this is a function graph whose side effects `tf.function` has yet to order."""
     return isinstance(graph, func_graph.FuncGraph) and graph.experimental_acd_manager is not None
 
 
@@ -67,7 +68,10 @@ def awaits_end_of_trace(graph: FuncGraph) -> bool:
 
 @functools.cache
 def hooks_fire() -> bool:
-    """Whether both hooks here work. Each rests on the private order of `tf.function`'s steps."""
+    """Whether the `before_trace` and `when_traced` hooks work on this TensorFlow.
+
+    Both depend on the order of `tf.function`'s internal steps.
+    """
     fired = []
 
     class Probe(HookedFunction):
@@ -80,7 +84,7 @@ def hooks_fire() -> bool:
 
 
 def arguments_of(function: Any, args: tuple, kwargs: dict[str, Any]) -> list[Any]:
-    """A value for each parameter of a `tf.function`, in order, defaults included."""
+    """Return the value of each parameter of a `tf.function` call, in order, defaults included."""
     bound = function.function_type.bind_with_defaults(args, kwargs, function._default_values)
     return [bound.arguments[name] for name in bound.signature.parameters if name in bound.arguments]
 
@@ -89,9 +93,9 @@ flatten_up_to = tf.__internal__.nest.flatten_up_to
 
 
 class HookedFunction(polymorphic_function.Function):
-    """What `tf.function` returns, with hooks for a subclass."""
+    """A `tf.function` object with hooks that a subclass can override."""
 
-    autograph_info__ = None  # AutoGraph calls it as it is, as it does a `tf.function`
+    autograph_info__ = None  # AutoGraph leaves it unconverted, like any `tf.function`
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -107,7 +111,7 @@ class HookedFunction(polymorphic_function.Function):
         """Called with each new graph, before the user's code runs."""
 
     def is_making_variables(self) -> bool:
-        """Whether the trace under way has made variables, so that another will take its place."""
+        """Whether the current trace has created variables, so that a second one will replace it."""
         return bool(self._created_variables) and self._no_variable_creation_config is None
 
     def on_running_first_trace(self) -> None:
@@ -122,11 +126,11 @@ class HookedFunction(polymorphic_function.Function):
 
     def get_concrete_function(self, *args: Any, **kwargs: Any) -> Any:
         concrete = super().get_concrete_function(*args, **kwargs)
-        concrete.memsaver_owner = self  # its hooks are needed if the other runtime calls this
+        concrete.memsaver_owner = self  # a retrace for the other runtime needs these hooks
         return concrete
 
     def variant(self) -> Hashable:
-        """A trace is used again only while this stays the same."""
+        """Return an extra cache key. A trace is reused only while the key stays the same."""
 
     def _generate_tracing_options(self, *args: Any, **kwargs: Any) -> Any:
         options = super()._generate_tracing_options(*args, **kwargs)
@@ -203,12 +207,12 @@ def watch_variables(concrete: Any) -> None:
 
 
 def unconverted(function: T) -> T:
-    """Keep AutoGraph out of a function, but unlike `do_not_convert` leave it switched on."""
+    """Stop AutoGraph converting a function. Unlike `do_not_convert`, this leaves it enabled."""
     return autograph_api.autograph_artifact(function)
 
 
 def as_the_caller_converts(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The function under AutoGraph, unless the code around has switched that off."""
+    """Convert the function with AutoGraph, unless the calling code has disabled AutoGraph."""
     return autograph_api.tf_convert(function, tf.__internal__.autograph.control_status_ctx())
 
 
@@ -226,4 +230,4 @@ def building_loops(graph: tf.Graph, for_xla: bool) -> Iterator[None]:
                 context.Exit()
 
 
-while_loop = while_v2.while_loop  # one `While` op, even where v1 control flow is the default
+while_loop = while_v2.while_loop  # builds a `While` op, even where v1 control flow is the default

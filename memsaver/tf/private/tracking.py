@@ -1,4 +1,4 @@
-"""TensorFlow's tracking of variables through attributes."""
+"""Exposes the base class of the objects whose variables TensorFlow tracks through attributes."""
 
 import tensorflow as tf
 

@@ -1,4 +1,4 @@
-"""Seeing each eager op just after the tapes have."""
+"""Observes each eager op just after the tapes have recorded it."""
 
 import contextlib
 import threading
@@ -32,8 +32,9 @@ def observing(on_op: OpObserver, on_call: CallObserver) -> Iterator[None]:
 
     `on_call` gets the results of each `tf.function` that a tape records, activations included.
 
-    The fast path runs op callbacks after recording. The slow path, whose op type is `bytes`,
-    runs them before, so its ops are caught at `execute.record_gradient` instead.
+    TensorFlow's fast path for eager ops runs op callbacks after recording. Its slow path, which
+    passes the op type as `bytes`, runs them before, so those ops are caught at
+    `execute.record_gradient` instead.
     """
     thread = threading.get_ident()
 
@@ -69,7 +70,7 @@ def device_scope() -> str:
 def run_kernel(
     op_type: str, device: str, inputs: Sequence[tf.Tensor], attrs: tuple, outputs: int
 ) -> list[tf.Tensor]:
-    """Run an op again as an observer saw it, unseen by tapes and callbacks, even while tracing."""
+    """Run an observed op again, hidden from tapes and callbacks, and eagerly even in a trace."""
     # The fast path gives `None` for an attribute that was left at its default.
     pairs = zip(attrs[::2], attrs[1::2], strict=True)
     given = tuple(item for pair in pairs if pair[1] is not None for item in pair)

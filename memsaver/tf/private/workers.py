@@ -1,6 +1,6 @@
-"""Small messages between the workers of a `MultiWorkerMirroredStrategy`.
+"""Exchanges small messages between the workers of a `MultiWorkerMirroredStrategy`.
 
-They go through its coordination service, which, unlike a collective, can time out.
+The messages go through its coordination service, which, unlike a collective, can time out.
 """
 
 import itertools
@@ -11,12 +11,16 @@ import tensorflow as tf
 from tensorflow.python.eager import context
 
 _TRAINING_JOBS = ("chief", "worker")
-_PATIENCE_MINUTES = 30  # another worker may still be tracing and planning
+# How long to wait for another worker, which may still be tracing and planning.
+_PATIENCE_MINUTES = 30
 _rounds = itertools.count()
 
 
 def exchange(value: Any) -> list[Any]:
-    """Every worker's JSON value. All must call this at the same points of their programs."""
+    """Send a JSON-serializable value to all workers, and return the values of all of them.
+
+    Every worker must call this at the same points of its program.
+    """
     runtime = context.context()
     server = runtime._collective_ops_server_def
     if server is None or runtime.coordination_service is None:

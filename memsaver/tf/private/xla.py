@@ -1,4 +1,4 @@
-"""What TensorFlow hands to XLA, and what comes back."""
+"""Tells what XLA will compile, and asks it for compiled modules and their buffers."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -23,7 +23,10 @@ def is_compiled_by_xla() -> bool:
 
 
 def set_cluster_scope(op: tf.Operation, scope: str) -> None:
-    """Auto-clustering never joins ops of two scopes (mark_for_compilation_pass.cc)."""
+    """Put the op in a cluster scope.
+
+    Auto-clustering never joins ops of different scopes (mark_for_compilation_pass.cc).
+    """
     set_attr(op, "_XlaInternalScope", tf.compat.v1.AttrValue(s=scope.encode()))
 
 
@@ -56,7 +59,7 @@ def optimized_hlo(step: Any, args: tuple, kwargs: dict[str, Any]) -> bytes:
 def optimized_hlo_of_graph(
     graph: FuncGraph, specs: Sequence[tf.TensorSpec], captured: Sequence[tf.Tensor]
 ) -> bytes:
-    """The same for a graph whose inputs are like `specs`, and then are `captured`."""
+    """Compile a graph whose inputs are `specs`, then `captured`. Returns the serialized module."""
     attrs = {"_XlaMustCompile": True, "_noinline": True}
     return _compile(ConcreteFunction.from_func_graph(graph, None, attrs), specs, captured)
 
