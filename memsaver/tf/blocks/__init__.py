@@ -1,1 +1,1 @@
-"""`checkpointed` where no plan sees both the forward and the backward pass."""
+"""Implements `checkpointed` where the planner cannot see both the forward and backward pass."""

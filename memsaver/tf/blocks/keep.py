@@ -1,4 +1,4 @@
-"""`keep`: marking a tensor never to be recomputed."""
+"""`memsaver.keep` on TensorFlow: marks a tensor to be stored and never recomputed."""
 
 from typing import TypeVar
 

@@ -1,10 +1,12 @@
-"""Recomputation for a block whose backward pass is built where no plan will see it.
+"""Recomputes a checkpointed block whose backward pass is built where the planner cannot see it.
 
-That is `tf.gradients` in a `tf.Graph`, and the backward function of a `tf.function`, loop body or
-branch that a tape outside it differentiates. Each op of the block gets a gradient function that
-calls the real one on copies of the block's ops, made on demand and held back by a control edge.
-XLA ignores control edges. There the copies read the block's inputs from a barrier, which the
-arriving gradient passes too.
+That happens with `tf.gradients` in a `tf.Graph`, and when a tape differentiates a `tf.function`,
+loop body or branch from outside. Each op of the block gets a gradient function that calls the real
+one on copies of the block's ops. The copies are made on demand, and a control edge delays them
+until the gradient reaches the block.
+
+XLA ignores control edges. There the block's inputs and the incoming gradient go through one
+optimization barrier, and the copies read the inputs from it.
 """
 
 import functools
@@ -23,11 +25,11 @@ from memsaver.tf.passes import barriers
 from memsaver.tf.private import op_facts, op_gradients, tracing, xla
 
 _ZEROS = frozenset({"Const", "Fill", "ZerosLike"})  # the gradient of an unused output
-_COMPILED: weakref.WeakSet[tf.Graph] = weakref.WeakSet()  # traced under XLA
+_COMPILED: weakref.WeakSet[tf.Graph] = weakref.WeakSet()  # the graphs traced under XLA
 
 
 def attach(graph: tf.Graph, ops: Iterable[tf.Operation]) -> None:
-    """Make the gradients of a marked block's ops recompute what they read."""
+    """Give a block's pure ops gradient functions that recompute the activations they read."""
     if xla.is_compiled_by_xla():
         _COMPILED.add(graph)
     for op in ops:
@@ -37,37 +39,40 @@ def attach(graph: tf.Graph, ops: Iterable[tf.Operation]) -> None:
             if op_gradients.registered_gradient(op.type):
                 op_gradients.set_gradient(op, _gradient)
         except LookupError:
-            pass  # `tf.gradients` has the better message
+            pass  # `tf.gradients` will raise a clearer error
 
 
 @dataclass
 class _Replay:
-    """One recomputation of a block, which starts when the gradient `gate` has arrived."""
+    """One recomputation of a block. It starts once `gate`, the incoming gradient's op, has run."""
 
     gate: tf.Operation
     members: list[tf.Operation] = field(default_factory=list)
     copies: dict[tf.Operation, tf.Operation] = field(default_factory=dict)
-    held_back: dict[int, tf.Tensor] | None = None  # under XLA: the block's inputs, past the barrier
+    # Under XLA: the barrier's output for each input of the block, by the input's id.
+    held_back: dict[int, tf.Tensor] | None = None
 
 
 @dataclass
 class _BackwardPass:
-    """The replays of one call of `tf.gradients`."""
+    """The recomputations that belong to one call of `tf.gradients`."""
 
     source: tf.Graph
     target: tf.Graph
     scope: str
     done: set[tf.Operation] = field(default_factory=set)
-    replays: dict[tuple[int, tf.Operation], _Replay] = field(default_factory=dict)  # by depth, op
+    # The keys are a block's nesting depth and an op in that block.
+    replays: dict[tuple[int, tf.Operation], _Replay] = field(default_factory=dict)
 
     def blocks_of(self, op: tf.Operation) -> tuple[int, ...]:
         return state.state_of(self.source).blocks.get(op.name, ())
 
     def enter(self, op: tf.Operation, gate: tf.Operation) -> list[_Replay]:
-        """The replays that serve the gradient of `op`, one for each block around it.
+        """Return the replays for the gradient of `op`: one for each enclosing block.
 
-        Each output of a block starts its own replay, which takes over all that the output
-        depends on. With one for all, a loss added on the side would start it far too early.
+        Each output of a block starts its own replay, which takes over all the block's ops that the
+        output depends on. With a single replay, the gradient of an auxiliary loss would start the
+        recomputation far too early.
         """
         self.done.add(op)
         blocks = self.blocks_of(op)
@@ -111,10 +116,14 @@ class _BackwardPass:
     def recomputed(
         self, tensor: tf.Tensor, blocks: tuple[int, ...], replays: Sequence[_Replay]
     ) -> tf.Tensor:
-        """`tensor` as an op inside `blocks` reads it in the backward pass."""
+        """Return the tensor that the gradient of an op in `blocks` reads in place of `tensor`.
+
+        That is a recomputed copy, made here if needed, or `tensor` itself if it is stored.
+        """
 
         def home(op: tf.Operation, depth: int) -> int | None:
-            # The innermost block around both the op and its reader: its replay makes the copy.
+            # The copy belongs to the replay of the innermost block that holds both the op and its
+            # reader. This returns that block's depth, or `None` if the op is not copied.
             shared = sum(block in blocks[: depth + 1] for block in self.blocks_of(op))
             return shared - 1 if shared and self._may_copy(op) else None
 
@@ -161,27 +170,33 @@ class _BackwardPass:
             return False  # a custom gradient closes over the original tensors
         if any(_aliases_a_reference_variable(tensor) for tensor in op.inputs):
             return False
-        # A result of the block is the next block's input, or may be fed: it stays as it is.
+        # A block's result stays stored: it is the next block's input, or a `Session` may feed it.
         block = self.blocks_of(op)[0]
         readers = (reader for tensor in op.outputs for reader in tensor.consumers())
         return all(block in self.blocks_of(reader) for reader in readers)
 
 
 def _may_pass_a_barrier(tensor: tf.Tensor) -> bool:
-    """XLA may need small or whole numbers while it compiles, as sizes."""
+    """Whether the tensor may go through a barrier: a large float or complex one, and no constant.
+
+    XLA may need the values of small or integer tensors at compile time, as sizes.
+    """
     count, dtype = tensor.shape.num_elements(), tensor.dtype
     is_large = count is None or count > barriers.SHAPE_ELEMENTS
     return is_large and (dtype.is_floating or dtype.is_complex) and tensor.op.type != "Const"
 
 
 def _aliases_a_reference_variable(tensor: tf.Tensor) -> bool:
-    """Such a read shares the variable's buffer, which an optimizer writes in place."""
+    """Whether the tensor shares the buffer of a TF1 reference variable.
+
+    An optimizer updates that buffer in place, so a recomputation could read the new value.
+    """
     dtype = views.buffer_of(tensor).dtype
     return dtype != dtype.base_dtype
 
 
 class _Recomputed:
-    """An op as its gradient function sees it: with recomputed inputs and outputs."""
+    """A proxy for an op that shows its gradient function the recomputed inputs and outputs."""
 
     def __init__(self, op: tf.Operation, backward: _BackwardPass, replays: list[_Replay]) -> None:
         self._op = op
@@ -202,7 +217,11 @@ class _Recomputed:
 
 
 def _backward_pass(op: tf.Operation, target: tf.Graph) -> _BackwardPass:
-    """The pass under way. It must share no copy with an earlier one, whose gates it would run."""
+    """Return the backward pass that is being built, or start a new one.
+
+    Two passes must not share copies: a copy waits for a gradient of its own pass, so the later pass
+    would run part of the earlier one.
+    """
     # The name scope is the pass's own, followed by "<op name>_grad".
     scope = target.get_name_scope().rsplit("/", op.name.count("/") + 1)[0]
     latest = state.state_of(target).backward_pass

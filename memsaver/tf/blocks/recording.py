@@ -1,8 +1,9 @@
-"""The forward pass of an eager block: logging its pure ops, and taking their tensors off the tapes.
+"""Records the forward pass of an eager block, so that the tapes need not hold its activations.
 
-The tapes go on recording as usual. Just after they have recorded a pure op, its entry is swapped
-for one that holds no tensors (`replay.Op.backward`). Every other entry is left alone, so custom
-gradients, function calls and stateful ops are as plain, and what they return is kept.
+The tapes go on recording as usual. Just after they have recorded a pure op, the op is logged and
+its tape entry is swapped for one that holds no tensors (`replay.Op.backward`). Every other entry is
+left alone, so custom gradients, function calls and stateful ops behave as without memsaver, and
+their results are kept.
 """
 
 import contextlib
@@ -20,13 +21,15 @@ from memsaver.tf.blocks import replay
 from memsaver.tf.graph import rules, views
 from memsaver.tf.private import op_gradients, tapes, watching
 
-_SMALL_BYTES = 1024  # about what the log of one op takes, so dropping such a tensor gains nothing
+# Tensors up to this size are kept, since the log entry for an op takes about as much memory.
+_SMALL_BYTES = 1024
+# A block warns that it saves nothing only if the activations it cannot drop exceed this size.
 _WORTH_A_WARNING_BYTES = 2**20
 _OPAQUE = frozenset({tf.resource, tf.variant})
 
 
 class _Recording:
-    """The log of an outermost block while it runs."""
+    """The log of the ops in an outermost block, kept while that block runs."""
 
     def __init__(self) -> None:
         self.first_id = tapes.new_tensor_id()
@@ -49,7 +52,8 @@ class _Recording:
         recorded = tapes.is_on_a_tape(inputs)
         size = _bytes(outputs)
         if tapes.is_accumulating():
-            # A tangent lives only as long as its tensor, and a gradient's tangent needs it.
+            # A forward-mode tangent is freed with its tensor, and the gradient's tangent needs it.
+            # So nothing can be dropped.
             self.with_tangents_bytes += size if recorded else 0
             return
         is_small = size <= _SMALL_BYTES and op_type not in views.MAY_HOLD_MORE
@@ -71,7 +75,10 @@ class _Recording:
         return self.values.get(tapes.tensor_id(tensor)) or replay.Value(tensor)
 
     def _shrinks_a_kept_result(self, inputs: Sequence[tf.Tensor], size: int) -> bool:
-        """Whether keeping the op's result beats keeping its inputs: a mask, not its random draw."""
+        """Whether it is cheaper to keep the op's result than the unlogged inputs that it reads.
+
+        For example, a dropout mask is smaller than the random numbers it is made from.
+        """
         ids = [tapes.tensor_id(tensor) for tensor in inputs]
         made_here = [t for t, number in zip(inputs, ids, strict=True) if number > self.first_id]
         return not any(number in self.values for number in ids) and size < _bytes(made_here)
@@ -104,8 +111,9 @@ def _swap_entry(op: replay.Op, values: list[replay.Value], outputs: Sequence[tf.
     tapes.erase_from_tapes(outputs)
     tapes.record_op(op.type, values, op.inputs, op.backward)
     if tapes.may_be_differentiated_twice(outputs):
-        # A tape forgets a tensor that dies unused, but the backward pass may yet use it (the second
-        # output of a cross entropy). An entry that reads it, and is never run, counts as a use.
+        # A tape forgets a tensor that is freed unused, but the backward pass may still use it, as
+        # it does the second output of a cross entropy. A dummy entry that reads the tensor and
+        # never runs counts as a use.
         tapes.record_function("Pin", [tapes.StandIn()], values, _never_run)
 
 
@@ -113,7 +121,8 @@ def _is_declared_constant(op_type: str) -> bool:
     try:
         return op_gradients.registered_gradient(op_type) is None
     except LookupError:
-        return False  # the backward pass raises it again if it comes to this op, as plain
+        # If the backward pass reaches this op, it raises the same error, as without memsaver.
+        return False
 
 
 def _never_run(gradient: Any) -> Any:
@@ -129,7 +138,7 @@ _state = _State()
 
 @contextlib.contextmanager
 def block() -> Iterator[None]:
-    """Make the eager ops that run inside one block, which may lie in another."""
+    """Record the eager ops that run inside this context as one block. Blocks may be nested."""
     if recording := _state.recording:
         outer = recording.blocks
         recording.blocks = (*outer, [])

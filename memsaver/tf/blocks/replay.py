@@ -1,7 +1,7 @@
-"""The backward pass of an eager block: running its logged ops again when a tape needs them.
+"""Runs the backward pass of an eager block, recomputing its logged ops when a tape needs them.
 
-References point only from an op to what it read, and each tape entry holds its own op. So a tape
-that deletes its entries as it goes frees the block's inputs too, with no help from here.
+Strong references point only from an op to its inputs, and each tape entry holds its own op. So a
+tape that deletes its entries as it goes also frees the block's inputs, with no cleanup here.
 """
 
 import weakref
@@ -13,7 +13,7 @@ import tensorflow as tf
 from memsaver.tf.private import tapes, watching
 
 Block = list["weakref.ref[Value]"]
-"""One call of a block, as the values to compute when the backward pass next runs an op in it."""
+"""One call of a block: the values to recompute when the backward pass next runs an op in it."""
 
 
 class Value(tapes.StandIn):
@@ -25,22 +25,26 @@ class Value(tapes.StandIn):
         super().__init__(tensor)
         self.producer, self.index = producer, index
         self.original = weakref.ref(tensor)
-        self.kept = None if producer else tensor  # makes the original stay alive
+        self.kept = None if producer else tensor  # a strong reference, so it is not freed
         self.replayed: tf.Tensor | None = None
-        self.waiting = 0  # how many ops on the way of the backward pass hold this value
+        self.waiting = 0  # how many ops still need this value for their gradient
 
     def available(self) -> tf.Tensor | None:
         original = self.original()
         return self.replayed if original is None else original
 
     def for_gradient(self) -> tf.Tensor:
-        """The tensor, such that a tape that records the backward pass sees the original."""
+        """Return the original tensor if it is alive, or else the recomputed one.
+
+        A tape that records the backward pass sees the recomputed tensor as derived from the
+        original, so higher-order gradients stay correct.
+        """
         if (original := self.original()) is not None:
             return original
         assert self.producer and self.replayed is not None
         if not tapes.is_on_a_tape([self]):
             return self.replayed
-        # A new tensor each time: an entry for one that is already on a tape corrupts its counts.
+        # Use a new tensor each time: a second entry for one tensor corrupts the tape's use counts.
         attrs = ("T", self.dtype.as_datatype_enum)
         alias = watching.run_kernel("Identity", self.producer.device, [self.replayed], attrs, 1)
         tapes.record_function("Replayed", alias, [self], lambda gradient: [gradient])
@@ -72,13 +76,13 @@ class Op:
         self.outputs: list[weakref.ref[Value]] = []
         # Which inputs and outputs the gradient reads; `None` if no gradient flows through.
         self.saved: tuple[tuple[bool, ...], ...] | None = None
-        # What it holds for its gradient, from when that is expected until it has run.
+        # The values that this op needs for its gradient. It is set from `expect` until `release`.
         self.holding: list[weakref.ref[Value]] | None = None
 
     def backward(
         self, outputs: Sequence[Value], gradients: Sequence[Any], unneeded: Sequence[int] | None
     ) -> Any:
-        """The op's own gradient, on replayed tensors."""
+        """Recompute the tensors that the op's gradient function reads, and call that function."""
         if self.saved is None:
             return [None] * len(self.inputs)
         if self.holding is None:
@@ -97,10 +101,11 @@ class Op:
         return tapes.call_gradient(self.type, self.attrs, ins, outs, gradients, unneeded)
 
     def expect(self) -> None:
-        """Ask for what the gradient reads, and for the inputs that come from another block.
+        """Request the values that the op's gradient reads, and its inputs from other blocks.
 
-        Each value is due with the innermost block that has both this op and its producer. So
-        an outer block computes the inputs of its inner blocks, and they compute their inside.
+        Each value is queued on the innermost block that holds both this op and the value's
+        producer. So an outer block recomputes the inputs of its inner blocks, and each inner block
+        recomputes its own activations.
         """
         assert self.saved is not None
         values = [
@@ -129,7 +134,7 @@ def _alive(refs: Iterable["weakref.ref[Value]"]) -> list[Value]:
 
 
 def _expect_ancestors(entry: Op) -> None:
-    """The backward pass has come to `entry`, so it will come to all that `entry` depends on."""
+    """Call `expect` on `entry` and its differentiable ancestors, whose gradients will follow."""
     entry.expect()
     pending = [entry]
     while pending:
@@ -145,7 +150,7 @@ def _is_differentiable(dtype: tf.DType) -> bool:
 
 
 def _replay(goals: list[Value]) -> None:
-    """Compute the goals in the original order, and free each step's result after its last use."""
+    """Recompute `goals` in the original op order, freeing each intermediate after its last use."""
     for value in goals:
         value.replayed = value.available()  # an original that is alive now may die before its use
     missing = {value for value in goals if value.replayed is None}
