@@ -1,4 +1,4 @@
-"""The ops behind `checkpoints=` when the user names tensors, layers or the collection."""
+"""Finds the ops to keep when `checkpoints=` names tensors, layers or the graph collection."""
 
 import re
 import sys
@@ -15,9 +15,9 @@ COLLECTION = "checkpoints"
 
 
 def chosen_ops(chosen: Sequence[Any] | None, graph: tf.Graph) -> set[tf.Operation]:
-    """The ops to keep. `None` stands for the graph's collection."""
+    """Return the ops that `chosen` names. If it is `None`, read the "checkpoints" collection."""
     if chosen is None:
-        # A function's graph starts with a copy of the collections around it.
+        # A function's graph inherits the outer graph's collections, so drop other graphs' tensors.
         chosen = [
             t for t in graph.get_collection(COLLECTION) if getattr(t, "graph", graph) is graph
         ]
@@ -64,7 +64,7 @@ def _described(item: tf.Tensor | tf.Operation) -> str:
 
 
 def _outputs_of(layer: Any, graph: tf.Graph) -> set[tf.Operation]:
-    """The ops whose outputs leave the name scopes that the layer's calls opened."""
+    """Return the layer's output ops: those in its name scopes that a forward op outside reads."""
     forward = {op for op in graph.get_operations() if not makes_gradient(op)}
     # TensorFlow numbers a scope that is opened again, so "dense_1" may be a second call of
     # "dense". The scopes that read the layer's weights are its own; failing that, go by the name.

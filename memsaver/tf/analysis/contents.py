@@ -1,4 +1,4 @@
-"""What the lists and optionals of a graph hold. Their shapes say nothing about their size."""
+"""Tracks what each `TensorList` and optional holds, since its shape does not tell its size."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -11,24 +11,27 @@ from memsaver.tf.graph import functions
 from memsaver.tf.private import op_facts
 
 EXPECTED_LENGTH = "_memsaver_length"
-"""An attribute of a list that memsaver reserves: how many of its places will be filled."""
+"""An attribute of a list that memsaver reserves: how many elements it is expected to hold."""
 
 TAKE_ONE = frozenset({"TensorListGetItem", "TensorListPopBack", "OptionalGetValue"})
 
 
 @dataclass(frozen=True)
 class Contents:
-    """A list, or an optional as a list of at most one element."""
+    """What a `TensorList` holds. An optional is treated as a list of at most one element."""
 
     count: int = 0  # elements that hold memory
-    length: int | None = None  # places, filled or not
+    length: int | None = None  # the list's length, including unset elements
     element: tuple[int, ...] | None = None
     element_bytes: int = 0
     nested: "Contents | None" = None  # what each element holds, if it is a list itself
     is_shared: bool = False  # the elements are reads of a variable, which share its buffer
 
     def bytes(self, compiled: bool = False) -> int:
-        """Under XLA a list is one dense array, and shares nothing."""
+        """Return the memory that the elements take.
+
+        Reads of a variable take none, except under XLA, where a list is one dense array.
+        """
         if self.nested is not None:
             return self.count * self.nested.bytes(compiled)
         return 0 if self.is_shared and not compiled else self.count * self.element_bytes
@@ -39,7 +42,7 @@ class Contents:
         return dataclasses.replace(self, count=count, length=length)
 
     def repeated(self, second: "Contents", steps: int) -> "Contents":
-        """The list after a loop, given what its first step makes of it."""
+        """Return the contents after a loop of `steps` iterations, given those after the first."""
         length = second.length
         if self.length is not None and length is not None:
             length = self.length + (length - self.length) * steps
@@ -60,18 +63,19 @@ class KnownSizes(Protocol):
 
 
 def weight(held: Contents) -> tuple[int, int]:
+    """Return a sort key that orders lists by their size in bytes, then by their element count."""
     return held.bytes(compiled=True), held.count
 
 
 def holding(tensor: tf.Tensor, shapes: KnownSizes) -> Contents:
-    """A list of this one tensor."""
+    """Return the contents of a list that holds only this tensor."""
     nested = shapes.contents(tensor) if tensor.dtype == tf.variant else None
     is_shared = functions.source_of(tensor).op.type == "ReadVariableOp"
     return Contents(1, 1, shapes.of(tensor), shapes.bytes(tensor), nested, is_shared)
 
 
 def after(op: tf.Operation, shapes: KnownSizes) -> Contents:
-    """What the list or the optional that `op` returns holds."""
+    """Return the contents of the list or the optional that `op` outputs."""
     lists = [shapes.contents(tensor) for tensor in op.inputs if tensor.dtype == tf.variant]
     first = lists[0] if lists else NOTHING
     match op.type:
@@ -107,7 +111,10 @@ def after(op: tf.Operation, shapes: KnownSizes) -> Contents:
 
 
 def shape_taken(op: tf.Operation, shapes: KnownSizes) -> tuple[int, ...] | None:
-    """The shape of the tensor that `op` takes out of a list or an optional, if it does."""
+    """Return the shape of the tensor that `op` reads from a list or an optional.
+
+    Return `None` if the op reads no such tensor, or the shape of the elements is unknown.
+    """
     if not op.inputs or (held := shapes.contents(op.inputs[0])).element is None:
         return None
     if op.type in TAKE_ONE:

@@ -1,4 +1,4 @@
-"""The device that a step runs on, and how much memory it has free."""
+"""Finds the device that a step runs on, and how much memory it has free."""
 
 import functools
 import os
@@ -24,7 +24,7 @@ def default_device() -> str:
 
 @functools.cache
 def device_of(placement: str, default: str) -> str:
-    """An op's or a scope's placement, in the form "GPU:1"."""
+    """Convert a device string to the form "GPU:1". Return `default` if it has no device type."""
     spec = tf.DeviceSpec.from_string(placement)
     return f"{spec.device_type}:{spec.device_index or 0}" if spec.device_type else default
 
@@ -34,7 +34,10 @@ def is_present(device: str) -> bool:
 
 
 def may_move_to_gpu(op: tf.Operation) -> bool:
-    """A function that is traced under a CPU's scope may be called under a GPU's later."""
+    """Return whether the op is unplaced on a machine that has a GPU.
+
+    A function that is traced under a CPU device scope may later be called under a GPU one.
+    """
     return not op.device and is_present("GPU")
 
 
@@ -47,7 +50,7 @@ def target_of(device: str, compiled: bool = False) -> Target:
 
 
 def details_of(device: str) -> dict[str, Any] | None:
-    """What TensorFlow knows of the card behind a logical device. `None` if it is not here."""
+    """Return TensorFlow's details of the hardware behind a device, or `None` if it is absent."""
     kind, _, index = device.partition(":")
     behind_each = [
         card
@@ -60,7 +63,7 @@ def details_of(device: str) -> dict[str, Any] | None:
 
 
 def is_auto_clustered(device: str) -> bool:
-    """Whether TensorFlow will hand pieces of an ordinary graph on this device to XLA."""
+    """Return whether XLA auto-clustering is on for this device, and so compiles parts of graphs."""
     flags = os.environ.get("TF_XLA_FLAGS", "")
     by_flag = re.search(r"--tf_xla_auto_jit=(?:single-gpu\()?([12]|fusible)", flags)
     is_allowed = not device.startswith("CPU") or re.search(
@@ -70,7 +73,7 @@ def is_auto_clustered(device: str) -> bool:
 
 
 def free_bytes(device: str) -> int:
-    """What a step may allocate on the device without running out."""
+    """Return the bytes that a step may allocate on the device without running out of memory."""
     with eager.eager_mode():
         is_cpu = device.startswith("CPU")
         if not is_cpu and not tf.config.get_visible_devices("GPU"):
@@ -81,7 +84,7 @@ def free_bytes(device: str) -> int:
 
 
 def held_by_allocator(device: str) -> tuple[int, int]:
-    """The bytes in use, and those that it has freed but keeps for its next requests."""
+    """Return the allocator's bytes in use, and the freed bytes that it keeps in its pool."""
     try:
         info = tf.config.experimental.get_memory_info(device)
     except ValueError:  # the plain CPU allocator neither counts nor keeps anything
@@ -90,7 +93,11 @@ def held_by_allocator(device: str) -> tuple[int, int]:
 
 
 def _free_on_host(in_use: int, pooled: int) -> int:
-    """The least that the machine, the container, the address space and the allocator leave."""
+    """Return the free host memory under the tightest limit.
+
+    The limits are those of the machine, the container, the address space and TensorFlow's
+    allocator.
+    """
     limits = [free + pooled for free in host.free_by_each_limit()]
     if most := _cpu_allocator_limit():
         limits.append(most - in_use)
@@ -105,7 +112,8 @@ def _free_on_card(device: str, in_use: int, pooled: int) -> int:
             "give a size"
         )
     free = attributes.memory_limit - in_use
-    # The limit is what was free at the start. A pool that grows has not claimed it yet.
+    # The limit is what was free when TensorFlow started. With memory growth on, the allocator has
+    # not claimed all of that yet, and another process may have taken some.
     bus = re.search(r"pci bus id: ([\w:.]+)", attributes.physical_device_desc)
     if bus and _pool_grows() and (on_card := cards.free_bytes(bus[1])) is not None:
         return min(free, on_card + pooled)
@@ -120,12 +128,12 @@ def _pool_grows() -> bool:
 
 
 def allocator_of(device: str) -> str:
-    """Logical CPUs share one."""
+    """Return the device whose allocator serves this one. All logical CPUs share one allocator."""
     return "CPU:0" if device.startswith("CPU") else device
 
 
 def allocator_readings(devices: Iterable[str]) -> dict[str, tuple[int, int]]:
-    """The bytes in use and their peak, for the devices' allocators that count them."""
+    """Return the bytes in use and the peak for each device's allocator, if it keeps statistics."""
     held = {name: held_by_allocator(name) for name in map(allocator_of, devices)}
     return {
         name: (in_use, in_use + pooled)
@@ -135,7 +143,7 @@ def allocator_readings(devices: Iterable[str]) -> dict[str, tuple[int, int]]:
 
 
 def left_under_limit(device: str) -> int | None:
-    """What the allocator may still hand out, if it has a limit at which it refuses."""
+    """Return how many more bytes the allocator can hand out, or `None` if no limit is known."""
     if not is_present(device):
         return None
     is_cpu = device.startswith("CPU")

@@ -1,4 +1,4 @@
-"""From TensorFlow's joint graph to the planners' graph, one for each device."""
+"""Converts TensorFlow's forward and backward graph into one core graph for each device."""
 
 import itertools
 from collections import defaultdict
@@ -20,13 +20,18 @@ from memsaver.tf.graph.joint import Joint, data_producers
 from memsaver.tf.graph.state import state_of
 from memsaver.tf.private import op_facts
 
-_LANDMARK_ELEMENTS = 64  # part of the format of saved plans: see `Step.landmarks`
+# An op on a tensor with more elements than this is a landmark (see `Step.landmarks`). Saved plans
+# list the landmarks, so this value is part of their file format.
+_LANDMARK_ELEMENTS = 64
 _READS = frozenset({"ReadVariableOp", "_ReadVariablesOp"})  # share the variable's buffer
 
 
 @dataclass(frozen=True)
 class Extracted:
-    """Node `i` of the step is `ops[i]`, and value `v` is `tensors[v]`."""
+    """One device's `Step`, with the TensorFlow ops and tensors that it was built from.
+
+    Node `i` of the step is `ops[i]`, and value `v` is `tensors[v]`.
+    """
 
     step: Step
     ops: list[tf.Operation]
@@ -35,7 +40,7 @@ class Extracted:
     target: Target
     chains: fusions.Chains
     pricing: Pricing
-    lean: frozenset[int]  # the nodes that a schedule runs with leaner kernels
+    lean: frozenset[int]  # nodes that switch to kernels with less scratch under a schedule
     copies: variables.Copies
 
 
@@ -49,7 +54,7 @@ def extract(
     profile: bool = False,
     chosen: Collection[tf.Operation] = (),
 ) -> list[Extracted]:
-    """The steps of the devices that the ops run on. `chosen` ops are kept."""
+    """Build the step of each device that the ops run on. `chosen` ops are never recomputed."""
     home = {
         op: device_of("" if compiled or as_one_device else op.device, default_device)
         for op in joint.ops
@@ -71,9 +76,10 @@ def extract(
 def _order_exchanges(
     joint: Joint, home: dict[tf.Operation, str], after: dict[tf.Operation, list[tf.Operation]]
 ) -> list[tf.Tensor]:
-    """Hold the ops at which devices meet in one order, and return the tensors that cross.
+    """Fix the order of the ops at which devices meet, and return the tensors sent between devices.
 
-    Each device is planned alone. Sharing that order, no two can end up waiting for each other.
+    The order is added to `after`. Each device is planned alone, so without a shared order two
+    devices could deadlock, each waiting for the other.
     """
     meeting, crossing = set(), []
     for op in joint.ops:
@@ -108,7 +114,7 @@ class _Extractor:
         self.maybe_dead: set[tf.Operation] = set()
         self.lean: set[int] = set()
         self.resident_bytes = 0
-        # Numbered afresh, so that a second trace of the step gives an equal graph.
+        # Blocks are renumbered from 0, so that a second trace of the step gives an equal graph.
         self.block_numbers: dict[int, int] = defaultdict(itertools.count().__next__)
 
     def run(self, device: str) -> Extracted:
@@ -169,7 +175,7 @@ class _Extractor:
         read = [t for t in op.inputs if value_of.get(id(t), len(self.tensors)) < len(self.values)]
         earlier = self.joint.after[op]
         if kernels.reads_only_shapes(op) and not op.control_inputs:
-            # The executor runs it as soon as its input is there, so it holds nothing.
+            # The executor runs a shape op as soon as its input exists, so it keeps no tensor alive.
             read, earlier = [], [*earlier, *(tensor.op for tensor in op.inputs)]
         inputs = tuple(value_of[id(tensor)] for tensor in read)
         reason = self._reason(op, inputs)
@@ -250,7 +256,10 @@ class _Extractor:
         return Reason.RESULT if op in self.returned else None
 
     def _may_be_dead(self, op: tf.Operation) -> bool:
-        """Whether the op is on a branch of a `Switch`: one that waits for it would die with it."""
+        """Return whether the op is in v1 control flow, where an untaken `Switch` branch skips it.
+
+        TensorFlow calls such an op dead, and also skips any op with a control edge from it.
+        """
         follows = self.maybe_dead and any(
             before in self.maybe_dead and not before.type.endswith(("Merge", "Exit"))
             for before in (*data_producers(op), *op.control_inputs)

@@ -1,4 +1,4 @@
-"""The ops that Grappler and oneDNN merge, which a rewrite must leave them free to merge."""
+"""Finds the ops that Grappler and oneDNN fuse, so that a rewrite does not prevent the fusion."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -8,10 +8,11 @@ import tensorflow as tf
 from memsaver.tf.analysis import kernels
 from memsaver.tf.graph.joint import Joint
 
+# `_MOST_REGROUPED` is the most additions in a sum that is left for Grappler to regroup.
 _ADDITIONS, _MOST_REGROUPED = frozenset({"Add", "AddV2", "AddN"}), 3
 
-# The chains that remapper.cc makes one kernel of: a contraction, a bias, a sum, an activation.
-# Listing too much does no harm, as the plain step then leaves the same ops apart.
+# The chains that remapper.cc fuses into one kernel: a contraction, a bias, a sum, an activation.
+# Listing a chain that it does not fuse is harmless: those ops are unfused in the plain step too.
 _CONTRACTIONS = frozenset({"MatMul", "BatchMatMulV2", "Conv2D", "Conv3D", "DepthwiseConv2dNative"})
 _ACTIVATIONS = frozenset({"Relu", "Relu6", "Elu", "LeakyRelu", "Tanh", "Sigmoid"})
 _FOLLOWERS = (_ADDITIONS | {"BiasAdd", "Mul"}, _ADDITIONS | _ACTIVATIONS, _ACTIVATIONS)
@@ -19,10 +20,11 @@ _FOLLOWERS = (_ADDITIONS | {"BiasAdd", "Mul"}, _ADDITIONS | _ACTIVATIONS, _ACTIV
 
 @dataclass(frozen=True)
 class Chains:
-    """Ops in 16 bits that may run as one kernel. That rounds once, and they each round.
+    """The chains of 16-bit ops that Grappler may fuse into one kernel.
 
-    A control edge on any of them, or a second reader, keeps them apart. In 16 bits that moves
-    gradients by several per cent; in 32 it is lost in the difference between two plain runs.
+    A fused kernel rounds once, while separate ops each round. A control edge on any op of a chain,
+    or a second reader, prevents the fusion. In 16 bits that changes gradients by several per cent.
+    In 32 bits the change is lost in the difference between two plain runs.
     """
 
     inner: set[tf.Operation] = field(default_factory=set)  # all but the last op of each chain
@@ -53,7 +55,7 @@ def find_chains(joint: Joint) -> Chains:
 
 
 def _readers(tensor: tf.Tensor, live: Collection[tf.Operation]) -> list[tf.Operation]:
-    """Those that remain once Grappler has pruned the graph and folded the known shapes."""
+    """Return the readers that remain once Grappler has pruned the graph and folded known shapes."""
     is_known = tensor.shape.is_fully_defined()
     return [
         op
@@ -63,10 +65,10 @@ def _readers(tensor: tf.Tensor, live: Collection[tf.Operation]) -> list[tf.Opera
 
 
 def is_regrouped(op: tf.Operation) -> bool:
-    """Whether the op is in a short run of additions, which Grappler adds up in another order.
+    """Return whether the op is one of a few chained additions, which Grappler reorders.
 
-    A control edge on any of them stops that (`AddOpsRewriteStage`). The sum then rounds
-    differently, and a ReLU after it can flip.
+    A control edge on any of them prevents that (`AddOpsRewriteStage`). The sum then rounds
+    differently, which can move the input of a later ReLU across zero.
     """
     if op.type not in _ADDITIONS:
         return False
@@ -81,15 +83,16 @@ def is_regrouped(op: tf.Operation) -> bool:
 
 
 def is_inner_term(op: tf.Operation) -> bool:
-    """Whether an addition alone reads the op."""
+    """Return whether the op's only reader is an addition."""
     readers = op.outputs[0].consumers()
     return len(readers) == 1 and readers[0].type in _ADDITIONS
 
 
 def is_merged_bias(op: tf.Operation) -> bool:
-    """Whether oneDNN merges the op into a convolution or its gradient, so that it must not wait.
+    """Return whether oneDNN may merge this bias op into a convolution or its gradient.
 
-    A `BiasAdd` that ends up with its convolution's control inputs aborts the process
-    (`MergeConv2DWithBiasAdd` in mkl_layout_pass.cc). A waiting `BiasAddGrad` can close a cycle.
+    Such an op must not be given control inputs. A `BiasAdd` that ends up with its convolution's
+    control inputs aborts the process (`MergeConv2DWithBiasAdd` in mkl_layout_pass.cc). A control
+    input on a `BiasAddGrad` can create a cycle.
     """
     return op.type == "BiasAddGrad" or (op.type == "BiasAdd" and op.inputs[0].op.type == "Conv2D")

@@ -1,4 +1,4 @@
-"""The sizes to plan for when a graph was traced with `None` in a shape."""
+"""Chooses and checks the sizes to plan for when a graph was traced with `None` in a shape."""
 
 import numbers
 from collections.abc import Mapping, Sequence
@@ -16,7 +16,10 @@ _BATCH_SOURCES = ("IteratorGetNext", "OptionalGetValue")
 
 
 def input_shapes(graph: tf.Graph, max_shapes: Any) -> dict[tf.Operation, Shape]:
-    """Read `max_shapes=`: the shapes of the inputs in order, or a dict by tensor or name."""
+    """Return the shape to plan for at each placeholder that `max_shapes=` covers.
+
+    `max_shapes` lists the shapes of the inputs in order, or is a dict keyed by tensor or name.
+    """
     if max_shapes is None:
         return {}
     inputs = placeholders(graph)
@@ -52,14 +55,16 @@ def input_shapes(graph: tf.Graph, max_shapes: Any) -> dict[tf.Operation, Shape]:
 
 
 def filled(traced: tf.TensorShape, largest: Shape) -> Shape:
+    """Return the traced shape, with each unknown size taken from `largest`."""
     if traced.rank is None:
         return largest
     return tuple(big if size is None else size for size, big in zip(traced, largest, strict=True))
 
 
 def placeholders(graph: tf.Graph) -> list[tf.Operation]:
-    """The tensors that the graph is called with, in order."""
-    # A function lists a dict's tensors by key, as `tf.nest` does, but makes them as inserted.
+    """Return the placeholders of the graph's dense inputs, in the order of its arguments."""
+    # A function lists a dict's tensors sorted by key, as `tf.nest` does, but creates their
+    # placeholders in insertion order. So the listed order takes priority.
     listed = [tensor.op for tensor in op_facts.listed_inputs(graph)]
     ops = [
         op for op in dict.fromkeys([*listed, *graph.get_operations()]) if op.type in _PLACEHOLDERS
@@ -68,9 +73,10 @@ def placeholders(graph: tf.Graph) -> list[tf.Operation]:
 
 
 def per_example(ops: Sequence[tf.Operation], shapes: Shapes) -> list[tf.Tensor]:
-    """The tensors that seem to grow with the batch, the first axis of the first input.
+    """Return the tensors that seem to grow with the batch size.
 
-    Those come from an input, hold a multiple of the batch, and are not shaped like a weight.
+    The batch size is taken from the first axis of the first input. A tensor counts if it depends on
+    an input, has an axis that is a multiple of the batch size, and is not shaped like a weight.
     """
     sources = [op for op in ops if op.type.startswith(_PLACEHOLDERS + _BATCH_SOURCES)]
     data = [t for op in sources for t in op.outputs if t.dtype not in (tf.resource, tf.variant)]
@@ -89,7 +95,10 @@ def per_example(ops: Sequence[tf.Operation], shapes: Shapes) -> list[tf.Tensor]:
 
 
 def check_known(shapes: Shapes, will_be_observed: bool) -> None:
-    """A budget in bytes means nothing for sizes that were made up."""
+    """Raise if an input's size was made up, since a budget in bytes then means nothing.
+
+    A batch that comes from an iterator may have an unknown size if a run will report it.
+    """
     if shapes.assumed:
         tensor = shapes.assumed[0].outputs[0]
         raise ValueError(
@@ -106,7 +115,7 @@ def check_known(shapes: Shapes, will_be_observed: bool) -> None:
 
 
 def guard(given: Mapping[tf.Operation, Shape], joint: Joint, compiled: bool) -> None:
-    """Fail with a clear error on an input larger than was planned for."""
+    """Add asserts that fail the step with a clear error if an input is larger than planned for."""
     running = set(joint.ops)
     for op, largest in given.items():
         graph, tensor = op.graph, op.outputs[0]
@@ -120,15 +129,15 @@ def guard(given: Mapping[tf.Operation, Shape], joint: Joint, compiled: bool) -> 
                 "Pass larger max_shapes, or use smaller inputs. It has the shape",
                 tf.shape(tensor),
             ]
-            if compiled:  # XLA drops asserts, but knows the shape, and refuses a negative size
+            if compiled:  # XLA drops asserts, but a negative size makes the compilation fail
                 message.append(tf.fill([tf.minimum(room, 0)], 0, "input_larger_than_max_shapes"))
             check = tf.raw_ops.Assert(condition=room >= 0, data=message, summarize=8)
         edit.tag(op_facts.ops_since(graph, first), op)
-        # It needs only the input, so it runs at once, and its failure cancels the step.
+        # The assert needs only the input, so it runs at once, and its failure cancels the step.
         if not graph.building_function:
             for result in joint.results:
                 graph_edits.add_control_input(result.op, check)
-        elif not tracing.is_being_traced(graph):  # or the end of the trace lists it
+        elif not tracing.is_being_traced(graph):  # otherwise it is listed when the trace ends
             graph.control_outputs.append(check)
 
 
@@ -137,7 +146,7 @@ def _name(key: Any) -> str:
 
 
 def _leaves(nest: Any) -> list[Any]:
-    """The shapes in a nest of them, where a shape is itself a sequence of sizes."""
+    """Flatten a nested structure of shapes. A sequence of sizes counts as one shape."""
     if isinstance(nest, Mapping):
         nest = [nest[key] for key in sorted(nest)]
     elif not isinstance(nest, list | tuple) or all(

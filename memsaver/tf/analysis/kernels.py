@@ -1,4 +1,4 @@
-"""What TensorFlow's kernels do with memory and arithmetic, read from an op and its shapes."""
+"""Tells from an op and its shapes which buffers its kernel reuses, and how much work it does."""
 
 import math
 
@@ -52,12 +52,13 @@ _SHAPE_READERS = _names("Shape ShapeN Size Rank")
 
 _ELEMENTWISE = _UNARY | _BROADCASTING | _TRANSCENDENTAL
 _FUSED_READERS = _ELEMENTWISE | _REDUCTIONS | _SHAPE_READERS
-_BROADCAST_FACTOR = 64  # an operand this many times smaller costs a fusion nothing to hold
+# An operand at least this many times smaller than the output counts as free for XLA to keep alive.
+_BROADCAST_FACTOR = 64
 _IN_PLACE = _ELEMENTWISE | _SOFTMAX | _names("FusedBatchNormV3")
 
 
 def viewed_input(op: tf.Operation, shapes: Shapes) -> tf.Tensor | None:
-    """The input whose buffer all the op's outputs share, if there is one."""
+    """Return the input whose buffer all the op's outputs share, or `None` if there is none."""
     kind = op.type
     if kind in views.ALWAYS:
         return op.inputs[0]
@@ -81,7 +82,7 @@ def viewed_input(op: tf.Operation, shapes: Shapes) -> tf.Tensor | None:
 
 
 def overwritable_inputs(op: tf.Operation, shapes: Shapes) -> list[tf.Tensor]:
-    """The inputs that the kernel writes its output over, if nothing else holds them."""
+    """Return the inputs that the kernel overwrites with its output, if nothing else uses them."""
     if op.type not in _IN_PLACE:
         return []
     is_loss = op.type.endswith("WithLogits")
@@ -94,12 +95,15 @@ def overwritable_inputs(op: tf.Operation, shapes: Shapes) -> list[tf.Tensor]:
 
 
 def is_spread(op: tf.Operation) -> bool:
-    """Whether the op only repeats a smaller tensor, which XLA does inside each reader."""
+    """Return whether the op only broadcasts or tiles a tensor. XLA fuses that into each reader."""
     return op.type in _SPREADS or op.type == "Fill"
 
 
 def fused_input(op: tf.Operation, shapes: Shapes) -> tf.Tensor | None:
-    """The one large input of a cheap op that XLA repeats inside each reader, and never stores."""
+    """Return the one large input of a cheap op that XLA fuses into all its readers, or `None`.
+
+    XLA never stores the output of such an op, so the op is priced as a view of that input.
+    """
     if op.type not in _UNARY | _BROADCASTING or len(op.outputs) != 1:
         return None
     output = op.outputs[0]
@@ -117,7 +121,7 @@ def reads_only_shapes(op: tf.Operation) -> bool:
 
 
 def einsum_axes(labels: str, shape: tuple[int, ...]) -> list[tuple[str, int]]:
-    """The size of each named axis of an operand, on either side of an ellipsis."""
+    """Return the label and size of each axis of an einsum operand, except those under `...`."""
     head, tail = labels.partition(".")[0], labels.rpartition(".")[2] if "." in labels else ""
     return [*zip(head, shape, strict=False), *zip(tail[::-1], shape[::-1], strict=False)]
 
@@ -141,7 +145,10 @@ def work_of(op: tf.Operation, shapes: Shapes) -> Work:
 
 
 def _precision(op: tf.Operation) -> Precision:
-    """Of a product or a convolution. Its last input is an operand; the first may be a shape."""
+    """Return the precision in which a matrix product or a convolution computes.
+
+    The dtype comes from the last input, because the first may be a shape.
+    """
     dtype = op.inputs[-1].dtype
     may_round = tf.config.experimental.tensor_float_32_execution_enabled()
     return precision_of(dtype.name, dtype.size, may_round)
@@ -157,7 +164,7 @@ def _kind_of(op: tf.Operation, shapes: Shapes) -> Kind:
         return Kind.ELEMENTWISE if is_simple else Kind.BROADCAST
     for names, kind in (
         (_UNARY, Kind.ELEMENTWISE),
-        ({"Tanh", "Sigmoid"}, Kind.SQUASHING),  # a short rational approximation
+        ({"Tanh", "Sigmoid"}, Kind.SQUASHING),  # cheaper, as they use a rational approximation
         (_TRANSCENDENTAL, Kind.TRANSCENDENTAL),
         (_SOFTMAX, Kind.SOFTMAX),
         (_REDUCTIONS, Kind.REDUCTION),

@@ -1,4 +1,4 @@
-"""Really running a step, to read its peak memory and its time."""
+"""Runs a step to measure its peak memory and its time."""
 
 import gc
 import statistics
@@ -22,7 +22,7 @@ def measure(step: Callable[..., Any], *args: Any, runs: int = 3) -> Measurement:
     if not compiled:
         _check_allocator_counts(devices[0])
     step(*args)
-    gc.collect()  # garbage freed during a run would be taken off its peak
+    gc.collect()  # older garbage that is freed during a run would make its peak look lower
     found = [_run_once(lambda: step(*args), devices) for _ in range(runs)]
     peak_bytes = max(m.peak_bytes for m in found)
     if compiled:
@@ -31,7 +31,7 @@ def measure(step: Callable[..., Any], *args: Any, runs: int = 3) -> Measurement:
 
 
 def assigned_bytes(hlo: bytes) -> int:
-    """The temporaries and results in the buffer assignment of a compiled module."""
+    """Return the bytes of temporaries and results in a compiled module's buffer assignment."""
     if not (buffers := xla.xla_buffers(hlo)):
         raise RuntimeError(
             "XLA compiled the step but gave no buffer assignment, so its peak is unknown on this "
@@ -65,7 +65,10 @@ def seconds_of(call: Callable[[], object], devices: list[str]) -> float:
 
 
 def _wait_for(device: str) -> None:
-    """Let a device finish its queue. `sync_devices` would wait for other workers too, and fail."""
+    """Wait until the device has finished its queued work.
+
+    `sync_devices` is not used, as it would wait for other workers too, and fail.
+    """
     with tf.device(device):
         tf.raw_ops.SyncDevice()
 

@@ -1,4 +1,4 @@
-"""The memory and the work hidden in ops that stay closed: loops, conditionals, calls and lists."""
+"""Prices loops, conditionals, calls and list ops, whose shapes do not tell their memory or work."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -31,7 +31,7 @@ class Priced(Protocol):
 
 
 def is_opaque(op: tf.Operation) -> bool:
-    """Whether the shapes of the op's outputs fail to tell its memory or its work."""
+    """Return whether the op calls functions or outputs a list, so its shapes hide its cost."""
     return bool(functions.functions_of(op)) or any(t.dtype == tf.variant for t in op.outputs)
 
 
@@ -45,7 +45,7 @@ def held_bytes(tensor: tf.Tensor, shapes: Shapes, compiled: bool = False) -> int
 def outputs(
     op: tf.Operation, shapes: Shapes, compiled: bool
 ) -> tuple[tuple[int, ...], tuple[int | None, ...]]:
-    """For each output its own bytes, and the input that it hands on unchanged.
+    """Return the bytes of each output, and the index of the input that each passes through, if any.
 
     A list counts as owning its elements, and a conditional is as large as its largest branch.
     """
@@ -56,7 +56,8 @@ def outputs(
         view_of = [None if slot in changing else slot for slot in range(len(sizes))]
         _count_once(sizes, Loop(op).body)
         for slot, (first, last) in enumerate(zip(op.inputs, op.outputs, strict=True)):
-            if last.dtype == tf.variant and not last.consumers():  # the input, changed in place
+            # This is the input list, changed in place, so only its growth counts.
+            if last.dtype == tf.variant and not last.consumers():
                 sizes[slot] = max(sizes[slot] - held_bytes(first, shapes, compiled), 0)
     elif op.type in rules.CALLS:
         (function,) = functions.functions_of(op)
@@ -78,7 +79,10 @@ def outputs(
 
 
 def _count_once(sizes: list[int], function: Function) -> None:
-    """Clear the outputs of a function that are a variable's buffer or repeat another output."""
+    """Zero the sizes of a function's outputs that take no memory of their own.
+
+    Those are constants, reads of variables, and outputs that share the buffer of an earlier one.
+    """
     seen = set()
     for index, tensor in enumerate(function.outputs):
         source = views.buffer_of(_unwrapped(tensor))
@@ -88,16 +92,16 @@ def _count_once(sizes: list[int], function: Function) -> None:
 
 
 def _unwrapped(tensor: tf.Tensor) -> tf.Tensor:
-    """What an optional was made of; any other tensor as it is."""
+    """Return the tensor that an optional wraps, or the tensor itself if it is no optional."""
     maker = views.buffer_of(tensor).op
     return maker.inputs[0] if maker.type == "OptionalFromValue" else tensor
 
 
 def call_cost(op: tf.Operation, shapes: Shapes, runs: Sequence[Cost]) -> Cost:
-    """An op's time and what it needs beside its outputs, from one run of each of its functions.
+    """Return an op's time and scratch, given the cost of one run of each function that it calls.
 
-    Branches run equally often. A loop whose length depends on the data counts as running to its
-    maximum. Without one it runs as long as it was seen to, and until then for 128 steps.
+    Branches are assumed to run equally often. A loop whose length depends on the data is assumed to
+    run to its maximum. If it has none, its observed length is used, or 128 iterations until then.
     """
     times = shapes.trips(op).count if op.type in rules.LOOPS else 1 / max(len(runs), 1)
     peaks = [(0, 0, 0)]
@@ -105,17 +109,17 @@ def call_cost(op: tf.Operation, shapes: Shapes, runs: Sequence[Cost]) -> Cost:
         inside = shapes.inside(op, function)
         returned = [inside.bytes(_unwrapped(tensor)) for tensor in function.outputs]
         _count_once(returned, function)
-        # A loop holds one step's outputs while it makes the next.
+        # A loop holds one iteration's outputs while it computes the next one's.
         lean = run.scratch_bytes - (0 if op.type in rules.LOOPS else sum(returned))
         peaks.append((lean, lean + run.plain_extra_scratch_bytes, lean - run.unseen_scratch_bytes))
     return _cost(times * sum(run.seconds for run in runs), *map(max, zip(*peaks, strict=True)))
 
 
 def run_cost(function: Function, inside: Shapes, prices: Sequence[Priced], compiled: bool) -> Cost:
-    """The time of one run of a function, and as scratch its peak in program order.
+    """Return the cost of one run of a function. The scratch is its peak memory in program order.
 
-    Nothing holds the executor to that order. So no op counts as overwriting an input, and the two
-    largest scratches count as taken at once.
+    The executor is free to use another order. To allow for that, no op counts as overwriting an
+    input, and the two largest scratch buffers count as allocated at the same time.
     """
     number: dict[int, int] = {}
     nodes, values = [], list[Value]()
@@ -146,13 +150,16 @@ def run_cost(function: Function, inside: Shapes, prices: Sequence[Priced], compi
 
 
 def _cost(seconds: float, lean_bytes: int, plain_bytes: int, seen_bytes: int) -> Cost:
-    if plain_bytes == lean_bytes:  # so the default kernels stay
+    if plain_bytes == lean_bytes:  # lean kernels would save nothing, so the default ones stay
         return Cost(seconds, plain_bytes)
     return Cost(seconds, lean_bytes, plain_bytes - lean_bytes, lean_bytes - seen_bytes)
 
 
 def _fresh_bytes(op: tf.Operation, shapes: Shapes, price: Priced, compiled: bool) -> list[int]:
-    """What an op in a function allocates. A list that it is given is already counted outside."""
+    """Return the bytes that an op inside a function allocates for each output.
+
+    A list that the op receives is already counted elsewhere, so only its growth counts.
+    """
     if op.type in _RESIDENT | _PUT_ONE or (op.type in contents.TAKE_ONE and not compiled):
         return [0] * len(op.outputs)
     sizes = list(price.output_bytes)

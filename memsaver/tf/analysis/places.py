@@ -1,4 +1,4 @@
-"""Where in the user's program an op comes from."""
+"""Finds the layer and the source line in the user's program that an op comes from."""
 
 import functools
 import importlib.util
@@ -17,7 +17,8 @@ from memsaver.tf.graph import edit
 from memsaver.tf.graph.backward import GRADIENT_SCOPE
 
 _PACKAGES = ("tensorflow", "keras", "tf_keras", "memsaver")
-# The frameworks, found without importing them, and what launches the `memsaver` command.
+# Path prefixes of code that is not the user's: the frameworks, which are located without importing
+# them, and the scripts that launch the `memsaver` command.
 _NOT_THE_USERS = (
     *(
         os.path.dirname(spec.origin) + os.sep
@@ -35,10 +36,11 @@ _FUNCTION_SCOPES = re.compile(
 )
 _CALL_SCOPES = re.compile(r"(^|/)(Stateful)?PartitionedCall(_\d+)?(?=/|$)")
 _LOSS_SCOPE = re.compile(r"^compile_loss/([^/]+).*")
-_FIT = os.path.join("memsaver", "keras", "tf_training.py")  # lines outside it only start training
+# The callers of this file only start the training, so their stack frames are ignored.
+_FIT = os.path.join("memsaver", "keras", "tf_training.py")
 _KERAS_3_LAYER = os.path.join(os.sep + "keras", "src", "layers", "layer.py")
 _LAST_NUMBERS = re.compile(r"_\d+(?=/|$)")
-_MOST_HOPS = 8
+_MOST_HOPS = 8  # how many ops `_layer_of` walks back in search of a name scope
 
 
 class Places:
@@ -46,7 +48,7 @@ class Places:
         self.ops = ops
 
     def locate(self, node: int) -> Place:
-        """The op's layer, loss, metric or optimizer, and the user's innermost line in the step."""
+        """Return the op's layer, loss, metric or optimizer, and the innermost line of user code."""
         op = self.ops[node]
         lines = _lines_of(op)
         starts = [index for index, (path, _) in enumerate(lines) if path.endswith(_FIT)]
@@ -60,11 +62,14 @@ class Places:
 
     @functools.cached_property
     def _has_renamed_layers(self) -> bool:
-        """Keras 3.0 to 3.15 opens a layer's scope twice a call, so TensorFlow numbers it."""
+        """Return whether the layers' name scopes have a number appended, which must be removed.
+
+        Keras 3.0 to 3.15 opens a layer's scope twice per call, so TensorFlow numbers it.
+        """
         version = getattr(sys.modules.get("keras"), "__version__", "")
         if not re.match(r"3\.(\d|1[0-5])\.", version):
             return False
-        ops = tf.Graph.get_operations(self.ops[0].graph)  # with those that a loop has replaced
+        ops = tf.Graph.get_operations(self.ops[0].graph)  # also those that a loop has replaced
         one_a_scope = {op.name.rpartition("/")[0]: op for op in ops}.values()
         return any(path.endswith(_KERAS_3_LAYER) for op in one_a_scope for path, _ in _lines_of(op))
 
@@ -80,13 +85,16 @@ def _is_users(path: str) -> bool:
 
 
 def _layer_of(op: tf.Operation) -> str:
-    """Keras names a scope after each layer. The gradient of a call has none, nor a sum of two."""
+    """Return the path of the op's layer, from the name scope that Keras opens for each layer.
+
+    The gradient of a call and a sum of gradients have no such scope, so they take that of an input.
+    """
     if not (_CALL_SCOPES.search(op.name) or op.type == "AddN"):
         return _scope_of(op)
     for _ in range(_MOST_HOPS):
         if _scope_of(op) or not op.inputs:
             break
-        op = op.inputs[-1].op  # what a gradient takes from the forward pass comes last
+        op = op.inputs[-1].op  # a gradient op's inputs from the forward pass come last
     return _scope_of(op)
 
 

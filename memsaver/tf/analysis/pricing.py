@@ -1,4 +1,4 @@
-"""The time and the memory of one op, by the cost model or by profiling."""
+"""Estimates the time and the memory of one op, by the cost model or by profiling."""
 
 from dataclasses import dataclass, replace
 
@@ -13,9 +13,11 @@ from memsaver.tf.graph.functions import Function
 from memsaver.tf.graph.state import state_of
 from memsaver.tf.private import op_facts
 
-_PROFILED_BYTES = 2**16  # a smaller op's time would be Python's, not the kernel's
-_SHAPE_ELEMENTS = 64
-_RNN_RESERVE = 3  # among the outputs of cuDNN's recurrent ops
+# An op is profiled only if it moves more bytes than this. For a smaller one, the measurement would
+# show Python's overhead and not the kernel's time.
+_PROFILED_BYTES = 2**16
+_SHAPE_ELEMENTS = 64  # an int32 tensor with at most this many elements counts as a shape
+_RNN_RESERVE = 3  # the index of the reserve space among the outputs of cuDNN's recurrent ops
 
 
 @dataclass(frozen=True)
@@ -52,19 +54,27 @@ class Pricing:
         if self._profiler and is_profiled and (seconds := self._profiler.seconds(op, shapes)):
             cost = replace(cost, seconds=seconds)
         sizes = tuple(self._device_bytes(tensor, shapes) for tensor in op.outputs)
-        if op.type == "IdentityN":  # a custom gradient also passes its arguments, to no reader
+        # A custom gradient's `IdentityN` also outputs its arguments, which nothing reads.
+        if op.type == "IdentityN":
             sizes = tuple(n * bool(t.consumers()) for n, t in zip(sizes, op.outputs, strict=True))
         return Price(work.kind, cost, sizes, (viewed,) * len(sizes))
 
     def of_run(self, function: Function, inside: Shapes) -> Cost:
-        """One run of a function. Its scratch is all that it allocates, dense outputs included."""
+        """Return the cost of running a function once.
+
+        Its scratch is the peak of all that it allocates, including its dense outputs.
+        """
         if inside not in self._runs:
             prices = [self.of(op, inside) for op in function.ops]
             self._runs[inside] = nested.run_cost(function, inside, prices, self.target.compiled)
         return self._runs[inside]
 
     def _inside(self, op: tf.Operation) -> "Pricing":
-        """For the functions that an op calls. Keras compiles each grouped convolution apart."""
+        """Return the `Pricing` for the functions that an op calls.
+
+        A call may be compiled by XLA when the step is not. Keras does that for each grouped
+        convolution.
+        """
         return self._compiled if op_facts.attribute(op, "_XlaMustCompile") else self
 
     def _opaque(self, op: tf.Operation, shapes: Shapes) -> Price:
@@ -86,7 +96,8 @@ class Pricing:
     def _viewed_input(self, op: tf.Operation, shapes: Shapes) -> tf.Tensor | None:
         if self.target.compiled and op.inputs:
             if rules.reason_to_keep(op):
-                return None  # a view must be made again after each barrier
+                # A view is recomputed after each barrier, which this op must not be.
+                return None
             if kernels.is_spread(op):
                 return op.inputs[-1 if op.type == "Fill" else 0]
             if (fused := kernels.fused_input(op, shapes)) is not None:
@@ -94,14 +105,17 @@ class Pricing:
         return kernels.viewed_input(op, shapes)
 
     def _device_bytes(self, tensor: tf.Tensor, shapes: Shapes) -> int:
-        """GPU kernels hold shapes and other int32 arithmetic in host memory, and strings always."""
+        """Return the memory that a tensor takes on the device.
+
+        GPU kernels keep shapes and other int32 arithmetic in host memory, and all strings too.
+        """
         is_shape = tensor.dtype == tf.int32 and shapes.elements(tensor) <= _SHAPE_ELEMENTS
         if self.target.is_gpu and (is_shape or tensor.dtype == tf.string):
             return 0
         if tensor.op.type in ("CudnnRNN", "CudnnRNNV2", "CudnnRNNV3"):
             if tensor.value_index == _RNN_RESERVE:
                 return scratch.reserve_bytes(tensor.op, shapes)
-            if tensor.value_index > _RNN_RESERVE:  # on the host
+            if tensor.value_index > _RNN_RESERVE:  # the outputs after it are in host memory
                 return 0
         return shapes.bytes(tensor)
 

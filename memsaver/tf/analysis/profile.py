@@ -1,4 +1,4 @@
-"""`costs="profile"`: each distinct op is run alone once, and its time is cached on disk."""
+"""Implements `costs="profile"`: times each distinct op on its own, and caches the time on disk."""
 
 import functools
 import os
@@ -13,11 +13,14 @@ from memsaver.tf.analysis.measure import seconds_of
 from memsaver.tf.analysis.shapes import Shapes, attributes
 from memsaver.tf.private import eager
 
-_RUNS = 5
+_RUNS = 5  # timed runs of each op, of which the second fastest counts
 
 
 def hardware_of(device: str) -> Hashable:
-    """All that a kernel's measured figures depend on, besides the op. The device must be here."""
+    """Return a cache key for the hardware and the settings that a kernel's time depends on.
+
+    Raise `ValueError` if this machine has no such device.
+    """
     kind = device.partition(":")[0]
     present = [d.name for d in tf.config.list_logical_devices(kind)]
     if not any(name.endswith(f":{device}") for name in present):
@@ -40,7 +43,7 @@ class Profiler:
         self._known: dict[str, float | None] = {}
 
     def seconds(self, op: tf.Operation, shapes: Shapes) -> float | None:
-        """The measured time of a pure op, or `None` if it does not run on made-up inputs."""
+        """Return the measured time of a pure op, or `None` if it fails on made-up inputs."""
         values = [shapes.value(t) if t.dtype.is_integer else None for t in op.inputs]
         inputs = [
             (shapes.of(tensor), None if value is None else value.tolist())

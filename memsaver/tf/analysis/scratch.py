@@ -1,7 +1,8 @@
-"""What TensorFlow's kernels allocate while they run, beside their inputs and outputs.
+"""Estimates scratch: the temporary memory that a kernel takes beside its inputs and outputs.
 
-Each rule follows the source that it names. tests/helpers/lone_ops.py runs a wide range of ops alone
-and holds the rules to the allocator's count; an op that has no rule took nothing there.
+Each rule follows the TensorFlow source file that it names. tests/helpers/lone_ops.py runs a wide
+range of ops one at a time, to check the rules against the allocator's statistics. Ops that have no
+rule took no scratch there.
 """
 
 import math
@@ -21,14 +22,16 @@ _HALVES = (tf.float16, tf.bfloat16)
 _PATCH_BUFFER_BYTES = 30 * 2**20  # `target_working_set_size` in conv_grad_filter_ops.cc
 _THREAD_WORK_BYTES = 2 * 256 * 2**10  # `l2_cache_size` in conv_grad_input_ops.h, for two threads
 _MOST_3D_OVERHEAD = 25  # `kMaxTempAllocationOverhead` in conv_grad_filter_ops_3d.cc
-_PACKET_CHANNELS = 8  # floats in an AVX register
+_PACKET_CHANNELS = 8  # floats in an AVX register; a strided lean kernel is slow on fewer channels
 _RNN_GATES = {b"lstm": 4, b"gru": 3}
 
 
 @dataclass(frozen=True)
 class Scratch:
-    plain_bytes: int = 0  # from TensorFlow's allocator
-    lean_bytes: int | None = None  # from `malloc`, where a leaner kernel is worth choosing
+    plain_bytes: int = 0  # what the default kernel takes from TensorFlow's allocator
+    # What the lean kernel (Eigen's, for a convolution gradient) takes from `malloc` instead. `None`
+    # if there is no such kernel, or it is not worth choosing.
+    lean_bytes: int | None = None
 
 
 def scratch_of(op: tf.Operation, shapes: Shapes, target: Target) -> Scratch:
@@ -44,23 +47,27 @@ def scratch_of(op: tf.Operation, shapes: Shapes, target: Target) -> Scratch:
 
 
 def reserve_bytes(op: tf.Operation, shapes: Shapes) -> int:
-    """An allowance for what cuDNN's recurrent op keeps: each step's gates and two states."""
+    """Estimate cuDNN's reserve space for a recurrent op: the gates and two states per time step."""
     return (_gates(op) + 2) * _all_states(op, shapes) if op.get_attr("is_training") else 0
 
 
 def _is_onednns(op: tf.Operation, target: Target) -> bool:
-    """oneDNN's kernels take their large temporaries from `malloc`."""
+    """Return whether oneDNN runs the op. Its kernels take their large temporaries from `malloc`."""
     return target.onednn and eager.onednn_takes(op.outputs[0].dtype)
 
 
 def _convolution_gradient(op: tf.Operation, shapes: Shapes) -> Scratch:
-    """The default kernels unfold a few images into a buffer, whatever the size of the batch."""
+    """Return the scratch of a convolution gradient on a CPU, with its default and its lean kernel.
+
+    The default kernels copy the patches of a few images at a time into a buffer (im2col), whose
+    size does not grow with the batch.
+    """
     is_filter = "Filter" in op.type
     kernel, result = op.outputs[0] if is_filter else op.inputs[1], op.inputs[2]
     weights, item = shapes.of(kernel), kernel.dtype.size
     if len(weights) < 4 or not shapes.elements(result) or not shapes.elements(kernel):
         return Scratch()
-    if not op_facts.has_lean_kernel(op.type, kernel.dtype):  # to choose: it is the only one
+    if not op_facts.has_lean_kernel(op.type, kernel.dtype):  # this dtype has only one kernel
         return Scratch()
     images, channels, patch = (shapes.of(result) or (1,))[0], weights[-1], math.prod(weights[:-1])
     pixels = shapes.elements(result) // (images * channels)
@@ -72,10 +79,11 @@ def _convolution_gradient(op: tf.Operation, shapes: Shapes) -> Scratch:
         patches *= 1 if is_alone else math.ceil(_PATCH_BUFFER_BYTES / image)
     else:
         patches *= 1 if images == 1 and not is_filter else math.ceil(host.l3_cache_bytes() / image)
-        if patches // operands > _MOST_3D_OVERHEAD:  # it falls back on Eigen by itself
+        if patches // operands > _MOST_3D_OVERHEAD:  # TensorFlow itself then uses Eigen's kernel
             return Scratch()
-    # Eigen's kernels gather patches as they go; the filter's first transposes its operands. With
-    # a stride they are up to three times slower, and over ten times on an image's few channels.
+    # Eigen's kernels need no patch buffer, but the filter gradient first transposes its operands.
+    # With a stride they are up to three times slower, and over ten times slower if the input has
+    # only a few channels, as an image does.
     lean = operands if is_filter else shapes.bytes(kernel)
     is_strided = max(op.get_attr("strides")) > 1
     is_slow = is_strided and (weights[-2] < _PACKET_CHANNELS or patches < operands)
@@ -83,9 +91,11 @@ def _convolution_gradient(op: tf.Operation, shapes: Shapes) -> Scratch:
 
 
 def _einsum(op: tf.Operation, shapes: Shapes) -> int:
-    """Operands are transposed and summed into matrices, and their product is transposed back.
+    """Return the scratch of an `Einsum`, which its kernel computes as a batched matrix product.
 
-    Axes of one role go in the order in which the equation first names them (einsum_op_impl.h).
+    The kernel transposes and sums each operand into a matrix, and transposes the product into the
+    order of the result. Axes with the same role are ordered as the equation first names them
+    (einsum_op_impl.h).
     """
     terms, result = op.get_attr("equation").decode().replace("...", ".").split("->")
     operands, held, peak = terms.split(","), 0, 0
@@ -116,7 +126,11 @@ def _einsum(op: tf.Operation, shapes: Shapes) -> int:
 
 
 def _reduction(op: tf.Operation, shapes: Shapes) -> int:
-    """Past three runs of summed and other axes, it transposes (reduction_ops_common.h)."""
+    """Return the size of the transposed copy that a reduction makes of its input, or 0.
+
+    The kernel merges adjacent axes that are all reduced or all kept. It transposes if more than
+    three axes remain (reduction_ops_common.h).
+    """
     shape, axes = shapes.of(op.inputs[0]), shapes.value(op.inputs[1])
     if axes is None or not shape:
         return 0
@@ -126,7 +140,10 @@ def _reduction(op: tf.Operation, shapes: Shapes) -> int:
 
 
 def _widened_product(op: tf.Operation, shapes: Shapes) -> int:
-    """A CPU multiplies 16-bit matrices through float32 copies (matmul_op_impl.h)."""
+    """Return the size of the float32 copies that a CPU makes to multiply 16-bit matrices.
+
+    See matmul_op_impl.h.
+    """
     return sum(_widened(tensor, shapes) for tensor in (*op.inputs, *op.outputs))
 
 
@@ -135,32 +152,48 @@ def _widened(tensor: tf.Tensor, shapes: Shapes) -> int:
 
 
 def _grouped_convolution(op: tf.Operation, shapes: Shapes) -> int:
-    """All three tensors are shuffled into groups (conv_ops_impl.h)."""
+    """Return the scratch of a grouped convolution, or 0 for an ordinary one.
+
+    The kernel shuffles its input, filter and output into copies ordered by group (conv_ops_impl.h).
+    """
     is_grouped = shapes.of(op.inputs[0])[-1:] != shapes.of(op.inputs[1])[-2:-1]
     is_grouped &= op.get_attr("data_format") == b"NHWC"
     return sum(shapes.bytes(t) for t in (*op.inputs, *op.outputs)) if is_grouped else 0
 
 
 def _pooling_again(op: tf.Operation, shapes: Shapes) -> int:
-    """The gradient repeats the pooling, with an int64 index for each output (maxpooling_op.cc)."""
+    """Return the scratch of a max pooling gradient, which runs the pooling again.
+
+    It stores the pooled output, and an int64 index for each of its elements (maxpooling_op.cc).
+    """
     return shapes.bytes(op.inputs[1]) + tf.int64.size * shapes.elements(op.inputs[1])
 
 
 def _batch_norm(op: tf.Operation, shapes: Shapes) -> int:
-    """Channels are moved last, and a gradient works in float32 (fused_batch_norm_op.cc)."""
+    """Return the scratch of a fused batch norm, or of its gradient, on a CPU.
+
+    The kernel transposes channels-first tensors to channels-last, and the gradient converts 16-bit
+    inputs to float32 (fused_batch_norm_op.cc).
+    """
     is_gradient, is_first = "Grad" in op.type, op.get_attr("data_format").startswith(b"NC")
     transposed = (2 + is_gradient) * shapes.bytes(op.inputs[0]) if is_first else 0
     return transposed + (_widened(op.inputs[0], shapes) if is_gradient else 0)
 
 
 def _resampled_rows(op: tf.Operation, shapes: Shapes) -> int:
-    """Rows are resampled first, and columns from that (scale_and_translate_op.cc)."""
+    """Return the size of the intermediate image that a resize makes.
+
+    The kernel resamples the rows first, and then the columns (scale_and_translate_op.cc).
+    """
     given, made = shapes.of(op.inputs[0]), shapes.of(op.outputs[0])
     return tf.float32.size * math.prod(made[:2]) * math.prod(given[2:])
 
 
 def _dense_filter(op: tf.Operation, shapes: Shapes) -> int:
-    """XLA on a CPU masks a dense filter's gradient, in a second buffer, for a depthwise one."""
+    """Return the scratch that XLA takes on a CPU for the gradient of a depthwise filter.
+
+    XLA computes the gradient of a dense filter, and masks it into a second buffer.
+    """
     if op.type not in ("Conv2DBackpropFilter", "DepthwiseConv2dNativeBackpropFilter"):
         return 0
     images, weights = shapes.of(op.inputs[0]), shapes.of(op.outputs[0])
@@ -172,13 +205,17 @@ def _dense_filter(op: tf.Operation, shapes: Shapes) -> int:
 
 
 def _softmax_on_gpu(op: tf.Operation, shapes: Shapes) -> int:
-    """Each row's maximum and sum get a buffer of full size (softmax_op_gpu.cu.cc)."""
+    """Return the scratch of a softmax on a GPU.
+
+    The row maxima and the row sums each get a buffer with as many elements as the input
+    (softmax_op_gpu.cu.cc).
+    """
     size = shapes.bytes(op.outputs[0])
     return size + (_widened(op.outputs[0], shapes) or size)
 
 
 def _rnn_workspace(op: tf.Operation, shapes: Shapes) -> int:
-    """An allowance for every step's gates, or their gradients."""
+    """Estimate cuDNN's workspace for a recurrent op: each time step's gates or their gradients."""
     return _gates(op) * _all_states(op, shapes)
 
 
@@ -187,7 +224,7 @@ def _gates(op: tf.Operation) -> int:
 
 
 def _all_states(op: tf.Operation, shapes: Shapes) -> int:
-    """The state of all layers and directions, at every step."""
+    """Return the bytes of the hidden states of all layers and directions, over all time steps."""
     axis = 0 if op_facts.attribute(op, "time_major", True) else 1
     return math.prod(shapes.of(op.inputs[0])[axis : axis + 1]) * shapes.bytes(op.inputs[1])
 

@@ -1,8 +1,8 @@
-"""The concrete shape of every tensor in a graph, given the shapes of its inputs.
+"""Works out the concrete shape of every tensor in a graph, given the shapes of its inputs.
 
-A graph traced with `None` in a shape computes its sizes at run time, so shape inference alone
-does not find them. This walk also evaluates the small integer ops that carry sizes about, and
-follows sizes into lists and through the functions that loops, conditionals and calls run.
+A graph traced with `None` in a shape computes its sizes at run time, so shape inference alone does
+not find them. `Shapes` therefore also evaluates the small integer ops that compute sizes, and
+follows sizes into `TensorList`s and through loop bodies, branches and called functions.
 """
 
 import math
@@ -20,23 +20,25 @@ from memsaver.tf.private import eager, graph_edits, op_facts
 
 Shape = tuple[int, ...]
 
-# Stand-ins for sizes that nobody gave. They serve only to compare tensors with each other.
+# Stand-ins for unknown sizes: one for the first axis, and one for other axes and for the length of
+# a loop. They serve only to compare tensors with each other.
 NOMINAL_BATCH, NOMINAL_LENGTH = 32, 128
 
-MOST_ELEMENTS = 64  # of a tensor that may describe a shape
+MOST_ELEMENTS = 64  # a tensor with at most this many elements may describe a shape
 _SHAPE_READERS = frozenset({"Shape", "ShapeN", "Size", "Rank"})
-_GUESSED_WELL = ("Unique", "BroadcastGradientArgs", "FusedBatchNorm")  # or too small to matter
+# Ops whose output sizes are estimated well, or are too small to matter. No run has to report them.
+_GUESSED_WELL = ("Unique", "BroadcastGradientArgs", "FusedBatchNorm")
 _UNSIZED = frozenset({tf.resource, tf.variant})
 
 _Outputs = list[tuple[tf.TensorShape, np.ndarray | None]]
 
 
 class Shapes:
-    """Shapes and small constant values of `ops`, which come in a topological order.
+    """The shapes of the tensors of `ops`, and the values of the small constant ones.
 
-    `given` holds shapes, and `given_values` values, for placeholders. `observed` holds the shapes
-    that tensors have had in a run, by name, as `guess_for` gives them. The other keywords serve
-    `inside`.
+    `ops` must be in topological order. `given` holds shapes for placeholders, and `given_values`
+    holds values. `observed` holds the shapes that tensors have had in a run, by name, in the form
+    that `guess_for` returns. Only `inside` passes `given_contents` and `caller`.
     """
 
     def __init__(
@@ -51,8 +53,8 @@ class Shapes:
     ) -> None:
         self.assumed: list[tf.Operation] = []  # placeholders whose size is a stand-in
         self.estimated: list[tf.Operation] = []  # ops whose size depends on the data
-        self.guessed: list[tf.Tensor] = []  # their outputs, where a run could tell more
-        self.open_loops: list[tf.Operation] = []  # with no maximum, and lists that grow
+        self.guessed: list[tf.Tensor] = []  # those of their outputs whose size a run can report
+        self.open_loops: list[tf.Operation] = []  # loops with no maximum whose lists grow
         self._observed = observed or {}
         self._given, self._given_values = given or {}, given_values or {}
         self._shapes: dict[int, Shape] = {}
@@ -72,7 +74,10 @@ class Shapes:
         return _filled(tensor.shape) if shape is None else shape
 
     def guess_for(self, tensor: tf.Tensor) -> Shape:
-        """The shape of a `guessed` tensor. An open loop's counter stands for its iterations."""
+        """Return the shape that is assumed for a tensor in `guessed`.
+
+        For the counter of a loop with no maximum, this is `(iterations,)`.
+        """
         if is_loop_counter(tensor):
             return (self.trips(tensor.op).count,)
         return self.of(tensor)
@@ -90,7 +95,7 @@ class Shapes:
         return 0 if dtype in _UNSIZED else self.elements(tensor) * dtype.size
 
     def value(self, tensor: tf.Tensor) -> np.ndarray | None:
-        """The value of a small tensor, if shapes and constants alone decide it."""
+        """Return a small tensor's value if shapes and constants alone decide it, or else `None`."""
         pending = [tensor]
         while pending:
             top = pending[-1]
@@ -108,9 +113,9 @@ class Shapes:
         return self._contents.get(id(tensor), contents.NOTHING)
 
     def inside(self, op: tf.Operation, function: Function) -> "Shapes":
-        """The shapes in a function that `op` calls; for a loop, at its first step.
+        """Return the shapes in a function that `op` calls; for a loop, in its first iteration.
 
-        Callers with equal arguments share one answer.
+        The result is cached, so callers with equal arguments share it.
         """
         arguments = op.inputs[1:] if op.type in rules.CONDITIONALS else op.inputs
         changing = Loop(op).changing if op.type in rules.LOOPS else ()
@@ -157,7 +162,7 @@ class Shapes:
             self._contents.update(zip(map(id, outputs), found, strict=True))
 
     def _returned(self, op: tf.Operation) -> list[tuple["Shapes", Sequence[tf.Tensor]]]:
-        """The outputs of a call's function, or of each branch of a conditional."""
+        """Return the shapes and the outputs of each function that a call or a conditional runs."""
         return [(self.inside(op, f), f.outputs) for f in functions.functions_of(op)]
 
     def _visit_loop(self, op: tf.Operation) -> None:
@@ -234,7 +239,11 @@ class Shapes:
         return found
 
     def _estimate(self, op: tf.Operation, partial: tf.TensorShape) -> tf.TensorShape:
-        """Take the shape of the largest input that fits, or else its number of elements."""
+        """Guess the shape of an output that depends on the data.
+
+        Use the shape of the largest compatible input. If there is none, fill in the unknown sizes
+        so that the output has about as many elements as the largest input.
+        """
         if op.type.startswith("FusedBatchNorm") and partial.rank is None:
             return partial  # reserve space, which only cuDNN's fused activations fill
         inputs = sorted((self.of(tensor) for tensor in op.inputs), key=math.prod, reverse=True)
@@ -280,11 +289,14 @@ class Shapes:
         return self._stand_ins[key]
 
     def _described(self, tensor: tf.Tensor) -> Hashable:
-        """A tensor's shape; for a handle, its variable's, which an embedding's lookup needs."""
+        """Return a tensor's shape or, for a resource handle, the shape of its variable.
+
+        The shape function of an embedding lookup needs the variable's shape.
+        """
         return op_facts.behind_handle(tensor) if tensor.dtype == tf.resource else self.of(tensor)
 
     def _signature(self, op: tf.Operation, values: list[np.ndarray | None]) -> tuple:
-        """What decides an op's outputs. Repeated layers share it, and so share the work."""
+        """Return a cache key for the op's outputs. Repeated layers share it, and so the work."""
         inputs = tuple(
             (self._described(tensor), None if value is None else value.tobytes())
             for tensor, value in zip(op.inputs, values, strict=True)

@@ -1,4 +1,4 @@
-"""Sizes that come from the value of a small argument or variable, and so are known before a run."""
+"""Works out, before a run, the sizes that depend on the value of a small argument or variable."""
 
 from collections.abc import Mapping, Sequence
 
@@ -13,7 +13,10 @@ Given = Mapping[tf.Operation, Shape]
 
 
 def small_variables(ops: Sequence[tf.Operation]) -> dict[tf.Operation, tf.Tensor]:
-    """The reads that may give a size and that no write precedes, each with its eager handle."""
+    """Return the variable reads that could supply a size, each with its variable's eager handle.
+
+    Only small variables count, and only reads that no write in the step precedes.
+    """
     outside = {id(inner): outer for outer, inner in op_facts.captures(ops[0].graph)}
     found = {}
     for op in ops:
@@ -27,7 +30,10 @@ def small_variables(ops: Sequence[tf.Operation]) -> dict[tf.Operation, tf.Tensor
 
 
 def deciding(ops: Sequence[tf.Operation], given: Given, values: Values) -> list[tf.Operation]:
-    """The ops among `values` without which a size stays unknown. Whole groups are tried at once."""
+    """Return the ops in `values` whose value is needed to work out some size.
+
+    It tries leaving out a whole group of values at once, and halves the group if a size is lost.
+    """
     known = dict(values)
     least_unknown = unknown_sizes(Shapes(ops, given, known))
     groups = [list(values)] if values else []
@@ -42,12 +48,15 @@ def deciding(ops: Sequence[tf.Operation], given: Given, values: Values) -> list[
 
 
 def unknown_sizes(shapes: Shapes) -> set[int]:
-    """The ids of the tensors, at any depth, whose sizes are guessed."""
+    """Return the ids of the tensors whose sizes are guessed, also inside called functions."""
     return {id(tensor) for each in (shapes, *shapes.nested()) for tensor in each.guessed}
 
 
 def foreseen(ops: Sequence[tf.Operation], given: Given, values: Values) -> dict[str, Shape]:
-    """What a run with these values would report, of the sizes that they decide."""
+    """Return, by name, the shapes that these values decide and that would otherwise be guessed.
+
+    They are the shapes that a run with these values would report.
+    """
     informed = Shapes(ops, given, values)
     unknown = unknown_sizes(informed)
     guessed = Shapes(ops, given).guessed

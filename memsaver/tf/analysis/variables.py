@@ -1,8 +1,9 @@
-"""When TensorFlow copies a variable (resource_variable_ops.cc, training_op_helpers.h).
+"""Finds the ops at which TensorFlow copies a variable.
 
-A read shares the variable's buffer, so a write copies it if a read is still alive. The first sparse
-access turns that round for good: from then on every dense read and every dense update copies,
-until a `DisableCopyOnRead` op turns it back.
+A read normally shares the variable's buffer, so a write copies the variable if an earlier read is
+still in use. The first sparse access switches the variable to copy-on-read mode. Every dense read
+and dense update then copies it, until a `DisableCopyOnRead` op switches it back. See
+resource_variable_ops.cc and training_op_helpers.h.
 """
 
 import enum
@@ -15,7 +16,7 @@ from memsaver.tf.graph import functions, rules
 from memsaver.tf.graph.joint import Joint
 from memsaver.tf.private import op_facts, tracing
 
-_LEAST_BYTES = 2**16  # a smaller variable's copy is not worth an edge
+_LEAST_BYTES = 2**16  # smaller variables are ignored: avoiding a copy is not worth a control edge
 
 
 class _Use(enum.Flag):
@@ -38,11 +39,12 @@ _WRITES, _SPARSE = _Use.UPDATE | _Use.SCATTER, _Use.GATHER | _Use.SCATTER
 
 @dataclass
 class Version:
-    """A variable between two writes."""
+    """The value that a variable holds between two writes."""
 
     bytes: int
     is_sparse: bool
-    reads: list[tf.Operation] = field(default_factory=list)  # that share it, under a schedule
+    # The reads that share the variable's buffer under a schedule.
+    reads: list[tf.Operation] = field(default_factory=list)
     ended_by: tf.Operation | None = None
 
 
@@ -50,11 +52,11 @@ class Version:
 class Copies:
     versions: list[Version] = field(default_factory=list)
     always: dict[tf.Operation, int] = field(default_factory=lambda: defaultdict(int))
-    """The bytes that an op copies whatever the schedule: for a read, into its output."""
+    """The bytes that each op copies under any schedule. For a read, the copy is its output."""
     when_plain: dict[tf.Operation, int] = field(default_factory=lambda: defaultdict(int))
-    """The bytes that an update copies unless its variables are made to share again."""
+    """The bytes that each update copies unless a `DisableCopyOnRead` op runs before it."""
     to_share: dict[tf.Operation, list[int]] = field(default_factory=lambda: defaultdict(list))
-    """For each op, the inputs whose variable a schedule makes share just before it."""
+    """For each op, the input slots whose variable gets a `DisableCopyOnRead` op just before it."""
 
 
 def find_copies(joint: Joint) -> Copies:
@@ -72,10 +74,13 @@ def find_copies(joint: Joint) -> Copies:
 
 
 def _follow(accesses: list[tuple[tf.Operation, int, _Use]], size: int, copies: Copies) -> None:
+    """Go through one variable's accesses in order, and add its versions and copies to `copies`."""
     is_sparse = any(use & _SPARSE for _, _, use in accesses)
-    is_gathered = any(use & _Use.GATHER for _, _, use in accesses)  # at any time between writes
+    # A gather may run at any time between two writes, and switches copy-on-read on again.
+    is_gathered = any(use & _Use.GATHER for _, _, use in accesses)
     graph = accesses[0][0].graph
-    # Only a finished function has the edges that put a new op in its place among the writes.
+    # A `DisableCopyOnRead` op is ordered among the writes by control edges, which a function has
+    # only once its trace has ended.
     may_edit = graph.building_function and not tracing.is_being_traced(graph)
     version = Version(size, is_sparse)
     for op, slot, use in accesses:
@@ -95,7 +100,7 @@ def _follow(accesses: list[tuple[tf.Operation, int, _Use]], size: int, copies: C
 
 
 def _use_of(op: tf.Operation, slot: int) -> _Use:
-    """What the op does with the variable at one of its inputs, at any depth."""
+    """Return how the op, or any function that it calls, uses the variable at this input."""
     found = next((use for types, use in _USES.items() if op.type.startswith(types)), _Use.NONE)
     for function in functions.functions_of(op):
         handle = function.inputs[slot - (op.type in rules.CONDITIONALS)]
