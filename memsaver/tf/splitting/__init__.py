@@ -1,1 +1,1 @@
-"""Running regions of a graph as loops over chunks: the rules of ops, and the loops."""
+"""Runs regions of a graph as loops over chunks, so that large tensors never exist whole."""

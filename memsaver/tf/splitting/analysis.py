@@ -1,4 +1,4 @@
-"""Reading a step for splitting: the size of each tensor for any input, and the rule of each op."""
+"""Analyzes a step for splitting: each tensor's sizes for any input, and how each op can be cut."""
 
 import math
 from collections.abc import Hashable, Sequence
@@ -18,8 +18,8 @@ from memsaver.tf.splitting.arithmetic import Arithmetic
 from memsaver.tf.splitting.signatures import SIGNATURES, NoRule, Operands, Signature
 from memsaver.tf.splitting.sizes import Dims, Measured, Sizes, is_known
 
-_SIZE_ELEMENTS = 64  # of a tensor that may carry sizes
-# Those that TensorFlow has the kernels to slice, store and combine.
+_SIZE_ELEMENTS = 64  # an integer tensor with at most this many elements may hold sizes
+# The dtypes that TensorFlow has the kernels to slice, store and combine.
 _PLAIN_DTYPES = {
     *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
     *("float8_e4m3fn", "float8_e5m2", "float16", "bfloat16", "float32", "float64"),
@@ -29,21 +29,30 @@ _PLAIN_DTYPES = {
 
 @dataclass(frozen=True)
 class SplitAnalysis:
-    """Nodes and values are numbered as in the step, so it holds for a copy of the graph too."""
+    """The `Splittable` that the search reads, and what else it takes to build the loops.
+
+    It refers to nodes and values by their numbers in the step, so it also holds for a copy of the
+    graph.
+    """
 
     splittable: Splittable
     sizes: Sizes
-    dims: list[Dims]  # by value. `splittable` has the nominal sizes of these
+    dims: list[Dims]  # each value's sizes; `splittable` has their nominal sizes (see `sizes.py`)
     planned_shapes: list[Shape]  # by value
-    values: dict[int, np.ndarray]  # of small integer tensors
-    shape_readers: list[int]  # nodes that give way to their values, so as to wait for no loop
+    values: dict[int, np.ndarray]  # the contents of small integer tensors, by value
+    # Nodes such as `Shape` that a split replaces by computed sizes, so that they wait for no loop.
+    shape_readers: list[int]
     checked_at: list[int]  # the node that needs each of `sizes.checks`
     unbroadcasts: set[int]  # nodes that sum a gradient over the axes that the run has broadcast
-    hints: dict[int, set[int]]  # by node, those that it waits for only to save memory
+    hints: dict[int, set[int]]  # for each node, the nodes that it waits for only to save memory
 
 
 def analyze_splits(extracted: Extracted, opened_from: Extracted | None = None) -> SplitAnalysis:
-    """`opened_from` is the user's step, if `extracted` is a draft of it with more ops."""
+    """Work out each tensor's sizes and each op's rule for splitting.
+
+    If `extracted` is a draft in which fused softmaxes were expanded into several ops, `opened_from`
+    is the user's own step.
+    """
     analysis = _Reader(extracted).run()
     if opened_from is None:
         return analysis
@@ -53,9 +62,10 @@ def analyze_splits(extracted: Extracted, opened_from: Extracted | None = None) -
 
 
 def _hints_of(extracted: Extracted) -> dict[tf.Operation, set[tf.Operation]]:
-    """The control inputs by which gradients delay each op, only to save memory.
+    """Return, for each op, the control inputs that gradient code added only to save memory.
 
-    The ops of a custom gradient, such as `silu`'s, show only by what they wait for.
+    A split may drop these. The ops of a custom gradient, such as `silu`'s, can be recognized only
+    by the gradient ops that they wait for.
     """
     pure_gradients = {
         op
@@ -83,7 +93,7 @@ class _Reader:
         self.dims: list[Dims | None] = [None] * len(extracted.tensors)
         self.values: dict[int, np.ndarray] = {}
         self.rules: dict[int, Rule] = {}
-        self.shape_readers: dict[int, list[int]] = {}  # with the values that they read
+        self.shape_readers: dict[int, list[int]] = {}  # the values that each such node reads
         self.checked_at: list[int] = []
         self.unbroadcasts: set[int] = set()
         self.data_dependent = set(self.shapes.estimated)
@@ -109,7 +119,7 @@ class _Reader:
         planned = list(map(self.shapes.of, self.extracted.tensors))
         readers = list(self.shape_readers)
         node_of = {op: index for index, op in enumerate(self.extracted.ops)}
-        hints = {  # an order across devices stays
+        hints = {  # control edges from other devices are kept
             node_of[op]: here
             for op, each in self.hints.items()
             if (here := {node_of[before] for before in each if before in node_of})
@@ -135,13 +145,13 @@ class _Reader:
         return np.array(np.frompyfunc(self.sizes.resolved, 1, 1)(sizes), object)
 
     def _narrow_rules(self, dims: list[Dims], nominal: list[Dims]) -> None:
-        """Take away the cuts that the nominal sizes allow, and the real ones do not."""
+        """Remove the cuts that the nominal sizes allow but the real sizes do not."""
         planned = self.sizes.planned
         for index, rule in list(self.rules.items()) if dims != nominal else ():
             outputs = self.graph.nodes[index].outputs
             if any([*map(planned, dims[v])] != [*map(planned, nominal[v])] for v in outputs):
-                del self.rules[index]  # the planned call broadcasts its result
-            elif rule.most_runs:  # the number of runs must be known while tracing
+                del self.rules[index]  # an output is broadcast at the planned sizes
+            elif rule.most_runs:  # the number of contiguous pieces must be known while tracing
                 own, (labels,) = dims[outputs[0]], rule.outputs
                 kept = (k if all(map(is_known, own[:a])) else None for a, k in enumerate(labels))
                 self.rules[index] = replace(rule, outputs=(tuple(kept),))
@@ -188,14 +198,18 @@ class _Reader:
         ) and (op.type == "Const" or rules.reason_to_keep(op) is None)
 
     def _own_dims(self, value: int, inputs: list[Dims | None]) -> Dims | None:
-        """Of the output of an op with no rule."""
+        """Return the sizes of an output of an op that has no rule, or `None` if they are unusable.
+
+        Each axis without a static size becomes a new unknown size, which the run measures.
+        """
         tensor = self.extracted.tensors[value]
         if tensor.shape.is_fully_defined():
             return tuple(tensor.shape.as_list())
         if tensor.op.type == "BroadcastGradientArgs":  # lists of axes, which nothing cuts
             return None
         planned = self.shapes.of(tensor)
-        # XLA pads a size that depends on the data, so it is not there when chunks are compiled.
+        # XLA pads an axis whose size depends on the data, so its real size is not known when the
+        # chunks are compiled.
         pairs = zip(inputs, tensor.op.inputs, strict=True)
         is_padded = self.extracted.target.compiled and (
             tensor.op in self.data_dependent or any(d is None and _is_plain(t) for d, t in pairs)
@@ -210,7 +224,10 @@ class _Reader:
     def _solved(
         self, op: tf.Operation, signature: Signature, dims: list[Dims | None]
     ) -> tuple[Rule, list[Dims | None]]:
-        """The rule and the sizes of the outputs, if the axes of each label have one size."""
+        """Return the op's rule and its outputs' sizes.
+
+        Raise `NoRule` unless all axes with the same label have one size, or can be broadcast to it.
+        """
         inputs = [*signature.inputs, *[()] * (len(dims) - len(signature.inputs))]
         sizes = dict(signature.sizes)
         for labels, own in zip(inputs, dims, strict=True):
@@ -245,7 +262,11 @@ class _Reader:
         return replace(rule, most_runs=signature.most_runs), list(made)
 
     def _output_dims(self, tensor: tf.Tensor, labels: Labels, sizes: dict[Hashable, int]) -> Dims:
-        """They must agree with TensorFlow's own inference, both static and at the planned sizes."""
+        """Return an output's sizes, from the labels of its axes.
+
+        Raise `NoRule` if they disagree with TensorFlow's own shape inference, either statically or
+        at the planned sizes.
+        """
         if tensor.shape.rank not in (None, len(labels)):
             raise NoRule
         found = []
@@ -262,13 +283,18 @@ class _Reader:
         return tuple(found)
 
     def _node(self, index: int, dims: list[Dims], nominal: list[Dims]) -> Node:
-        """Less the orderings that a split drops, and after the tensors that tell its sizes."""
+        """Return the node as the search for splits should see it.
+
+        It loses the ordering edges that a split drops, and gains edges from the producers of the
+        tensors that its unknown sizes are read from.
+        """
         node, ops = self.graph.nodes[index], self.extracted.ops
         op, after = ops[index], set(node.after)
         if after:
             controls = set(op.control_inputs)
             dropped = set(self.hints.get(op, ()))
-            if op.type == "BiasAddGrad":  # ordered for oneDNN's sake, which a body does again
+            # It was ordered for oneDNN's sake, and the loop body orders it again.
+            if op.type == "BiasAddGrad":
                 dropped.update(r for r in op.inputs[0].consumers() if r not in controls)
             if index in self.shape_readers:
                 dropped.update(t.op for t in op.inputs if t.op not in controls)

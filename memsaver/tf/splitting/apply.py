@@ -1,4 +1,4 @@
-"""Putting the loops of a split in the place of their ops, in a function whose trace has ended."""
+"""Replaces the ops of a split with loops over chunks, in a function whose trace has ended."""
 
 from collections.abc import Iterable, Iterator
 
@@ -20,7 +20,10 @@ from memsaver.tf.splitting.sizes import Measured, all_known
 
 
 def apply_split(extracted: Extracted, analysis: SplitAnalysis, split: Split) -> None:
-    """`extracted` holds the ops to edit: those that `analysis` was read from, or copies of them."""
+    """Build the split's loops, and put them in place of the ops that they compute.
+
+    `extracted` holds the ops to edit: those that `analysis` was read from, or copies of them.
+    """
     graph = extracted.ops[0].graph
     with graph.as_default(), tf.control_dependencies(None), eager.unrecorded():
         _Splitter(graph, extracted, analysis).run(split)
@@ -83,7 +86,12 @@ class _Splitter:
             return tf.shape(self.tensors[unknown.value])[unknown.axis]
 
     def _awaited(self, loop: Loop, call: tf.Operation) -> Iterator[tf.Operation]:
-        """What its ops came after. A size that it does not read may stand behind a check."""
+        """Yield the ops that the loop's call needs control edges from.
+
+        These are the ops that the replaced ops waited for, and the producers of inputs that the
+        call does not read, such as sizes. Such a producer may wait for an assert, which must still
+        come first.
+        """
         yield from (self.ops[index] for index in loop.after)
         read = {id(tensor) for tensor in call.inputs}
         for value in loop.inputs:
@@ -92,7 +100,7 @@ class _Splitter:
                 yield self.tensors[value].op
 
     def _shapes_from_sizes(self, index: int) -> Replacement:
-        """In place of an op that reads the shape of a tensor which may never exist."""
+        """Replace an op such as `Shape` by computed sizes, as its input may never exist whole."""
         node, op = self.core.nodes[index], self.ops[index]
         awaited = [
             self.ops[before] for before in node.after if self.ops[before] in op.control_inputs
@@ -113,11 +121,12 @@ class _Splitter:
         return Replacement(outputs, [tensor.op for tensor in outputs])
 
     def _check(self, op: tf.Operation, *pair: int) -> tf.Operation:
-        """Fail on two sizes that the op would refuse if it saw whole tensors."""
+        """Add an assert that two sizes are equal, as the op would check on whole tensors."""
         with beside(op):
             one, other = (self.sizes[size] for size in pair)
             message = [f"Incompatible shapes: the sizes that meet in {op.name} are", one, other]
-            if self.extracted.target.compiled:  # XLA drops asserts, but refuses a negative size
+            # XLA drops asserts, but a negative size makes the compilation fail.
+            if self.extracted.target.compiled:
                 message.append(tf.fill([-tf.abs(one - other)], 0, "incompatible_shapes"))
             return tf.raw_ops.Assert(condition=tf.equal(one, other), data=message)
 
@@ -125,7 +134,7 @@ class _Splitter:
 def _dead_readers(
     replaced: Iterable[tf.Operation], dead: set[tf.Operation]
 ) -> dict[tf.Operation, Replacement]:
-    """The ops that never run, but would be left with an input that is gone."""
+    """Return empty replacements for unused ops that would be left reading a replaced op."""
     found: dict[tf.Operation, Replacement] = {}
     pending = list(replaced)
     while pending:

@@ -1,4 +1,4 @@
-"""Following sizes through the small integer ops that compute with them."""
+"""Follows symbolic sizes through the small integer ops that compute shapes."""
 
 import itertools
 import math
@@ -12,9 +12,9 @@ from memsaver.tf.private import eager, op_facts
 from memsaver.tf.splitting.sizes import Sizes, all_known, is_known
 
 Stretched = dict[int, tuple[int, int]]
-"""By axis, an operand's size and the result's, where only the run tells if they differ."""
+"""An operand's size and the result's, for each axis where only the run tells if they differ."""
 
-# Ops that only move the elements of their data about.
+# Ops that only select or rearrange the elements of their data inputs.
 _MOVERS = {
     *("Identity", "StopGradient", "Reshape", "ExpandDims", "Squeeze", "StridedSlice", "Slice"),
     *("Pack", "Unpack", "ConcatV2", "Split", "GatherV2", "DynamicStitch", "ReverseV2"),
@@ -22,11 +22,12 @@ _MOVERS = {
 
 
 class Arithmetic:
-    """What the small integer ops that compute with sizes give, where that holds for any input."""
+    """Evaluates small integer ops on symbolic sizes, where the result holds for any input."""
 
     def __init__(self, sizes: Sizes, shapes: Shapes) -> None:
         self.sizes, self.shapes = sizes, shapes
-        self.stretched: dict[int, Stretched] = {}  # by the id of a gradient's list of axes
+        # Keyed by the id of an output of `BroadcastGradientArgs`.
+        self.stretched: dict[int, Stretched] = {}
         self._moved: dict[tuple, list[np.ndarray]] = {}
 
     def outputs(self, op: tf.Operation, given: list[np.ndarray]) -> Sequence[np.ndarray | None]:
@@ -56,7 +57,7 @@ class Arithmetic:
         return [None if value is None else np.asarray(value).astype(object) for value in values]
 
     def _move(self, op: tf.Operation, given: list[np.ndarray]) -> Sequence[np.ndarray | None]:
-        """Run the op itself, on codes for the sizes."""
+        """Evaluate an op of `_MOVERS` by running it, with a small integer code for each size."""
         is_data = []
         for argument in op_facts.op_definition(op.type).input_arg:
             count = op.get_attr(argument.number_attr) if argument.number_attr else 1
@@ -76,7 +77,7 @@ class Arithmetic:
                 ]
                 try:
                     codes = [tensor.numpy() for tensor in eager.run_eagerly(op, inputs)]
-                except tf.errors.OpError:  # as the step itself will
+                except tf.errors.OpError:  # the step itself will fail here too
                     return [None] * len(op.outputs)
             self._moved[key] = [np.array(np.array(table, object)[code], object) for code in codes]
         return self._moved[key]
@@ -84,9 +85,11 @@ class Arithmetic:
     def _broadcast_axes(
         self, op: tf.Operation, left: list[int], right: list[int]
     ) -> Sequence[np.ndarray | None]:
-        """The axes that are summed for sure. Those that only the run tells go in `stretched`.
+        """Evaluate `BroadcastGradientArgs`: return the axes that each operand always sums over.
 
-        The run may also list axes that are 1 on both sides. A sum that is reshaped does not care.
+        Axes that only some runs sum go in `stretched`. At run time the op may also list axes of
+        size 1 in both operands. That is harmless as long as each sum is then reshaped, which is
+        checked.
         """
         sums = [reader for tensor in op.outputs for reader in tensor.consumers()]
         after = [reader for each in sums for t in each.outputs for reader in t.consumers()]

@@ -1,4 +1,4 @@
-"""The ops of a region, made again for one chunk."""
+"""Builds the ops that compute one chunk of a region."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -23,10 +23,12 @@ from memsaver.tf.splitting.size_tensors import SizeTensors, times, vector
 from memsaver.tf.splitting.sizes import Dims, all_known
 from memsaver.tf.splitting.spans import Span, Spans
 
-# Where an op stood, what shape it had, and what a tape made of it.
+# Attributes that do not hold for an op's copy: colocation, shapes and the gradient override.
 _STALE_ATTRIBUTES = ("_class", "_output_shapes", "_gradient_op_type")
-_COPIED_ELEMENTS = 64  # a larger constant is handed to the body
-_TURNED_BYTES = 2**21  # a smaller matrix stays in the cache, however it is packed
+_COPIED_ELEMENTS = 64  # a constant with more elements is passed to the loop body, not rebuilt in it
+# `Chunk._product` swaps its operands only for a matrix of at least this size. A smaller one stays
+# in the cache, however it is packed.
+_TURNED_BYTES = 2**21
 
 
 def sum_dtype(dtype: tf.DType) -> tf.DType:
@@ -35,14 +37,18 @@ def sum_dtype(dtype: tf.DType) -> tf.DType:
 
 @dataclass
 class Chunk:
-    """Builds in the current graph. `start` is a multiple of `stride`, in units of the extent."""
+    """Builds, in the current graph, the ops that run a loop's nodes on one chunk.
+
+    `start`, `size` and `stride` are in units of the loop's extent, and `start` is a multiple of
+    `stride`.
+    """
 
     loop: Loop
     analysis: SplitAnalysis
     extracted: Extracted
     spans: Spans
     sizes: SizeTensors
-    capture: Callable[[int, Order], tf.Tensor]  # a whole value, as the body sees it
+    capture: Callable[[int, Order], tf.Tensor]  # returns the body's tensor for a whole value
     start: tf.Tensor
     size: Size
     stride: int
@@ -57,7 +63,7 @@ class Chunk:
         self._ranges: dict[int, tuple[Size, Size]] = {1: (self.start, self.size)}  # by `is_cut`
 
     def run(self, index: int) -> None:
-        """Add a node. Its outputs are then in `parts`."""
+        """Build the ops for one node, and store its outputs in `parts`."""
         op, axis_split = self.extracted.ops[index], self.loop.axis_splits[index]
         node = self.analysis.splittable.graph.nodes[index]
         maker = _MAKERS.get(op.type, Chunk._copy)
@@ -79,7 +85,7 @@ class Chunk:
         return tf.reshape(tf.slice(folded, *self.window(dims, cut)), self.shape(dims, cut))
 
     def window(self, dims: Dims, cut: Cut) -> tuple[tf.Tensor, tf.Tensor]:
-        """The corner and the shape of the chunk in a tensor that `Spans.folded` has reshaped."""
+        """Return the chunk's start indices and shape, in a tensor reshaped to `Spans.folded`."""
         span, folded = self.spans.of(dims, cut), self.spans.folded(dims, cut)
         start, size = self._range(span)
         *outer, _, inner = folded
@@ -113,7 +119,11 @@ class Chunk:
         return times(self.sizes[span.groups * span.rest], self._range(span)[1])
 
     def _whole(self, value: int) -> tf.Tensor:
-        """Axes and other small constants are made again, as kernels and XLA need them known."""
+        """Return the body's tensor for a value that is not cut.
+
+        Axes and other small constants are rebuilt in the body, because kernels and XLA need to know
+        their values. Anything else is passed in as an argument.
+        """
         tensor, known = self.extracted.tensors[value], self.analysis.values.get(value)
         if known is not None and all_known(known):
             key: tuple = (tensor.dtype, known.shape, *known.flat)
@@ -129,12 +139,15 @@ class Chunk:
         return self._constants[key]
 
     def _is_small_constant(self, value: int) -> bool:
-        """A `Const`, or one step from such, as `1 - rate` is. Handed in, each would add ten ops."""
+        """Return whether a value is a small `Const`, or one op away from such, as `1 - rate` is.
+
+        Passing one into the loop as an argument would add ten ops.
+        """
         tensors, node = self.extracted.tensors, self._producer(value)
         op, size = tensors[value].op, tensors[value].shape.num_elements()
         if size is None or size > _COPIED_ELEMENTS or op in self._captured:
             return False
-        # By the node, as a schedule may since have given the op other inputs.
+        # Look at the node's inputs, as a schedule may since have changed the op's.
         return op.type == "Const" or (
             not node.kept_because
             and len(node.inputs) == len(op.inputs)
@@ -147,7 +160,7 @@ class Chunk:
         return graph.nodes[graph.producer[value]]
 
     def _positions(self, call: "_Call", axis: int) -> tf.Tensor:
-        """The indices that the chunk has along an axis of the output, ready to broadcast."""
+        """Return the chunk's indices along an axis of the whole output, shaped to broadcast."""
         size = call.dims[axis]
         indices = tf.range(self.sizes[size])
         if call.cut and call.cut.axis == axis:
@@ -162,7 +175,10 @@ class Chunk:
     def _with_sizes(
         self, call: "_Call", slot: int, dims: Dims, cut: Cut | None
     ) -> Sequence[tf.Tensor]:
-        """The op with a chunk's shape as one input. In int32 a GPU keeps that on the host."""
+        """Copy the op, with the chunk's shape as the input at `slot`.
+
+        The shape is int32 where the op allows it, so that a GPU keeps it on the host.
+        """
         op = call.op
         types = [argument.type_attr for argument in op_facts.op_definition(op.type).input_arg]
         dtype = tf.int32 if types.count(types[slot]) == 1 else op.inputs[slot].dtype
@@ -180,13 +196,15 @@ class Chunk:
         return _copied(call.op, operands, equation={"s": arranged.equation.encode()}).outputs
 
     def _product(self, call: "_Call") -> Sequence[tf.Tensor]:
-        """Eigen packs a turned right matrix about four times as slowly as a straight left one.
+        """Build a `MatMul`, with its operands swapped and its result transposed if that is faster.
 
-        A whole one is packed for each chunk, so for few rows it is faster to turn the product.
+        Eigen packs a transposed right operand about four times as slowly as an untransposed left
+        one, and an uncut operand is packed again for each chunk. So swapping pays if a chunk has
+        few rows.
         """
         op, target = call.op, self.extracted.target
         is_eigen = not (target.is_gpu or target.onednn or target.compiled)
-        # In 16 bits, parting it from a fused bias would change its rounding.
+        # In 16 bits, separating the product from a fused bias would change its rounding.
         may_turn = is_eigen and op.outputs[0].dtype == tf.float32 and op.get_attr("transpose_b")
         if not (may_turn and call.cut and call.cut.axis == 0):
             return self._copy(call)
@@ -211,7 +229,7 @@ class Chunk:
         return self._with_sizes(call, 1, multiples, call.cut if spreads else None)
 
     def _sum(self, call: "_Call") -> Sequence[tf.Tensor]:
-        """In the gradient of a broadcast, the sizes of the run tell which axes to sum."""
+        """Build a `Sum`. In the gradient of a broadcast, the run's sizes decide the axes to sum."""
         if call.index not in self.analysis.unbroadcasts:
             return self._copy(call)
         kept = self.dims(call.dims, call.cut)
@@ -256,14 +274,19 @@ class Chunk:
         return [part]
 
     def _draw(self, call: "_Call") -> Sequence[tf.Tensor]:
-        """Each contiguous run of the whole draw starts at a known count of the Philox stream."""
+        """Draw the chunk's part of a random tensor, with the numbers that the whole op would give.
+
+        The chunk consists of contiguous pieces ("runs") of the whole tensor. Each starts at a known
+        offset in the Philox stream, and is drawn with the counter advanced to there.
+        """
         assert call.cut
         op, per_count = call.op, VALUES_PER_COUNT[call.op.outputs[0].dtype]
         span = self.spans.of(call.dims, call.cut)
         start, size = self._range(span)
         run_count = math.prod(call.dims[: call.cut.axis]) * call.cut.groups
         inner = self.spans.folded(call.dims, call.cut)[-1]
-        # An axis that is not cut has no groups. Its runs then go on past the end of the draw.
+        # In a call that does not cut the axis, it has no groups. The runs may then pass the end of
+        # the tensor, and the excess is sliced off below.
         may_overrun = span.groups != call.cut.groups
         if may_overrun:
             whole = math.prod(call.dims), run_count * span.extent
@@ -291,7 +314,7 @@ class Chunk:
 
 @dataclass(frozen=True)
 class _Call:
-    """One node in the way that it runs."""
+    """One node of a loop, with how its inputs and outputs are cut."""
 
     chunk: Chunk
     index: int
@@ -305,7 +328,7 @@ class _Call:
 
     @property
     def dims(self) -> Dims:
-        """Of the whole first output."""
+        """The sizes of the node's first output, before it is cut."""
         return self.chunk.analysis.dims[self.outputs[0]]
 
     @property
@@ -331,10 +354,10 @@ def _wide(size: Size) -> Size:
 
 
 def _moved(counter: tf.Tensor, counts: tf.Tensor) -> tf.Tensor:
-    """Philox's 128-bit counter, given as two int64, after so many more counts.
+    """Advance Philox's 128-bit counter, given as two int64, by `counts`.
 
-    Its halves are sliced out. A GPU unstacks int64 on the host (unpack_op.cc), which would make
-    each chunk wait for the device.
+    The halves are sliced and not unstacked. A GPU unstacks int64 on the host (unpack_op.cc), which
+    would make each chunk wait for the device.
     """
     low, high = tf.slice(counter, [0], [1]), tf.slice(counter, [1], [1])
     moved = low + counts

@@ -1,7 +1,8 @@
-"""Writing an `Einsum` so that its kernel transposes little for each chunk.
+"""Rewrites each `Einsum` in a loop so that its kernel transposes less for each chunk.
 
-The kernel brings each operand into the order of a batched matrix product, and the product into
-that of the result (einsum_op_impl.h). For a tensor that all chunks share, once is enough.
+The kernel transposes each operand into the layout of a batched matrix product, and the product into
+the layout of the result (einsum_op_impl.h). A tensor that all chunks share can instead be
+transposed once, outside the loop.
 """
 
 from dataclasses import dataclass
@@ -13,18 +14,26 @@ from memsaver.tf.analysis.extract import Extracted
 Order = tuple[int, ...]
 """The axes for `tf.transpose`. Empty to leave a tensor as it is."""
 
-_ADJOINT_SHARE = 0.5  # of a transpose's time, by which a product is slower on a turned matrix
+# The extra time that a matrix product takes to read a transposed operand, as a share of the time of
+# transposing that operand.
+_ADJOINT_SHARE = 0.5
 
 
 @dataclass(frozen=True)
 class Arrangement:
+    """The equation that an `Einsum` runs for each chunk, and the transposes outside the loop."""
+
     equation: str
-    operands: tuple[tuple[int, Order], ...]  # each one's slot, and its transpose before the loop
-    result: Order  # how the loop holds a sum, which is transposed back after it
+    # Each operand's input slot, and the transpose that it gets before the loop.
+    operands: tuple[tuple[int, Order], ...]
+    result: Order  # the axis order in which the loop accumulates a sum; undone after the loop
 
 
 def arrangements(loop: Loop, extracted: Extracted, chunk: int) -> dict[int, Arrangement]:
-    """By node. XLA chooses its own layouts."""
+    """Return the cheapest arrangement of the loop's `Einsum` ops, by node.
+
+    The result is empty under XLA, which chooses its own layouts.
+    """
     splittable, found = loop.splittable, {}
     share = chunk / splittable.planned(loop.extent)
     for index, axis_split in () if extracted.target.compiled else loop.axis_splits.items():
@@ -50,7 +59,10 @@ def arrangements(loop: Loop, extracted: Extracted, chunk: int) -> dict[int, Arra
 def _arranged(
     terms: list[str], sizes: list[float], axis_split: AxisSplit, slots: tuple[int, int]
 ) -> tuple[float, Arrangement]:
-    """With the operands in this order, and the elements that each chunk then moves."""
+    """Arrange an `Einsum` with its operands in the order of `slots`.
+
+    Return the cost, in elements transposed for each chunk, and the arrangement.
+    """
     left, right, result = terms[slots[0]], terms[slots[1]], terms[2]
     batch = "".join(k for k in left if k in right and k in result)
     summed = "".join(k for k in left if k not in result)

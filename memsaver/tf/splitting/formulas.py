@@ -1,7 +1,7 @@
-"""Functions of sizes that work on numbers, for planning, and on int32 scalars, for the run.
+"""Functions of sizes that take Python numbers while planning, and int32 scalars at run time.
 
-They choose by arithmetic, with 0 and 1 for false and true. On a GPU, int32 arithmetic stays on the
-host, while `tf.where` or a cast of a bool would go to the device and back.
+They express conditions by arithmetic, with 0 for false and 1 for true. On a GPU, int32 arithmetic
+stays on the host, while `tf.where` or a cast of a bool would go to the device and back.
 """
 
 import functools
@@ -29,7 +29,7 @@ def either(condition: Size, if_true: Size, if_false: Size) -> Size:
 
 
 def broadcast(*sizes: Size) -> Size:
-    """The size that these are broadcast to. Sizes of 0 and 1 give 0."""
+    """Return the size that these broadcast to. A size of 0 with a size of 1 gives 0."""
     return most(*sizes) * least(*sizes, 1)
 
 

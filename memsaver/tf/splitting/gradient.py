@@ -1,4 +1,4 @@
-"""The gradient of a loop over chunks, for a step that is itself differentiated from outside."""
+"""Differentiates a loop over chunks, for a step that is itself differentiated from outside."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -21,17 +21,20 @@ _Lookup = Callable[[tf.Tensor], tf.Tensor | None]
 
 @dataclass(frozen=True)
 class WholeGradient:
-    """Runs the loop's ops again as one chunk, so it is exact, and saves no memory."""
+    """The gradient function of a loop over chunks.
+
+    It runs the loop's ops again as a single chunk, so it is exact, but saves no memory.
+    """
 
     loop: Loop
     analysis: SplitAnalysis
     extracted: Extracted
     spans: Spans
     values: Sequence[int]  # the call's first inputs
-    unknowns: Sequence[int]  # and the sizes that follow them
+    unknowns: Sequence[int]  # the unknown sizes, which are the call's remaining inputs
 
     def __call__(self, call: tf.Operation, *gradients: Any) -> Any:
-        """The gradient of the call. Here a custom gradient may read any tensor of the step."""
+        """Differentiate the call. Here a custom gradient may read any tensor of the step."""
 
         def stand_in(tensor: tf.Tensor, in_loop: _Lookup) -> tf.Tensor:
             return tensor if (found := in_loop(tensor)) is None else found
@@ -41,7 +44,7 @@ class WholeGradient:
     def for_saved_models(
         self, arguments: Sequence[tf.Tensor], results: Sequence[tf.Tensor]
     ) -> list[tf.Tensor]:
-        """The results of the call's function, behind an op that has this gradient.
+        """Return the results of the call's function, with this gradient attached as a custom one.
 
         A SavedModel loses the gradient of a call, but keeps a custom gradient inside its function.
         """
@@ -49,7 +52,7 @@ class WholeGradient:
         def gradient(*gradients: Any) -> Sequence[Any]:
             try:
                 return self._gradients(arguments, gradients, _computed_from_the_loop)
-            except (LookupError, NotImplementedError) as error:  # no reason not to save the step
+            except (LookupError, NotImplementedError) as error:  # the step can still be saved
                 return [_failing(argument, str(error)) for argument in arguments]
 
         return _with_gradient(arguments, results, gradient)
@@ -103,7 +106,10 @@ def _has_gradient(tensor: tf.Tensor | None) -> bool:
 
 
 def _fitted(gradient: Any, output: tf.Tensor) -> Any:
-    """For an unused output, a loaded model passes zeros with 1 for each unknown size."""
+    """Broadcast a gradient to its output's shape, unless it is sparse or its shape is static.
+
+    For an unused output, a loaded model passes zeros that have size 1 on each unknown axis.
+    """
     if isinstance(gradient, tf.IndexedSlices) or gradient.shape.is_fully_defined():
         return gradient
     return tf.broadcast_to(gradient, tf.shape(output))
@@ -112,9 +118,10 @@ def _fitted(gradient: Any, output: tf.Tensor) -> Any:
 def _with_gradient(
     inputs: Sequence[tf.Tensor | None], outputs: Sequence[tf.Tensor], gradient: Callable[..., Any]
 ) -> list[tf.Tensor]:
-    """The outputs with a custom gradient, which maps those of the outputs to those of the inputs.
+    """Return the outputs with a custom gradient attached.
 
-    Unlike `tf.custom_gradient`, this does not keep the graph alive for good.
+    `gradient` maps the outputs' gradients to the inputs'. Unlike `tf.custom_gradient`, this does
+    not keep the graph alive forever.
     """
     ends = [slot for slot, tensor in enumerate(outputs) if _has_gradient(tensor)]
     starts = [slot for slot, tensor in enumerate(inputs) if _has_gradient(tensor)]
@@ -134,7 +141,10 @@ def _with_gradient(
 
 
 def _computed_from_the_loop(tensor: tf.Tensor, in_loop: _Lookup) -> tf.Tensor:
-    """What a saved gradient reads for a tensor of the step: it sees only its own function."""
+    """Return a stand-in for a tensor of the step, computed from the loop's own tensors.
+
+    A gradient in a SavedModel can read only the tensors of its own function.
+    """
     captured = {id(inner): outer for outer, inner in tensor.graph.captures}
 
     def existing(each: tf.Tensor) -> tf.Tensor | None:
@@ -150,7 +160,7 @@ def _computed_from_the_loop(tensor: tf.Tensor, in_loop: _Lookup) -> tf.Tensor:
 
 
 def _failing(like: tf.Tensor, reason: str) -> tf.Tensor | None:
-    """A gradient that fails when it runs. XLA drops the assertion, and gives NaN."""
+    """Return a gradient that fails when it runs. XLA drops the assert, and gives NaN instead."""
     if not _has_gradient(like):
         return None
     message = [f"This saved step cannot be differentiated: {reason}"]

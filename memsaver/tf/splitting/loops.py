@@ -1,6 +1,7 @@
-"""One loop as one op: a call of a function that makes room for the results and runs a `While`.
+"""Builds each loop over chunks as one op: a call that allocates the results and runs a `While`.
 
-So the step's schedule holds all of it back at once. Its attributes tell its price.
+The step's schedule can therefore delay the whole loop at once. The call's attributes record its
+time and its memory.
 """
 
 import math
@@ -39,7 +40,11 @@ AttrValue = tf.compat.v1.AttrValue
 
 
 class LoopBuilder:
-    """The body takes the start, the end, the chunk's size, the results, then what it reads."""
+    """Builds one loop over chunks, and the function call that wraps it.
+
+    The body's arguments are the chunk's start, the loop's end, the chunk's size, the results so
+    far, and then the tensors that the body reads.
+    """
 
     def __init__(
         self,
@@ -63,14 +68,16 @@ class LoopBuilder:
             for index, arranged in self.einsums.items()
             if arranged.result
         }
-        self.values: dict[tuple[int, Order], tf.Tensor] = {}  # the whole ones that the body reads
+        # The body's argument for each whole value that it reads.
+        self.values: dict[tuple[int, Order], tf.Tensor] = {}
         self.unknowns: dict[int, tf.Tensor] = {}
-        self.is_convertible = False  # whether the body's last argument chooses how it stores
+        # Whether the body's last argument picks a store (see `stores.py`).
+        self.is_convertible = False
         self.wrapper = _function_in(origin.graph, "split")
         self.body = _function_in(self.wrapper, "split_body")
 
     def build(self, outer_sizes: SizeTensors) -> tf.Operation:
-        """The call, whose outputs are the loop's."""
+        """Build the loop, and return the call op. Its outputs are those of the loop."""
         with self.body.as_default(), tf.device(self.origin.device):
             updated = self._fill_body()
             planned = self._plan_body(updated)
@@ -107,7 +114,7 @@ class LoopBuilder:
         return max(during, sum(map(size, self.turned))) + wide_sums_bytes(self.loop) + widened
 
     def _result(self, value: int) -> tuple[Dims, tf.DType]:
-        """The shape and the type in which the loop holds an output."""
+        """Return the shape and the dtype of the buffer in which the loop collects an output."""
         made, dtype = self.loop.made_as(value), self.extracted.tensors[value].dtype
         if isinstance(made, Cut):
             return self.spans.folded(self.shapes[value], made), _stored_dtype(dtype)
@@ -115,7 +122,7 @@ class LoopBuilder:
         return dims, sum_dtype(dtype) if made is Combine.SUM else dtype
 
     def _fill_body(self) -> list[tf.Tensor]:
-        """Returns the updated results."""
+        """Build the ops of the loop body, and return the updated results."""
         body, loop, nodes = self.body, self.loop, self.analysis.splittable.graph.nodes
         start, end, size = counters = [_argument(tf.int32, ()) for _ in range(3)]
         results = {
@@ -154,13 +161,16 @@ class LoopBuilder:
                 state_of(body).backward.update(op.name for op in op_facts.ops_since(body, first))
         read = [*self.values.values(), *self.unknowns.values()]
         body.inputs = [*counters, *results.values(), *read]
-        # A result that is returned through an `Identity` can be made to wait like any other op.
+        # Each result is returned through an `Identity`, which can be delayed like any other op.
         returned = [tf.identity(updated[value]) for value in results]
         body.outputs = [start + size, end, size, *returned, *read]
         return list(updated.values())
 
     def _updated(self, result: tf.Tensor, value: int, chunk: Chunk) -> tf.Tensor:
-        """Each of these kernels writes over `result`, as nothing else holds it."""
+        """Return `result` with this chunk's part stored in it, or combined with it.
+
+        Each of these kernels updates `result` in place, as nothing else refers to it.
+        """
         made = self.loop.made_as(value)
         part = chunk.parts[value, made]
         if isinstance(made, Cut):
@@ -177,7 +187,11 @@ class LoopBuilder:
         return (tf.maximum if made is Combine.MAX else tf.minimum)(result, part)
 
     def _make_convertible(self, updated: list[tf.Tensor]) -> None:
-        """After the body is planned, so that the plan sees each store as the one op that runs."""
+        """Give each in-place store a fallback for TensorFlow Lite (see `stores.py`).
+
+        Call this after the body is planned, so that the plan sees each store as the one op that
+        runs.
+        """
         if in_place := [tensor.op for tensor in updated if tensor.op.type == stores.IN_PLACE]:
             self.is_convertible, in_tensorflow = True, _argument(tf.bool, ())
             self.body.inputs.append(in_tensorflow)
@@ -220,13 +234,16 @@ class LoopBuilder:
         return planned
 
     def _fill_wrapper(self, taken: list[int]) -> WholeGradient:
-        """Returns its gradient, which lists the unknown sizes that it takes after the values."""
+        """Build the function around the loop, and return its gradient.
+
+        The function takes the values in `taken`, and then the sizes in the gradient's `unknowns`.
+        """
         wrapper, loop = self.wrapper, self.loop
         tensors = self.extracted.tensors
         values = {value: _argument(tensors[value].dtype, tensors[value].shape) for value in taken}
         unknowns: dict[int, tf.Tensor] = {}
         sizes = SizeTensors(self.analysis.sizes, _arguments_into(unknowns))
-        # These are made only once the loop's inputs are there. Nothing else would hold them back.
+        # Allocate the results only once the loop's inputs are ready. Nothing else would delay them.
         gate = [] if self.compiled else [tf.group([tf.identity(t) for t in values.values()])]
         with tf.control_dependencies(gate):
             results = self._empty_results(list(values.values()), sizes)
@@ -239,7 +256,8 @@ class LoopBuilder:
         functions = libraries.register(self._condition()), libraries.register(self.body)
         earlier = gate
         for bounds in self._stretches(sizes):
-            # A body starts on its counters alone, and would hold its first chunk from then on.
+            # A body can start as soon as it has its counters, and would hold its first chunk from
+            # then on. So the counters wait too.
             with tf.control_dependencies([] if self.compiled else earlier):
                 counters = [tf.identity(tf.convert_to_tensor(n, tf.int32)) for n in bounds]
             outputs = self._while(*functions, [*counters, *results, *read]).outputs
@@ -253,7 +271,8 @@ class LoopBuilder:
         )
         wrapper.outputs = gradient.for_saved_models(wrapper.inputs, returned)
         with tf.control_dependencies([outputs[0], *wrapper.outputs]):
-            wrapper.control_outputs = [tf.no_op("done")]  # what a control edge from the call means
+            # A control edge from the call waits for this op.
+            wrapper.control_outputs = [tf.no_op("done")]
         return gradient
 
     def _returned(self, value: int, result: tf.Tensor, sizes: SizeTensors) -> tf.Tensor:
@@ -262,12 +281,15 @@ class LoopBuilder:
         elif isinstance(self.loop.made_as(value), Cut):
             result = tf.reshape(result, sizes.vector(self.shapes[value]))
         elif self.extracted.tensors[value].op.type == "Mean" and not is_known(self.spans.extent):
-            # The mean of nothing is NaN, but no chunk has run.
+            # The mean over an empty axis is NaN. No chunk runs then, so divide 0 by 0 to get that.
             result /= tf.cast(tf.minimum(sizes[self.spans.extent], 1), result.dtype)
         return tf.cast(result, self.extracted.tensors[value].dtype)
 
     def _stretches(self, sizes: SizeTensors) -> list[tuple[Size, Size, Size]]:
-        """The start, the end and the size of the chunks. Within a loop, XLA needs one size."""
+        """Return the start, the end and the chunk size of each `While` to run.
+
+        XLA needs one chunk size within a loop, so a last chunk that may be shorter gets its own.
+        """
         extent = sizes[self.spans.extent]
         if self.is_even:
             return [(0, extent, self.chunk)]
@@ -286,7 +308,7 @@ class LoopBuilder:
             data = [tensor for tensor in values if tensor.dtype.is_floating]
             fillers = barriers.barrier([*fillers, *data], fillers[0].op)[: len(fillers)]
             return list(map(tf.broadcast_to, fillers, shapes))
-        # As constants they would stay allocated, and be copied at the first write.
+        # Folded into constants, the results would stay allocated, and be copied at the first write.
         fillers = [edit.unfolded(filler, origin=filler.op) for filler in fillers]
         return list(map(tf.fill, shapes, fillers))
 
@@ -310,7 +332,7 @@ class LoopBuilder:
             "output_shapes": AttrValue(
                 list={"shape": [t.shape.as_proto() for t in self.body.inputs]}
             ),
-            "parallel_iterations": AttrValue(i=1),  # or several chunks would be there at once
+            "parallel_iterations": AttrValue(i=1),  # or several chunks would be in memory at once
             hint: AttrValue(b=True),
         }
         node_def = tf.compat.v1.NodeDef(
@@ -323,7 +345,10 @@ class LoopBuilder:
 
 
 def _stored_dtype(dtype: tf.DType) -> tf.DType:
-    """TensorFlow cannot fill a tensor of 8-bit floats. float16 holds each of their values."""
+    """Return the dtype in which a loop stores an output's chunks.
+
+    TensorFlow cannot fill a tensor of 8-bit floats, so those use float16, which holds them exactly.
+    """
     return tf.float16 if dtype.is_floating and dtype.size == 1 else dtype
 
 

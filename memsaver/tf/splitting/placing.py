@@ -1,4 +1,4 @@
-"""Where in the program the ops stand that a split adds."""
+"""Gives the ops that a split adds a device, and a position in the program's order."""
 
 import contextlib
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from memsaver.tf.private import op_facts
 
 @contextlib.contextmanager
 def beside(origin: tf.Operation) -> Iterator[None]:
-    """Give the ops made inside the device of an op, and its place in the program."""
+    """Give the ops created in this context the device and the program position of `origin`."""
     graph = origin.graph
     first = op_facts.op_count(graph)
     with tf.device(origin.device), tf.name_scope("memsaver/"):

@@ -1,4 +1,7 @@
-"""Which axes of an op's inputs and outputs belong together. An op not listed is never split."""
+"""Labels the axes of each op's inputs and outputs, as an einsum does, to say how it can be split.
+
+An op that is not listed here is never split.
+"""
 
 import math
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
@@ -12,15 +15,16 @@ from memsaver.tf.private.op_facts import attribute, captured_constants
 from memsaver.tf.splitting.arithmetic import Stretched
 from memsaver.tf.splitting.sizes import Dims, Sizes, all_known, is_known
 
-# The Philox counter moves on by one for this many uniform values (random_distributions.h).
+# How many uniform values one increment of the Philox counter yields (random_distributions.h).
 VALUES_PER_COUNT = {tf.float16: 4, tf.bfloat16: 4, tf.float32: 4, tf.float64: 2}
-_PHILOX, _AUTO_SELECT = 1, 3  # which selects Philox on a CPU and on a GPU
-_MOST_DRAWS = 16  # for one chunk
+_PHILOX, _AUTO_SELECT = 1, 3  # algorithm ids; auto-select picks Philox on a CPU and on a GPU
+_MOST_DRAWS = 16  # the most random ops for one chunk, which needs one for each contiguous piece
+# Each dtype represents every count below this exactly.
 _EXACT_COUNTS = {tf.int32: 2**31, tf.int64: 2**63, tf.float32: 2**24, tf.float64: 2**53}
 
 
 class NoRule(Exception):
-    """What decides the op's rule is not known for sure."""
+    """Raised when an op cannot be split, or what its rule depends on is not known for sure."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +35,7 @@ class Operands:
     all_dims: Sequence[Dims | None]
     values: Sequence[np.ndarray | None]
     unknowns: Sizes
-    stretched: Stretched  # for the `Sum` that ends the gradient of a broadcast
+    stretched: Stretched  # set only for the `Sum` in the gradient of a broadcast
 
     def dims(self, slot: int) -> Dims:
         if (dims := self.all_dims[slot]) is None:
@@ -59,22 +63,25 @@ class Operands:
 
 @dataclass(frozen=True)
 class Signature:
-    """A `Rule` with the sizes of the outputs. An axis labelled `None` has its static size."""
+    """The labels of an op's axes, from which its `Rule` and its outputs' sizes are worked out.
 
-    inputs: Sequence[Labels]  # those not listed are read whole
+    An output axis labelled `None` has its static size.
+    """
+
+    inputs: Sequence[Labels]  # inputs past the end of this list are read whole
     outputs: Sequence[Labels]
     combine: Combine | None = None
-    uncut: Collection[Hashable] = ()  # labels that only pass a size on
-    sizes: Mapping[Hashable, int] = field(default_factory=dict)  # that no input tells
+    uncut: Collection[Hashable] = ()  # labels that carry a size, but whose axes are never cut
+    sizes: Mapping[Hashable, int] = field(default_factory=dict)  # sizes that no input's axis gives
     reshapes: bool = False
     most_runs: int | None = None
     broadcasts: Collection[Hashable] = ()  # labels whose size may be 1 on some of the tensors
-    hands_on: bool = False  # each output has the sizes of its own input
+    hands_on: bool = False  # each output has the sizes of the input at the same index
 
 
 SIGNATURES: dict[str, Callable[[Operands], Signature]] = {}
 
-# The input that is the shape of the output.
+# For each of these ops, the index of the input that gives its output's shape.
 SHAPE_INPUT = {
     "BroadcastTo": 1,
     "Fill": 0,
@@ -150,7 +157,7 @@ def _select(given: Operands) -> Signature:
 
 @_rule_of("IdentityN")
 def _identities(given: Operands) -> Signature:
-    """What a custom gradient leaves. Tensors of another shape than the first are not cut."""
+    """Label the `IdentityN` of a custom gradient. Only tensors shaped like the first can be cut."""
     shapes = [[*map(given.unknowns.nominal, given.dims(s))] for s in range(len(given.all_dims))]
     labels = [
         tuple(a if shape == shapes[0] else (slot, a) for a in given.axes(slot))
@@ -322,7 +329,10 @@ def _band(given: Operands) -> Signature:
 
 @_rule_of("Cumsum")
 def _running_sum(given: Operands) -> Signature:
-    """A running sum of ones counts positions, which a chunk knows without the others."""
+    """Label a `Cumsum`. The summed axis can be cut only if the input is all ones.
+
+    The result is then each element's position, which a chunk can compute without the other chunks.
+    """
     op, axes = given.op, given.axes(0)
     axis = given.axis(1, len(axes))
     counts = given.unknowns.planned(given.dims(0)[axis]) < _EXACT_COUNTS.get(op.outputs[0].dtype, 0)
@@ -405,7 +415,7 @@ def _slice(given: Operands) -> Signature:
 
 @_rule_of("StridedSlice StridedSliceGrad")
 def _strided_slice(given: Operands) -> Signature:
-    """Only an axis that is taken by `:` or `...` can be cut."""
+    """Label a strided slice or its gradient. Only an axis taken by `:` or `...` can be cut."""
     op, strides = given.op, given.numbers(3)
     is_gradient = op.type.endswith("Grad")
     dims = given.sizes(0) if is_gradient else given.dims(0)

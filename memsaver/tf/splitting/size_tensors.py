@@ -1,4 +1,4 @@
-"""The sizes of `Sizes` as tensors of the graph that is being built."""
+"""Turns the symbolic sizes of `Sizes` into tensors of the graph that is being built."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,9 +10,10 @@ from memsaver.tf.splitting.sizes import Derived, Sizes
 
 
 class SizeTensors:
-    """Sizes as numbers where they are known, and else as int32 scalars of the current graph.
+    """Maps a size to a number if it is known, and otherwise to an int32 scalar of the graph.
 
-    `read_unknown` gives the measured sizes. Unless `derives`, it gives the derived ones too.
+    `read_unknown` supplies each `Measured` size. If `derives` is false, it supplies each `Derived`
+    size too.
     """
 
     def __init__(

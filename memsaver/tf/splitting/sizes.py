@@ -1,11 +1,11 @@
-"""Sizes that hold for any input: products of numbers and of sizes that only the run will tell.
+"""Represents sizes symbolically, as products of numbers and of sizes known only at run time.
 
-An unknown size is a prime above 2**64, as `Splittable` asks. A tensor that carries sizes is an
-array of such Python integers.
+Each unknown size is written as its own prime above 2**64, as `Splittable` requires. A tensor that
+holds sizes is an array of such Python integers.
 
 Two unknown sizes that meet in a broadcast are usually equal, but either may be 1 in some call. So
-they stay apart, and share a *nominal* size. The search sees only nominal sizes, and so can cut both
-in one loop. The loop is built from the real ones (see `spans.py`).
+they remain separate unknowns that share a *nominal* size. The search sees only nominal sizes, and
+so can cut both in one loop. The loop is built from the real sizes (see `spans.py`).
 """
 
 import itertools
@@ -20,7 +20,7 @@ from memsaver.tf.splitting.formulas import Size
 
 Dims = tuple[int, ...]
 
-_FIRST_UNKNOWN = 2**64
+_FIRST_UNKNOWN = 2**64  # every real size is below this, and every unknown one above
 
 
 def is_known(size: int) -> bool:
@@ -33,7 +33,7 @@ def all_known(array: np.ndarray) -> bool:
 
 @dataclass(frozen=True)
 class Measured:
-    """An axis of a value that always exists whole, and so can be asked for its size."""
+    """An unknown size that the run reads from an axis of a value that always exists whole."""
 
     value: int
     axis: int
@@ -41,7 +41,7 @@ class Measured:
 
 @dataclass(frozen=True)
 class Derived:
-    """A size that the run computes from older ones."""
+    """An unknown size that the run computes from earlier sizes."""
 
     formula: Callable[..., Size]
     operands: tuple[int, ...]
@@ -52,15 +52,16 @@ class Sizes:
 
     def __init__(self) -> None:
         self.unknown: dict[int, Measured | Derived] = {}
-        self.checks: list[tuple[int, int]] = []  # pairs that the step must find equal
+        self.checks: list[tuple[int, int]] = []  # pairs of sizes that the step asserts are equal
         self._planned: dict[int, int] = {}
         self._sources: dict[int, set[int]] = {}
         self._derived: dict[Derived, int] = {}
-        # Each maps an unknown to a size in terms of older ones.
+        # Both tables map an unknown to a size that is written in terms of earlier unknowns.
         self._equal: dict[int, int] = {}
         self._nominal: dict[int, int] = {}
 
     def new(self, unknown: Measured | Derived, planned: int) -> int:
+        """Register an unknown size with the value to plan for, and return its prime."""
         odd = itertools.count(max(self.unknown, default=_FIRST_UNKNOWN - 1) + 2, 2)
         prime = next(n for n in odd if all(pow(base, n - 1, n) == 1 for base in (2, 3, 5, 7)))
         self.unknown[prime], self._planned[prime] = unknown, planned
@@ -71,7 +72,7 @@ class Sizes:
         return prime
 
     def derive(self, formula: Callable[..., Size], *operands: int) -> int:
-        """The size that a function of `formulas.py` gives for these."""
+        """Apply a function of `formulas.py` to sizes. The result is unknown if any operand is."""
         if all(map(is_known, operands)):
             return formula(*operands)
         if (derived := Derived(formula, operands)) not in self._derived:
@@ -90,7 +91,7 @@ class Sizes:
         return size, found
 
     def sources(self, size: int) -> set[int]:
-        """The values whose shapes tell a size."""
+        """Return the values from whose shapes a size is computed."""
         return {value for prime in self.factors(size)[1] for value in self._sources[prime]}
 
     def planned(self, size: int) -> int:
@@ -98,17 +99,17 @@ class Sizes:
         return known * math.prod(self._planned[prime] for prime in primes)
 
     def resolved(self, size: int) -> int:
-        """The same size, in unknowns that are not known to equal others."""
+        """Return the size with each unknown replaced by what `equate` has found it to equal."""
         return self._substituted(size, self._equal)
 
     def nominal(self, size: int) -> int:
-        """What a size is in a call that broadcasts no unknown size."""
+        """Return what a size equals in a call that broadcasts no unknown size."""
         return self._substituted(size, self._nominal)
 
     def equate(self, a: int, b: int) -> bool:
-        """Note that an op fails unless two sizes are equal. False if that cannot be written down.
+        """Record that an op needs two sizes to be equal. Return `False` if that cannot be recorded.
 
-        The step checks it, as the op itself may see only chunks.
+        The step asserts the equality, because the op itself may see only chunks.
         """
         a, b = self.resolved(a), self.resolved(b)
         if a == b:
@@ -121,7 +122,7 @@ class Sizes:
         return True
 
     def broadcast(self, a: int, b: int) -> int | None:
-        """The size that two are broadcast to, or `None` if they can share no nominal size."""
+        """Return the size that `a` and `b` broadcast to, or `None` if no nominal size fits both."""
         a, b = self.resolved(a), self.resolved(b)
         if a == b or 1 in (a, b):
             return b if a == 1 else a
@@ -140,7 +141,7 @@ class Sizes:
             self.checks.append((self.derive(stretch, a, b), self.derive(stretch, b, a)))
 
     def quotient(self, a: int, b: int) -> int | None:
-        """`a // b`, or `None` unless the nominal sizes leave no remainder."""
+        """Return `a // b`, or `None` if the nominal sizes do not divide evenly."""
         if b and a % b == 0:
             return a // b
         if a <= 0 or b <= 0 or self.nominal(a) % self.nominal(b):
@@ -150,7 +151,10 @@ class Sizes:
         return self.resolved(size)
 
     def _operands(self, size: int) -> set[int]:
-        """The sizes that this one is the broadcast of. Meeting one again changes nothing."""
+        """Return the sizes that were broadcast to give this one, or just itself.
+
+        With these as a set, broadcasting against one of them again gives the same size.
+        """
         unknown = self.unknown.get(size)
         if isinstance(unknown, Derived) and unknown.formula is formulas.broadcast:
             return {each for n in unknown.operands for each in self._operands(self.resolved(n))}
@@ -171,13 +175,13 @@ class Sizes:
         return a == b or bool(found)
 
     def _substitution(self, a: int, b: int) -> dict[int, int]:
-        """An unknown, and what it must be for two sizes to be equal. Empty if there is none."""
+        """Solve `a == b` for one unknown. Return `{unknown: size}`, or `{}` if that fails."""
         common = math.gcd(a, b)
         for one, other in ((a // common, b // common), (b // common, a // common)) if a * b else ():
             if (
                 one in self.unknown
                 and all(older < one for older in self.factors(other)[1])
-                # It may be broadcast in the very call that is planned for.
+                # The unknown may be 1, and so be broadcast, even at the planned sizes.
                 and self.planned(one) in (self.planned(other), 1 if common == 1 else None)
             ):
                 return {one: other}

@@ -1,7 +1,7 @@
-"""Opening a fused softmax into its maximum and its sum, so that its own axis can be cut too.
+"""Expands a fused softmax into a maximum and a sum, so that its own axis can be cut too.
 
-That takes two more passes over the chunks. It is the only way where another softmax runs across
-the same tensor, as in a contrastive loss both ways.
+That takes two more passes over the chunks. But it is the only way to split a tensor that has
+softmaxes over two of its axes, as in a symmetric contrastive loss.
 """
 
 import math
@@ -20,11 +20,11 @@ from memsaver.tf.splitting.signatures import ELEMENTWISE
 
 _SPARSE_LOSS, _DENSE_LOSS = "SparseSoftmaxCrossEntropyWithLogits", "SoftmaxCrossEntropyWithLogits"
 _FUSED = ("Softmax", "LogSoftmax", _SPARSE_LOSS, _DENSE_LOSS)
-_MOST_STEPS_BACK = 16
+_MOST_STEPS_BACK = 16  # how many tensors `_sources` looks at, going back from a softmax's input
 
 
 def crossing(ops: Sequence[tf.Operation], shapes: Shapes) -> list[tf.Operation]:
-    """The softmaxes over another axis of a tensor than an earlier one."""
+    """Return the softmaxes that share a tensor with an earlier one, but run over another axis."""
     axes: dict[int, int] = {}
     found = []
     for op in ops:
@@ -38,7 +38,10 @@ def crossing(ops: Sequence[tf.Operation], shapes: Shapes) -> list[tf.Operation]:
 
 
 def _sources(tensor: tf.Tensor, shapes: Shapes) -> Iterator[tuple[int, int]]:
-    """The id of each tensor that this one is a form of, with the axis that ends up last."""
+    """Walk back from a softmax's input through transposes and ops that keep the shape.
+
+    Yield the id of each tensor on the way, with the axis of it that the softmax runs over.
+    """
     axis = len(shapes.of(tensor)) - 1
     for _ in range(_MOST_STEPS_BACK):
         yield id(tensor), axis
@@ -65,7 +68,11 @@ def open_softmaxes(ops: Sequence[tf.Operation]) -> None:
 
 
 def _statistics(op: tf.Operation, logits: tf.Tensor) -> list[tf.Tensor]:
-    """Each row's maximum and sum of powers. Their passes over the chunks skip a transpose."""
+    """Return each row's maximum and its sum of exponentials.
+
+    If the logits are a transpose, both are computed from its input, so that their passes over the
+    chunks need not transpose.
+    """
     source, axis = op.inputs[0].op, -1
     order = tf.get_static_value(source.inputs[1]) if source.type == "Transpose" else None
     if order is not None:
@@ -94,7 +101,7 @@ def _opened(op: tf.Operation, logits: tf.Tensor) -> list[tf.Tensor]:
         ]
     labels = tf.expand_dims(op.inputs[1], 1)
     classes = logits.shape[1] or tf.shape(logits, labels.dtype)[1]
-    # Like the fused kernels, on a label out of range: an error on a CPU, and NaN elsewhere.
+    # As in the fused kernels, a label out of range gives an error on a CPU, and NaN elsewhere.
     checked = total * tf.gather(tf.ones([classes], dtype), labels)
     total = tf.where((labels >= 0) & (labels < classes), checked, tf.constant(math.nan, dtype))
     is_label = tf.equal(tf.range(classes, dtype=labels.dtype), labels)

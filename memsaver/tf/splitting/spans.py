@@ -1,8 +1,9 @@
-"""Where a loop cuts each of its tensors, whatever sizes the step is called with.
+"""Works out where a loop cuts each of its tensors, for any sizes that the step is called with.
 
-The axes that a loop cuts have one nominal size, but in a call some may be 1 and be broadcast.
-Such an axis is not cut: every chunk reads or makes all of it. If that would give a wrong result, as
-for a gradient that must be summed over all chunks, the loop runs as a single chunk in that call.
+The axes that a loop cuts have the same nominal size, but in a given call some may have size 1 and
+be broadcast. Such an axis is not cut: every chunk reads or computes all of it. If that would give a
+wrong result, as for a gradient that must be summed over all chunks, the loop runs as a single chunk
+in that call.
 """
 
 import math
@@ -17,16 +18,22 @@ from memsaver.tf.splitting.sizes import Dims
 
 
 class Span(NamedTuple):
-    """An axis, seen as `[groups, extent, rest]`. A chunk is a range of the middle one."""
+    """An axis, viewed as three axes `[groups, extent, rest]`. A chunk is a range of `extent`."""
 
     groups: int
     extent: int
     rest: int
-    is_cut: int  # 1, or an unknown that is 0 where `rest` is the whole axis
+    # This is 1, or an unknown size that is 0 in calls that do not cut the axis. `rest` is then the
+    # whole axis.
+    is_cut: int
 
 
 class Spans:
-    """All are sizes of `Sizes`. Unless unknown sizes are broadcast, they are the nominal ones."""
+    """The extent of one loop, the size of its chunks, and the `Span` of each axis that it cuts.
+
+    Every number here is a size in the sense of `Sizes`, and so may be unknown. Each equals its
+    nominal size unless the call broadcasts an unknown size.
+    """
 
     def __init__(self, loop: Loop, analysis: SplitAnalysis, chunk: int) -> None:
         self._loop, self._analysis, self._sizes = loop, analysis, analysis.sizes
@@ -48,7 +55,7 @@ class Spans:
         )
 
     def folded(self, dims: Dims, cut: Cut) -> Dims:
-        """A tensor's shape with the extent as the last axis but one, so that a chunk is a slice."""
+        """Return the shape to reshape a tensor to, so that a chunk is a slice of its axis -2."""
         span = self.of(dims, cut)
         outer, inner = self._outer(dims, cut), span.rest * math.prod(dims[cut.axis + 1 :])
         return (span.extent, inner) if outer == 1 else (outer, span.extent, inner)
@@ -57,11 +64,11 @@ class Spans:
         return math.prod(dims[: cut.axis]) * self.of(dims, cut).groups
 
     def _multiple(self, size: int) -> int:
-        """How many times the loop's extent an axis is, unless it is broadcast."""
+        """Return an axis's size divided by the loop's extent, assuming that it is not broadcast."""
         return self._sizes.nominal(size) // self._loop.extent
 
     def _cut_tensors(self, index: int) -> list[tuple[Dims, Cut]]:
-        """Those that a node reads, and then those that it makes."""
+        """Return the sizes and the cut of each tensor that a node cuts, inputs before outputs."""
         node, axis_split = self._loop.splittable.graph.nodes[index], self._loop.axis_splits[index]
         pairs = zip(
             (*node.inputs, *node.outputs), (*axis_split.inputs, *axis_split.outputs), strict=True
@@ -89,7 +96,7 @@ class Spans:
             yield self._either(is_cut, 1, dims[cut.axis]), 1
         if (
             Combine.SUM in self._loop.axis_splits[index].outputs
-        ):  # or each chunk would add the same term
+        ):  # every tensor must be cut, or each chunk would add the same term
             yield from ((is_cut, 1) for is_cut in are_cut)
         reshapes = self._loop.splittable.rules[index].reshapes
         if reshapes or index in self._analysis.unbroadcasts:

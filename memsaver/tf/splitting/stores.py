@@ -1,8 +1,9 @@
-"""Writing a chunk into a loop's result, in a way that TensorFlow Lite can convert too.
+"""Writes a chunk into a loop's result, in a way that TensorFlow Lite can convert too.
 
-TensorFlow Lite lacks `TensorStridedSliceUpdate`, the one such op that TensorFlow runs in place.
-So a loop holds a concatenation as well, and `DeviceIndex` chooses: TensorFlow gives the place of
-its device in a list, and a converter the place after the last (device_index_selector.cc).
+TensorFlow Lite lacks `TensorStridedSliceUpdate`, the only such op that TensorFlow runs in place. So
+the loop also contains a fallback that concatenates, and `DeviceIndex` chooses between them. In
+TensorFlow that op returns the index of its device in a list. A converter replaces it with the
+length of the list (device_index_selector.cc).
 """
 
 from collections.abc import Callable, Sequence
@@ -22,7 +23,10 @@ IN_PLACE = "TensorStridedSliceUpdate"
 def stored_in_place(
     result: tf.Tensor, begin: tf.Tensor, end: tf.Tensor, strides: tf.Tensor, part: tf.Tensor
 ) -> tf.Tensor:
-    """`TensorScatterUpdate` is faster, but was measured to copy the whole result."""
+    """Write `part` into a slice of `result`, in place.
+
+    `TensorScatterUpdate` is faster, but was measured to copy the whole result.
+    """
     return tf.raw_ops.TensorStridedSliceUpdate(
         input=result, begin=begin, end=end, strides=strides, value=part
     )
@@ -31,7 +35,7 @@ def stored_in_place(
 def _concatenated(
     result: tf.Tensor, begin: tf.Tensor, end: tf.Tensor, strides: tf.Tensor, part: tf.Tensor
 ) -> tf.Tensor:
-    """The same for a part that is a range of the last axis but one."""
+    """Do what `stored_in_place` does by concatenation, for a part that is a range of axis -2."""
     along = tf.constant([0, 1, 0][-result.shape.rank :])
     before = tf.slice(result, 0 * along, along * (begin + 1) - 1)
     after = tf.slice(result, along * end, 0 * along - 1)
@@ -39,10 +43,11 @@ def _concatenated(
 
 
 def is_run_by_tensorflow(device: str) -> tf.Tensor:
-    """A scalar that a converter takes to be false."""
+    """Return a boolean scalar that is true in TensorFlow, and that a converter folds to false."""
     kinds = sorted({"CPU", "GPU", tf.DeviceSpec.from_string(device).device_type or "CPU"})
     index = tf.raw_ops.DeviceIndex(device_names=kinds)
-    graph_edits.set_attr(index.op, "_XlaCompile", AttrValue(b=False))  # XLA too gives the last
+    # Keep the op out of XLA, which would give the same index as a converter.
+    graph_edits.set_attr(index.op, "_XlaCompile", AttrValue(b=False))
     one, zero = (_registered(lambda n=n: tf.constant(n), []) for n in (1, 0))
     attrs = {
         "branches": AttrValue(
@@ -58,7 +63,7 @@ def is_run_by_tensorflow(device: str) -> tf.Tensor:
 
 
 def make_convertible(stores: Sequence[tf.Operation], in_tensorflow: tf.Tensor) -> None:
-    """Put each of a finished body's `IN_PLACE` ops in a conditional, beside its concatenation."""
+    """Replace each `IN_PLACE` op of a finished body by a conditional with the fallback in it."""
     replacements = {}
     for store in stores:
         (result,) = store.outputs
@@ -69,7 +74,8 @@ def make_convertible(stores: Sequence[tf.Operation], in_tensorflow: tf.Tensor) -
             "Tin": edit.types_attr(store.inputs),
             "Tout": edit.types_attr([result]),
             "output_shapes": AttrValue(list={"shape": [result.shape.as_proto()]}),
-            "_lower_using_switch_merge": AttrValue(b=True),  # or the caller would hold the result
+            # Unless the conditional is lowered, its caller holds the result, which forces a copy.
+            "_lower_using_switch_merge": AttrValue(b=True),
         }
         inputs = [in_tensorflow, *store.inputs]
         choice = edit.make_op("StatelessIf", inputs, attrs, origin=store, name="store")
@@ -79,7 +85,7 @@ def make_convertible(stores: Sequence[tf.Operation], in_tensorflow: tf.Tensor) -
 
 
 def _registered(function: Callable[..., tf.Tensor], like: Sequence[tf.Tensor]) -> str:
-    """The name of a new function of the current graph, whose arguments are like these."""
+    """Trace `function` on placeholders shaped like `like`, register it, and return its name."""
     branch = FuncGraph(libraries.unique_function_name("split_branch"))
     with branch.as_default():
         branch.inputs = [tf.compat.v1.placeholder(t.dtype, t.shape) for t in like]
