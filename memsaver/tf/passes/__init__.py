@@ -1,1 +1,1 @@
-"""Edits of a whole graph: opening calls, cutting asserts, enforcing a schedule."""
+"""Passes that edit a whole graph, such as inlining calls or enforcing a schedule."""

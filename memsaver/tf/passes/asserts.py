@@ -1,4 +1,4 @@
-"""Cutting asserts loose. An assert holds the tensors that it checks, and prints, until it runs."""
+"""Removes asserts. Until it runs, an assert keeps alive the tensors that it checks and prints."""
 
 import tensorflow as tf
 
@@ -29,7 +29,8 @@ def skip_asserts(graph: tf.Graph) -> int:
                     bodies = _editable(op, name)
                     copies.append((op, name, bodies))
                     pending += [body for body in bodies if not isinstance(body, str)]
-    for op, name, bodies in reversed(copies):  # a function is frozen once those inside it are
+    # Register inner functions first, as a function cannot be edited once it is registered.
+    for op, name, bodies in reversed(copies):
         names = [b if isinstance(b, str) else libraries.register(b) for b in bodies]
         value = op.node_def.attr[name]
         for entry, new_name in zip(value.list.func or [value.func], names, strict=True):
@@ -53,7 +54,10 @@ def _cut(graph: tf.Graph) -> int:
 
 
 def _guard_of(op: tf.Operation) -> list[tf.Operation]:
-    """A conditional that does nothing but assert, and the `Identity` ops that stand for it."""
+    """If the op is a conditional that only asserts, return it and the `Identity` ops that read it.
+
+    Otherwise, or if any other op uses its outputs, return an empty list.
+    """
     if op.type not in rules.CONDITIONALS:
         return []
     types = {inner.type for branch in functions.functions_of(op) for inner in branch.ops}
@@ -74,7 +78,10 @@ def _holds_assert(op: tf.Operation) -> bool:
 
 
 def _editable(op: tf.Operation, attribute: str) -> list[FuncGraph | str]:
-    """Private copies of the functions that hold asserts, as other callers still want them."""
+    """Return a copy of each function in this attribute that has asserts, and the others' names.
+
+    The originals are not edited, because other callers still want their asserts.
+    """
     value = op.node_def.attr[attribute]
     found: list[FuncGraph | str] = []
     for entry in value.list.func or [value.func]:

@@ -1,4 +1,4 @@
-"""XLA's optimization barrier, and which tensors may go through one."""
+"""Adds XLA optimization barriers, and finds the tensors that may go through one."""
 
 import warnings
 from collections.abc import Sequence
@@ -12,10 +12,11 @@ from memsaver.tf.analysis.shapes import Shapes
 from memsaver.tf.graph import edit, rules
 from memsaver.tf.private import op_facts, xla
 
-SHAPE_ELEMENTS = 64
+SHAPE_ELEMENTS = 64  # a tensor with at most this many elements may hold sizes or axes
 _SEED_ARGUMENTS = ("seed", "key", "counter")
 
-# Earlier, cpu_compiler.cc expands barriers ahead of its last CSE. A GPU's compiler does so last.
+# Whether barriers work on a CPU. Before TensorFlow 2.22, cpu_compiler.cc removes them ahead of its
+# last common subexpression elimination. The GPU compiler removes them last.
 HOLD_ON_CPU = tuple(map(int, tf.__version__.split(".")[:2])) >= (2, 22)
 
 
@@ -30,10 +31,11 @@ def warn_if_ignored(target: Target) -> None:
 
 
 def barrier(tensors: Sequence[tf.Tensor], origin: tf.Operation) -> list[tf.Tensor]:
-    """The same tensors, none of which can be read before all have been computed."""
+    """Pass the tensors through a barrier, so that none can be read before all are computed."""
     attrs = {
         "T": edit.types_attr(tensors),
-        "_gradient_op_type": tf.compat.v1.AttrValue(s=b"IdentityN"),  # it has no gradient
+        # The barrier op has no gradient of its own.
+        "_gradient_op_type": tf.compat.v1.AttrValue(s=b"IdentityN"),
     }
     op = edit.make_op(xla.BARRIER, tensors, attrs, origin=origin, name="barrier")
     for new, old in zip(op.outputs, tensors, strict=True):
@@ -42,9 +44,10 @@ def barrier(tensors: Sequence[tf.Tensor], origin: tf.Operation) -> list[tf.Tenso
 
 
 def passable(ops: Sequence[tf.Operation], shapes: Shapes) -> set[int]:
-    """The ids of the outputs that may go through a barrier.
+    """Return the ids of the outputs that may go through a barrier.
 
-    Shapes, axes and whatever they come from must be known while compiling, so they go around it.
+    XLA must know shapes, axes and whatever they are computed from at compile time, so those bypass
+    the barrier.
     """
     constant: set[tf.Operation] = set()
     for op in ops:
@@ -84,7 +87,10 @@ def _is_seed(tensor: tf.Tensor) -> bool:
 
 
 def _is_intermediate(tensor: tf.Tensor) -> bool:
-    """What a conditional hands to its gradient: from the untaken branch it must not be read."""
+    """Return whether the tensor goes from a conditional only to conditionals, as to its gradient.
+
+    If it belongs to the branch that was not taken, it must not be read, even by a barrier.
+    """
     return tensor.op.type in rules.CONDITIONALS and all(
         reader.type in rules.CONDITIONALS for reader in tensor.consumers()
     )

@@ -1,6 +1,7 @@
-"""Loop bodies, branches and closed calls that hold a whole forward and backward pass.
+"""Plans each inner function that holds a whole forward and backward pass as a step of its own.
 
-A loop that accumulates gradients is one. Each is a step of its own to the planner.
+Such a function is a loop body, a branch, or a call that could not be inlined. The body of a
+gradient accumulation loop is an example.
 """
 
 from collections.abc import Callable, Sequence
@@ -30,7 +31,7 @@ def callers_of_steps(ops: Sequence[tf.Operation]) -> list[tf.Operation]:
 
 
 def replace_bodies(op: tf.Operation, shapes: Shapes, plan_body: PlanBody) -> None:
-    """Point the op at planned copies of its steps. Other callers keep the functions they had."""
+    """Make the op call planned copies of its steps. Other callers keep the original functions."""
     for attribute, _ in functions.function_attributes(op.type):
         value = op.node_def.attr[attribute]
         for entry in value.list.func or [value.func]:
@@ -61,6 +62,10 @@ def _is_step(function: Function) -> bool:
 
 
 def _computes_gradient(op: tf.Operation) -> bool:
-    """Differentiating a loop or a conditional from outside adds bookkeeping to it, no more."""
+    """Return whether the op is a gradient op that does floating-point arithmetic.
+
+    Differentiating a loop or a conditional from outside adds only bookkeeping ops to its body.
+    Those must not make the body count as a step.
+    """
     is_arithmetic = op.type not in _BOOKKEEPING and any(t.dtype.is_floating for t in op.inputs)
     return is_arithmetic and any(t.dtype.is_floating for t in op.outputs) and makes_gradient(op)

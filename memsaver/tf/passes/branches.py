@@ -1,9 +1,10 @@
-"""Parting each differentiated conditional into those that may run twice and those that may not.
+"""Divides each differentiated conditional into parts that can be recomputed and parts that cannot.
 
-A branch that reads a variable or draws a number makes its whole conditional stateful, and so all
-that it holds for its gradient is kept. This pass cuts it into *phases*: conditionals on the same
-predicate that run one after another. Even phases hold the effects, in their order. Odd phases are
-pure, and the planner repeats them as it does any op. The step does the same work before and after.
+A branch that reads a variable or draws a random number makes its whole conditional stateful, so
+every activation that it saves for its gradient is kept. This pass divides the conditional into
+*phases*: conditionals on the same predicate that run one after another. Even phases hold the side
+effects, in their original order. Odd phases are pure, so the planner can recompute them like any
+other op. The step does the same work before and after.
 """
 
 from collections.abc import Iterable, Sequence
@@ -24,12 +25,12 @@ from memsaver.tf.private.op_facts import FuncGraph
 _WORKLESS = frozenset(
     {"Const", "FakeParam", "Identity", "NoOp", "OptionalFromValue", "OptionalNone"}
 )
-_SHAPE_ELEMENTS = 64
+_SHAPE_ELEMENTS = 64  # a tensor with at most this many elements may hold sizes
 _READ_ONLY = "_read_only_resource_inputs"
 
 
 def part_conditionals(graph: FuncGraph, only_marked: bool = False) -> int:
-    """Part the conditionals whose gradient is in the graph too. Returns how many.
+    """Divide into phases the conditionals whose gradient is in the graph too. Return how many.
 
     `only_marked` leaves out those outside `checkpointed` blocks.
     """
@@ -44,7 +45,8 @@ def part_conditionals(graph: FuncGraph, only_marked: bool = False) -> int:
             if op.type in rules.CONDITIONALS and is_wanted and not makes_gradient(op):
                 forward[op] = None
                 if tensor.dtype == tf.variant and tensor.op is not op:
-                    # The `Identity` that an opened call leaves would pin the optional.
+                    # Bypass the `Identity` that inlining a call leaves. It cannot be recomputed,
+                    # and so would keep the optional alive.
                     graph_edits.replace_input(reader, index, source_of(tensor))
     return _part_all(graph, forward)
 
@@ -61,7 +63,7 @@ def _part_all(graph: FuncGraph, conditionals: Iterable[tf.Operation]) -> int:
 
 
 def _opened(function: Function, outer: tf.Graph) -> Function:
-    """The branch with its own calls inlined and its own conditionals parted."""
+    """Return the branch with its own calls inlined and its own conditionals divided into phases."""
     if not any(op.type in rules.CALLS | rules.CONDITIONALS for op in function.ops):
         return function
     graph = splice.copy_of(function, outer)
@@ -80,10 +82,13 @@ class _Piece:
 
 
 class _Branch:
-    """Each op gets the first phase of its kind that follows its producers.
+    """Assigns each op of a branch to a phase.
 
-    *Roaming* ops have no phase of their own, and are copied into each that needs them: they do no
-    work, or compute sizes, which XLA cannot take from the result of a conditional.
+    An op gets the earliest phase of its kind (odd if it is pure, even if not) that is no earlier
+    than those of its producers.
+
+    *Roaming* ops have no phase of their own, and are copied into each phase that needs them. They
+    either do no work or compute sizes, which XLA cannot take from the result of a conditional.
     """
 
     def __init__(self, function: Function) -> None:
@@ -95,7 +100,8 @@ class _Branch:
         returned = {tensor.op for tensor in function.outputs}
         sizes = {t.op for t in function.inputs if t.dtype.is_integer and _is_small(t)}
         for op in function.ops:
-            # `tf.function` has each result wait for all effects; `build` does that outside.
+            # `tf.function` makes each result wait for all side effects. Those edges are ignored
+            # here, as `build` adds them outside the conditional.
             is_return = op in returned and op.type == "Identity"
             earlier = [op.inputs[0].op] if is_return else edit.producers(op)
             first = max((self.phase[before] for before in earlier), default=0)
@@ -114,7 +120,7 @@ class _Branch:
             self.phase[op] = first
 
     def piece(self, phase: int, outputs: Iterable[tf.Tensor]) -> _Piece:
-        """The phase's own ops, with the roaming ones that they and these outputs need."""
+        """Return the phase's own ops, plus the roaming ops that they and `outputs` need."""
         ops = {op for op in self.function.ops if self.phase[op] == phase and op not in self.roaming}
         pending = [*outputs, *(t for op in self.function.ops if op in ops for t in op.inputs)]
         reads = {}
@@ -163,7 +169,7 @@ class _Conditional:
             for branch in self.branches
             for inside, outside in zip(branch.function.inputs, op.inputs[1:], strict=True)
         }
-        self.handed_on = {  # from one phase to a later one
+        self.handed_on = {  # the tensors that one phase passes to a later one
             id(tensor): tensor
             for pieces in self.pieces.values()
             for piece in pieces
@@ -217,8 +223,9 @@ class _Conditional:
             for tensor in op.outputs
             if id(tensor) in self.handed_on
         }
-        places = {}  # of each result among the outputs, and whether it is in an optional
-        for place, slot in enumerate(slots):  # the gradient needs many of them too
+        places = {}  # for each result, its output index and whether it is in an optional
+        # Many results are outputs already, because the gradient needs them. Reuse those outputs.
+        for place, slot in enumerate(slots):
             for branch in self.branches:
                 source = _through_identities(branch.function.outputs[slot])
                 if is_wrapped := source.op.type == "OptionalFromValue":
@@ -267,7 +274,7 @@ class _Conditional:
                 copies[tensor] = value
             effects: list[tf.Operation] = []
             for op in piece.ops:
-                # One after another, as the ops through which they were ordered may be elsewhere.
+                # Chain the side effects, as the ops that ordered them may be in another phase.
                 copy = copies.copy(op, effects[-1:] if op in branch.effects else ())
                 effects += [copy] if op in branch.effects else []
             graph.control_outputs = effects
@@ -277,7 +284,10 @@ class _Conditional:
         return graph
 
     def _handed_on(self, tensor: tf.Tensor, copies: splice.Splice) -> tf.Tensor:
-        """The tensor as an output; or, in the other branches, a filler that nothing will read."""
+        """Return the output by which a branch passes a tensor to a later phase.
+
+        A branch that does not compute the tensor outputs a filler, which nothing reads.
+        """
         if self.compiled:
             return copies[tensor] if tensor in copies else tf.zeros(tensor.shape, tensor.dtype)
         if tensor in copies:
@@ -286,7 +296,10 @@ class _Conditional:
 
 
 def _through_identities(tensor: tf.Tensor) -> tf.Tensor:
-    """Unlike `source_of`, this stops at the `IdentityN` of a custom gradient."""
+    """Follow a tensor back through `Identity` ops.
+
+    Unlike `source_of`, this stops at the `IdentityN` of a custom gradient.
+    """
     while tensor.op.type == "Identity":
         tensor = tensor.op.inputs[0]
     return tensor
@@ -300,7 +313,7 @@ def _conditional_like(
     after: Sequence[tf.Operation],
     is_pure: bool,
 ) -> tf.Operation:
-    """An op with the predicate, the device and the attributes of `op`, and other branches."""
+    """Build a conditional with the predicate, device and attributes of `op`, but new branches."""
     node_def, value = op.node_def, tf.compat.v1.AttrValue
     attrs, names = node_def.attr, [libraries.register(branch) for branch in branches]
     node_def.op = "Stateless" * is_pure + op.type.removeprefix("Stateless")

@@ -1,4 +1,4 @@
-"""Opening the calls in a finished graph, so that the planner sees the ops inside them.
+"""Inlines the function calls in a finished graph, so that the planner sees the ops inside them.
 
 The runtime inlines these calls too, so the step does the same work before and after.
 """
@@ -15,7 +15,7 @@ from memsaver.tf.graph.state import new_block_number, state_of
 from memsaver.tf.private import graph_edits, libraries, op_facts, op_gradients
 from memsaver.tf.private.op_facts import FuncGraph
 
-# Attributes by which a later compiler finds the function, and needs it whole.
+# A later compiler finds a function by these attributes and needs it intact, so it is not inlined.
 _SEALING = ("api_implements", "_implements", "_tpu_replicate", "_replication_info", "_XlaScope")
 
 
@@ -72,7 +72,11 @@ def _call_can_be_opened(call: tf.Operation) -> bool:
 
 
 def _inline(call: tf.Operation, function: Function) -> Replacement:
-    """Copy the body. An edge from `tf.function` holds back its side effects; a user's, all ops."""
+    """Copy the function's ops into the caller's graph, and return the call's `Replacement`.
+
+    A control input that `tf.function` gave the call delays only the function's side effects. One
+    that the user gave it delays all its ops.
+    """
     touched = _touched(call)
     by_user = [op for op in call.control_inputs if touched.isdisjoint(_touched(op))]
     before_effects = _joined(call.control_inputs, call, "inputs_ready")
@@ -112,7 +116,10 @@ def _inline(call: tf.Operation, function: Function) -> Replacement:
 
 
 def _touched(op: tf.Operation) -> set[int | None]:
-    """What `tf.function` orders the op by: its resources, or `None` for the outside world."""
+    """Return the ids of the resources by which `tf.function` orders the op among others.
+
+    An op that has a side effect but uses no resource gives `{None}`.
+    """
     resources = {id(handle) for handle, _ in op_facts.resources_touched(op)}
     return {*resources} if resources or not op_facts.runs_for_its_effect(op) else {None}
 
@@ -124,7 +131,7 @@ def _starts_from_inputs(op: tf.Operation, copies: splice.Splice) -> bool:
 def _joined(
     ops: list[tf.Operation], call: tf.Operation, name: str, *, last: bool = False
 ) -> list[tf.Operation]:
-    """One op that follows all of `ops`, so that m ops wait for n with m + n edges."""
+    """Return at most one op that follows all of `ops`, so m ops can await n with m + n edges."""
     ops = list(dict.fromkeys(ops))
     if len(ops) < 2:
         return ops

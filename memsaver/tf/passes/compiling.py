@@ -1,4 +1,4 @@
-"""Asking XLA for the peak of a schedule, on a copy of the step."""
+"""Gets a schedule's peak memory from XLA, by compiling a copy of the step."""
 
 import dataclasses
 import warnings
@@ -29,7 +29,11 @@ def peak_bytes(
     variables: Sequence[tf.Tensor] = (),
     values: Mapping[str, np.ndarray] | None = None,
 ) -> int | None:
-    """`None` if the step compiles only with the values of other ops than `values` names."""
+    """Compile a draft of the step under this schedule, and return the bytes that XLA assigns.
+
+    `values` gives, by op name, the values that sizes depend on. Return `None` if the step is empty
+    or cannot be compiled here, as when a size depends on a value that `values` lacks.
+    """
     if not joint.ops:
         return None
     source, shapes = joint.ops[0].graph, extracted.shapes
@@ -66,7 +70,7 @@ def peak_bytes(
         tensors=[draft.copies[tensor] for tensor in extracted.tensors],
         shapes=Shapes(ops, given),
     )
-    with warnings.catch_warnings():  # the real rewrite gives them
+    with warnings.catch_warnings():  # the rewrite of the user's graph gives these warnings
         warnings.simplefilter("ignore", NothingSavedWarning)
         rewrite(on_draft, planned)
     for op in draft.graph.get_operations():
@@ -80,7 +84,11 @@ def peak_bytes(
 
 
 def _make_constant(tensor: tf.Tensor, value: np.ndarray) -> None:
-    """A run hands XLA the value of each argument that a size needs. A check by specs does not."""
+    """Make every reader of the tensor read a constant instead.
+
+    In a real call, XLA gets the value of each argument that a size depends on. When it compiles
+    from `TensorSpec`s, it does not.
+    """
     with tensor.graph.as_default():
         constant = tf.constant(value, tensor.dtype)
     for reader in tensor.consumers():
@@ -94,7 +102,7 @@ def _is_read(tensor: tf.Tensor, graph: FuncGraph) -> bool:
 
 
 def _eager(tensor: tf.Tensor) -> tf.Tensor | None:
-    """What a capture stands for outside all the functions around it, if anything."""
+    """Follow a captured tensor out through the enclosing functions to its eager tensor, if any."""
     while tf.is_symbolic_tensor(tensor):
         found = [outer for outer, inner in op_facts.captures(tensor.graph) if inner is tensor]
         if not found:

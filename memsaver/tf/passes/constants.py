@@ -1,6 +1,7 @@
-"""Computing equal constants once, such as the causal mask that each layer builds for itself.
+"""Merges equal constant tensors, such as the causal mask that each layer builds for itself.
 
-Grappler does so for the plain step, but not for ops that wait for different others.
+Grappler does that for the plain step, but not for ops with different control inputs, which a
+schedule gives them.
 """
 
 from collections.abc import Hashable
@@ -17,7 +18,11 @@ from memsaver.tf.private.op_facts import FuncGraph, captured_constants
 
 
 def merge_constants(graph: FuncGraph, joint: Joint) -> bool:
-    """Not those large enough to be split: one that layers share would join their regions."""
+    """Compute equal constants only once, and return whether any were merged.
+
+    Constants large enough to be split are left alone. If layers shared one, it would join their
+    regions into one.
+    """
     state, captured = state_of(graph), captured_constants(graph)
     constant: set[tf.Operation] = set()
     for op in joint.ops:

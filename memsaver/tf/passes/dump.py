@@ -1,4 +1,4 @@
-"""`MEMSAVER_DUMP_GRAPHS=dir`: the graph before and after each pass, as TensorBoard runs."""
+"""Writes the graph before and after each pass for TensorBoard, if `MEMSAVER_DUMP_GRAPHS=dir`."""
 
 import itertools
 import os

@@ -1,4 +1,4 @@
-"""Having ops take less: leaner kernels at any depth, and no copies of sparsely used variables."""
+"""Makes ops use less memory: picks kernels with less scratch, and avoids copies of variables."""
 
 import tensorflow as tf
 
@@ -9,7 +9,10 @@ from memsaver.tf.private import graph_edits, libraries
 
 
 def share_variable(op: tf.Operation, slot: int) -> None:
-    """Undo, just before the op, what a sparse access has done: see `variables`."""
+    """Switch off copy-on-read for the variable at this input, just before the op runs.
+
+    A sparse access switches it on. See `analysis/variables.py`.
+    """
     undo = edit.make_op("DisableCopyOnRead", [op.inputs[slot]], {}, origin=op, name="share")
     graph_edits.set_control_inputs(undo, op.control_inputs)
     graph_edits.add_control_input(op, undo)
@@ -18,7 +21,11 @@ def share_variable(op: tf.Operation, slot: int) -> None:
 def use_lean_kernels(
     run: tf.Operation, priced: tf.Operation, shapes: Shapes, pricing: Pricing
 ) -> None:
-    """Edit `run`, which is `priced` or a copy of it. Other callers keep their functions."""
+    """Switch `run`, or the convolution gradients that it calls, to kernels with less scratch.
+
+    `run` is `priced` or a copy of it. Called functions are copied before they are edited, so their
+    other callers are not affected.
+    """
     if run.type not in functions.CALLERS:
         graph_edits.use_lean_convolution_kernel(run)
         return

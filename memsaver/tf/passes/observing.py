@@ -1,4 +1,4 @@
-"""Having a step report the sizes that depend on its data, so that they can be planned for."""
+"""Makes a step report the sizes that depend on its data, so that the next plan can use them."""
 
 import threading
 from collections.abc import Mapping, Sequence
@@ -13,7 +13,10 @@ from memsaver.tf.private.op_facts import FuncGraph
 
 
 class Observer:
-    """The shapes that tensors have had, by name. A loop's counter gives its iterations."""
+    """Records the largest and the latest shape of each watched tensor, by name.
+
+    For a loop's counter, the recorded shape is `(iterations,)`.
+    """
 
     def __init__(self) -> None:
         self.largest: dict[str, Shape] = {}

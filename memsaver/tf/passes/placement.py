@@ -1,4 +1,4 @@
-"""Keeping the backward pass of a model that is split by hand where its forward pass is."""
+"""Places gradient ops on their forward ops' devices, in a model spread over devices by hand."""
 
 import tensorflow as tf
 
@@ -9,7 +9,11 @@ from memsaver.tf.private import graph_edits
 
 
 def place_gradients(joint: Joint) -> None:
-    """A tape leaves its ops unplaced, so every activation would be sent to the default device."""
+    """Put each unplaced gradient op on the device of an input, preferably a forward one.
+
+    A gradient tape leaves its ops unplaced, so every activation would otherwise be sent to the
+    default device. Nothing changes unless the forward pass names at least two devices.
+    """
     computing = (op for op in joint.ops if op not in joint.backward and _computes(op))
     if len({device_of(op.device, "") for op in computing} - {""}) < 2:
         return

@@ -1,4 +1,4 @@
-"""Recomputing one tensor by hand."""
+"""Recomputes a single tensor that the user chooses, without a plan."""
 
 from collections.abc import Iterable
 
@@ -85,7 +85,7 @@ def _known(target: tf.Tensor, known_values: Iterable[tf.Tensor]) -> set[int]:
 
 
 def _between(target: tf.Tensor, known: set[int]) -> tuple[list[tf.Operation], list[tf.Tensor]]:
-    """The ops to copy, in order, and the tensors that are neither known nor can be made again."""
+    """Return the ops to copy, in order, and the tensors that are neither known nor recomputable."""
     ops, missing = set(), {}
     pending = [target]
     while pending:
@@ -106,5 +106,8 @@ def _why(op: tf.Operation) -> str:
 
 
 def _identity(tensor: tf.Tensor, gate: list[tf.Operation]) -> tf.Tensor:
-    """The copy of a value whose op may not run twice, such as a placeholder or a random draw."""
+    """Return an `Identity` to serve as the copy of a tensor whose op may not run twice.
+
+    Placeholders and random draws are such ops.
+    """
     return edit.gated_identity(tensor, gate, origin=tensor.op, name=tensor.op.name)

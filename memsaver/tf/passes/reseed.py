@@ -1,7 +1,7 @@
-"""Fresh seeds for a graph that is traced anew on each call.
+"""Gives fresh seeds to a graph that is traced again on each call.
 
-A seeded op keeps its place in its stream of numbers in its kernel. Every new graph gets new
-kernels, which would all give the first numbers again.
+A seeded op keeps its position in its stream of random numbers in its kernel. Every new graph gets
+new kernels, so without new seeds each call would draw the same numbers.
 """
 
 import tensorflow as tf
@@ -13,23 +13,27 @@ from memsaver.tf.private.op_facts import FuncGraph
 
 
 def reseed(graph: FuncGraph) -> None:
-    """Move each seeded op of a finished graph, at any depth, on to numbers not yet drawn."""
+    """Give a new seed to each seeded op of a finished graph and of the functions that it calls."""
     if not draws.has_seeded_ops(functions.whole(graph)):
         return
     with graph.as_default():
-        calls.inline_calls(graph)  # the gradient of a call would bring its own function back
+        # A call's gradient would use the original function, with the old seeds.
+        calls.inline_calls(graph)
     for op in functions.whole(graph).ops:
         if draws.is_seeded(op):
             graph_edits.set_attr(op, "seed2", tf.compat.v1.AttrValue(i=_next_seed(op)))
         elif xla.is_compiled_call(op):
             continue  # XLA has a state of its own, which moves on with each run
         elif any(map(draws.has_seeded_ops, functions.functions_of(op))):
-            draws.keep_in_order(op)  # as the eager loop that it stands for
+            draws.keep_in_order(op)  # draw in the same order as the equivalent eager loop
             _reseed_functions(op)
 
 
 def _next_seed(op: tf.Operation) -> int:
-    """From the eager kernel with the op's seeds, which `tf.random.set_seed` starts afresh."""
+    """Draw a new seed from the eager kernel that has the op's seeds.
+
+    `tf.random.set_seed` resets that kernel, so the new seeds are reproducible.
+    """
     seeds = {name: op.get_attr(name) for name in ("seed", "seed2")}
     with eager.eager_mode(), tf.device("CPU:0"):
         return int(tf.raw_ops.RandomUniformInt(shape=[1], minval=1, maxval=2**31 - 1, **seeds)[0])

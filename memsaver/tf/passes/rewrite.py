@@ -1,4 +1,4 @@
-"""Carrying a schedule out: copying ops, and holding them back by control edges or barriers."""
+"""Applies a schedule: copies the ops to recompute, and orders ops by control edges or barriers."""
 
 import bisect
 import itertools
@@ -19,7 +19,7 @@ from memsaver.tf.passes import barriers, lean
 from memsaver.tf.passes.unfolding import Unfolding
 from memsaver.tf.private import graph_edits, xla
 
-_JOINED_AT_ONCE = 8
+_JOINED_AT_ONCE = 8  # how many awaited ops each `NoOp` of `_Joins` adds
 
 
 def rewrite(extracted: Extracted, planned: DeviceSchedule) -> None:
@@ -35,7 +35,7 @@ def _with_control_edges(run: "_Run", schedule: Schedule, planned: DeviceSchedule
     waits = find_waits(graph, schedule, planned.timeline, planned.limit_bytes)
     awaited = {position for positions in waits.values() for position in positions}
     made: list[tf.Operation] = []
-    signals: list[tf.Operation] = []  # what to wait for, to wait for each position
+    signals: list[tf.Operation] = []  # for each position, the op that signals that it is done
     joins = _Joins(awaited, signals)
     for position, index in enumerate(schedule):
         made.append(run.add(index, joins.ops_to_await(waits.get(position, ()))))
@@ -59,9 +59,11 @@ def _with_control_edges(run: "_Run", schedule: Schedule, planned: DeviceSchedule
 
 
 class _Joins:
-    """A chain of `NoOp`s, each of which follows a few more of the awaited positions.
+    """Lets ops that wait for many of the same ops share a chain of `NoOp`s, to save control edges.
 
-    Ops with no order among them, as weights' updates are, would each wait for hundreds of others.
+    Each `NoOp` waits for the one before it and for a few more of the awaited positions. Without the
+    chain, ops with no order among them, such as weight updates, would each wait for hundreds of
+    ops.
     """
 
     def __init__(self, awaited: Iterable[int], signals: list[tf.Operation]) -> None:
@@ -69,7 +71,8 @@ class _Joins:
         self.chain: list[tf.Operation] = []
 
     def ops_to_await(self, positions: Sequence[int]) -> list[tf.Operation]:
-        # The last is never joined, as it may be what tells a copy from its original.
+        # The last position keeps a direct edge, which may be all that stops Grappler from merging a
+        # copy with its original.
         links = bisect.bisect_left(self.awaited, max(positions, default=0)) // _JOINED_AT_ONCE
         joined_below = self.awaited[links * _JOINED_AT_ONCE] if positions else 0
         rest = [self.signals[position] for position in positions if position >= joined_below]
@@ -86,9 +89,10 @@ class _Joins:
 
 
 def _finished(op: tf.Operation) -> tf.Operation:
-    """What to wait for, to wait for the op's results.
+    """Return an op that finishes only when the outputs of `op` are ready.
 
-    An edge from a lowered conditional waits only for its effects (lower_if_op.cc).
+    That is `op` itself, except for a conditional. Once that is lowered, a control edge from it
+    waits only for its side effects (lower_if_op.cc).
     """
     if op.type not in rules.CONDITIONALS or not op.outputs:
         return op
@@ -97,7 +101,11 @@ def _finished(op: tf.Operation) -> tf.Operation:
 
 
 def _with_barriers(run: "_Run", schedule: Schedule, planned: DeviceSchedule) -> None:
-    """Pass all that is alive through one barrier a stage, so that no stage can start early."""
+    """Enforce a schedule under XLA, which ignores control edges.
+
+    The live tensors pass through one optimization barrier before each stage, so that no stage can
+    start early.
+    """
     graph, extracted = run.graph, run.extracted
     barriers.warn_if_ignored(extracted.target)
     starts = find_stages(graph, schedule, planned.timeline, planned.limit_bytes)
@@ -139,9 +147,11 @@ def _run_small_roots(run: "_Run", stage: list[int], small: int) -> list[int]:
 def _inputs_of_roots(
     run: "_Run", stage: list[int], passing: set[int], allowed: set[int], small: int
 ) -> set[int]:
-    """An input for each large op that reads nothing from the barrier, such as a random draw.
+    """Return more values to pass through the barrier, so that it delays the stage's large ops.
 
-    Without one it could run at the very start, and a copy would be merged with its original.
+    A large op that depends on nothing from the barrier, such as a random draw, gets one of its
+    inputs added. Otherwise it could run at the very start, and XLA would merge a copy with its
+    original.
     """
     graph, tensors = run.graph, run.extracted.tensors
     held_back, found = set(passing), set()
@@ -159,7 +169,7 @@ def _inputs_of_roots(
 
 
 class _Run:
-    """Follows a schedule through the graph, so that each op reads the latest run of its inputs."""
+    """Edits the graph in schedule order, so that each op reads the latest copy of its inputs."""
 
     def __init__(self, extracted: Extracted, unfolding: Unfolding) -> None:
         self.extracted, self.graph, self._unfolding = extracted, extracted.step.graph, unfolding
@@ -172,7 +182,7 @@ class _Run:
         self._written = [0] * len(extracted.tensors)
 
     def add(self, index: int, awaited: list[tf.Operation]) -> tf.Operation:
-        """Run a node: the user's own op the first time, and a copy after that."""
+        """Add one run of a node and return its op: the user's own at first, and later a copy."""
         op, node = self.extracted.ops[index], self.graph.nodes[index]
         inputs = [
             self._read(value)
@@ -184,7 +194,8 @@ class _Run:
         if may_change:
             self._unfolding.hide_input(index, inputs)
         if awaited and self.extracted.chains.starts_at(op):
-            # The relay takes the control edges, and Grappler prunes it after fusing the chain.
+            # Control edges on the op would prevent the fusion, so they go on an `Identity` before
+            # it. Grappler prunes that after fusing the chain.
             inputs[1] = edit.gated_identity(inputs[1], awaited, origin=op, name="relay")
             awaited = []
         if self.has_run[index]:
@@ -206,9 +217,10 @@ class _Run:
         return op
 
     def end_chain(self, index: int, may_reroute: bool) -> tf.Operation:
-        """An op to wait for in place of a fused chain's last, which has just run.
+        """Add an `Identity` after a fused chain's last op, and return it to be awaited instead.
 
-        Readers go through it too: one that is left alone with the chain would be fused into it.
+        With `may_reroute`, the chain's readers go through it too. Otherwise a reader that is left
+        as the chain's only one would be fused into it.
         """
         (value,) = self.graph.nodes[index].outputs
         origin = self.extracted.ops[index]
@@ -229,7 +241,10 @@ class _Run:
             self.latest[value], self._written[value] = tensor, next(self._clock)
 
     def _read(self, value: int) -> tf.Tensor:
-        """The value's tensor. Views of a buffer that has passed a barrier are made again."""
+        """Return a value's latest tensor. A view of a buffer that was since replaced is rebuilt.
+
+        A buffer is replaced when it passes a barrier or is recomputed.
+        """
         stale, view = [], value
         while self._written[view] < self._written[self.graph.buffer[value]]:
             stale.append(self.graph.producer[view])

@@ -1,7 +1,8 @@
-"""Keeping the place of each seeded op in its stream of random numbers, from one plan to the next.
+"""Lets each seeded random op continue its stream of numbers when a step is planned again.
 
-A seeded op keeps that place in its kernel. A new plan is a new function, whose new kernels would
-give the first numbers again. So the place is moved out of the function, where all plans share it.
+A seeded op keeps its position in the stream in its kernel. A new plan is a new function, whose new
+kernels would start from the first numbers again. So this pass moves the position out of the
+function, into state that all plans share.
 """
 
 import itertools
@@ -16,27 +17,29 @@ from memsaver.tf.graph.state import carry_marks, state_of
 from memsaver.tf.private import graph_edits, libraries, op_facts, op_gradients, stand_ins, xla
 from memsaver.tf.private.op_facts import FuncGraph
 
-_STREAM = "_memsaver_stream"  # an attribute, so that every copy of the op has it
+_STREAM = "_memsaver_stream"  # the stream's number; an op attribute, so that copies keep it
 _NUMBERS = itertools.count()
-_PHILOX = 1
-# Each pair runs one generator. The seeded op starts with `seed` as the key and `seed2` as the upper
-# half of the counter, and moves on as `RngReadAndSkip` does (guarded_philox_random.cc).
+_PHILOX = 1  # TensorFlow's id for the Philox algorithm
+# Each seeded op here uses the same generator as its stateless counterpart. It starts with `seed` as
+# the key and `seed2` as the upper half of the counter, and advances as `RngReadAndSkip` does
+# (guarded_philox_random.cc).
 _STATELESS = {
     "RandomUniform": "StatelessRandomUniformV2",
     "RandomUniformInt": "StatelessRandomUniformIntV2",
     "RandomStandardNormal": "StatelessRandomNormalV2",
     "TruncatedNormal": "StatelessTruncatedNormalV2",
 }
+# Only an op whose type contains one of these is given a stream.
 _OTHERS = ("Random", "Multinomial", "TruncatedNormal", "CandidateSampler", "SampleDistorted")
 
 
 class Streams:
-    """The streams of one trace."""
+    """The random streams of one trace, which all its plans share."""
 
     def __init__(self, graph: FuncGraph) -> None:
         """Number the seeded ops of a finished graph, before it is copied or planned."""
         self._numbered = 0
-        self._counters: dict[int, tuple[tf.Tensor, list[int]]] = {}  # each with its first state
+        self._counters: dict[int, tuple[tf.Tensor, list[int]]] = {}  # handle and initial state
         self._kernels: dict[int, Callable[..., Any]] = {}
         self._seeding = stand_ins.seeding()
         _edit_at_any_depth(graph, self._number)
@@ -50,7 +53,7 @@ class Streams:
             _edit_at_any_depth(graph, self._redirect)
 
     def follow_the_seed(self) -> None:
-        """Start afresh if `tf.random.set_seed` has been called, as TensorFlow's kernels do."""
+        """Reset the counters if `tf.random.set_seed` was called, as TensorFlow's kernels do."""
         if self._seeding is not stand_ins.seeding():
             self._seeding = stand_ins.seeding()
             for handle, first in self._counters.values():
@@ -76,7 +79,7 @@ class Streams:
 
     def _from_counter(self, op: tf.Operation) -> list[tf.Tensor]:
         number = op.get_attr(_STREAM)
-        # A name finds the counter from inside any loop or branch, with no input to pass down.
+        # A shared name reaches the counter from inside any loop or branch, without a new input.
         named = {"dtype": tf.int64, "shape": [3], "shared_name": f"memsaver_stream_{number}"}
         if number not in self._counters:
             with tf.init_scope(), tf.device("CPU:0"):
@@ -98,19 +101,22 @@ class Streams:
                 alg=_PHILOX,
                 **(given or {"dtype": op.outputs[0].dtype}),
             )
-        # Auto-clustering leaves a seeded op alone, and XLA would give other numbers.
+        # Auto-clustering must skip this op as it does a seeded one: XLA would give other numbers.
         graph_edits.set_attr(drawn.op, "_XlaCompile", tf.compat.v1.AttrValue(b=False))
         return [drawn]
 
     def _from_kernel(self, op: tf.Operation) -> list[tf.Tensor]:
-        """For an op with no stateless twin: all plans call one function that holds its kernel."""
+        """Build the draw for an op that has no stateless counterpart.
+
+        All plans call back into one function, which holds the op's kernel and so its state.
+        """
         number = op.get_attr(_STREAM)
         if number not in self._kernels:
             self._kernels[number] = _lasting_kernel(op)
         with tf.device("CPU:0"):
             dtypes = [tensor.dtype for tensor in op.outputs]
             drawn = tf.nest.flatten(tf.numpy_function(self._kernels[number], [*op.inputs], dtypes))
-        try:  # it has the op's inputs and outputs
+        try:  # the callback has the op's inputs and outputs, so the op's gradient fits it
             gradient = op_gradients.gradient_function_of(op)
         except LookupError:
             gradient = None
@@ -134,7 +140,7 @@ def _lasting_kernel(op: tf.Operation) -> Callable[..., Any]:
         function = tf.function(alone, autograph=False).get_concrete_function(*specs)
 
     def draw(*arrays: Any) -> list[Any]:
-        # The step's own threads may all be waiting here.
+        # Run on the calling thread, as the step's own threads may all be blocked in this callback.
         with tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR"):
             inputs = (tf.constant(a, spec.dtype) for a, spec in zip(arrays, specs, strict=True))
             return [tensor.numpy() for tensor in function(*inputs)]
@@ -151,7 +157,10 @@ def _is_stream(op: tf.Operation) -> bool:
 
 
 def _edit_at_any_depth(graph: FuncGraph, change: Callable[[tf.Operation], None]) -> None:
-    """Each caller gets its own copy of a function, as it gets its own kernels."""
+    """Apply `change` to each seeded op of a graph, including those in the functions that it calls.
+
+    Each caller gets its own copy of such a function, since it also gets its own kernels.
+    """
     for op in functions.whole(graph).ops:
         if _is_stream(op):
             change(op)

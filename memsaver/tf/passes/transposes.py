@@ -1,7 +1,7 @@
-"""Letting matrix products read a matrix turned, in place of a transposed copy of it.
+"""Folds large transposes into the `transpose_a` and `transpose_b` flags of matrix products.
 
-Grappler does so for the plain step (`FoldTransposeIntoMatMul`), but not into a loop over chunks.
-With tied embeddings that copy is as large as the table.
+Grappler does that for the plain step (`FoldTransposeIntoMatMul`), but not for a product inside a
+loop over chunks. With tied embeddings, the transposed copy is as large as the embedding table.
 """
 
 import tensorflow as tf
@@ -18,7 +18,7 @@ _FLAGS = ("transpose_a", "transpose_b")
 
 
 def fold_transposes(graph: FuncGraph, joint: Joint) -> bool:
-    """For each large matrix whose transposed copy only products read."""
+    """Fold each large transpose that only `MatMul` ops read, and return whether there was one."""
     live, results = set(joint.ops), {tensor.op for tensor in joint.results}
     folded = {
         op
@@ -38,7 +38,10 @@ def fold_transposes(graph: FuncGraph, joint: Joint) -> bool:
 
 
 def _reading_turned(product: tf.Operation, folded: set[tf.Operation]) -> tf.Operation:
-    """A new op, as TensorFlow refuses an input of another shape for an old one."""
+    """Return a copy of the product that reads the inputs of the `folded` transposes directly.
+
+    It has to be a new op, as TensorFlow refuses to give an existing op an input of another shape.
+    """
     graph, node_def, inputs = product.graph, product.node_def, list(product.inputs)
     for slot, flag in enumerate(_FLAGS):
         if inputs[slot].op in folded:

@@ -1,8 +1,8 @@
-"""Keeping TensorFlow from folding a schedule's large tensors into constants.
+"""Stops TensorFlow's constant folding from turning a schedule's large tensors into constants.
 
-A constant stays allocated for as long as its function lives, where the plan frees the tensor. And
-TensorFlow merges equal constants only if they wait for the same ops, so each layer would keep the
-zeros of its own `tf.maximum`.
+A constant stays allocated for as long as its function lives, whereas the plan counts on freeing the
+tensor. TensorFlow also merges equal constants only if they have the same control inputs, so each
+layer would keep its own copy of the zeros for `tf.maximum`.
 """
 
 import numpy as np
@@ -14,7 +14,8 @@ from memsaver.tf.analysis.extract import Extracted
 from memsaver.tf.graph import edit, rules
 from memsaver.tf.private import graph_edits
 
-LEAST_CONSTANT_BYTES = 4096  # shapes and axes stay known
+# Tensors up to this size are always left to constant folding, so that shapes and axes stay known.
+LEAST_CONSTANT_BYTES = 4096
 _FILLED_WITH = {"ZerosLike": 0, "OnesLike": 1}
 _SIZES = (tf.int32, tf.int64)
 
@@ -43,12 +44,16 @@ class Unfolding:
                     constant.add(op)
 
     def hide_input(self, index: int, inputs: list[tf.Tensor]) -> None:
-        """Edit the inputs for one run of a node."""
+        """Edit `inputs` for one run of a node, so that TensorFlow cannot fold a large output."""
         if (slot := self._slots.get(index)) is not None:
             inputs[slot] = self._hidden(inputs[slot], self._ops[index])
 
     def stand_in(self, index: int, run: tf.Operation) -> tf.Operation:
-        """The op that is to be read and awaited for this run of a node."""
+        """Return the op to read from and wait for in this run of a node.
+
+        That is `run` itself, except that a large `ZerosLike` or `OnesLike` is replaced by a `Fill`
+        that cannot be folded.
+        """
         if index not in self._fills:
             return run
         (like,) = run.inputs
@@ -66,14 +71,17 @@ class Unfolding:
 
 
 def _is_filled_by_grappler(op: tf.Operation) -> bool:
-    """It folds these whatever their input, if the shape is known."""
+    """Return whether the op is a `ZerosLike` or `OnesLike` of known shape.
+
+    Grappler folds those whatever their input is.
+    """
     if op.type not in _FILLED_WITH:
         return False
     return op.outputs[0].shape.is_fully_defined() and op.outputs[0].dtype != tf.string
 
 
 def _slot_to_hide(op: tf.Operation) -> int:
-    """One that holds data and no sizes, so that Grappler still knows the shape."""
+    """Return the input to hide from folding: data, not sizes, so that Grappler knows the shape."""
     data = (slot for slot, tensor in enumerate(op.inputs) if tensor.dtype not in _SIZES)
     return next(data, 1 if op.type == "Fill" else 0)
 

@@ -1,6 +1,6 @@
-"""Letting each weight be updated as soon as its own gradient is there.
+"""Lets each weight be updated as soon as its own gradient is ready.
 
-An optimizer's ops are made after the whole backward pass, but nothing makes them run that late.
+An optimizer creates its ops after the whole backward pass, but they do not have to run that late.
 """
 
 import tensorflow as tf
@@ -15,7 +15,11 @@ from memsaver.tf.private.op_facts import FuncGraph
 
 
 def interleave_updates(graph: FuncGraph, joint: Joint) -> bool:
-    """Untie the gradients, and move what follows the backward pass to where it can first run."""
+    """Move the ops that follow the backward pass, such as weight updates, up into it.
+
+    First remove the `IdentityN` ops that tie the gradients together, and return whether there were
+    any.
+    """
     if not (tail := _after_the_gradients(joint)):
         return False
     if ties := _ties(joint, tail):
@@ -27,7 +31,7 @@ def interleave_updates(graph: FuncGraph, joint: Joint) -> bool:
 
 
 def _after_the_gradients(joint: Joint) -> set[tf.Operation]:
-    """The ops from the first gradient op on that no gradient op needs."""
+    """Return the ops after the start of the backward pass that no gradient op depends on."""
     gradient_ops = [op for op in joint.ops if makes_gradient(op)]
     if not gradient_ops:
         return set()
@@ -35,9 +39,11 @@ def _after_the_gradients(joint: Joint) -> set[tf.Operation]:
 
 
 def _ties(joint: Joint, tail: set[tf.Operation]) -> list[tf.Operation]:
-    """Keras passes all gradients through one `IdentityN`, which holds each until the last is done.
+    """Return the `IdentityN` ops after the backward pass that can be removed.
 
-    It carries a custom gradient, and so stays if a caller could differentiate through it.
+    Keras passes all gradients through one `IdentityN`, which keeps each alive until the last is
+    done. That op carries a custom gradient, so it must stay if a caller could differentiate through
+    it.
     """
     returned = {tensor.op for tensor in joint.results}
     for op in reversed(joint.ops):
@@ -51,7 +57,10 @@ def _ties(joint: Joint, tail: set[tf.Operation]) -> list[tf.Operation]:
 
 
 def _move_up(joint: Joint, tail: set[tf.Operation], graph: FuncGraph) -> None:
-    """Put each write and result, with the ops that it lacks, behind the last op that it needs."""
+    """Move each write and result in `tail` to just after the last op outside `tail` that it needs.
+
+    The ops of `tail` that it depends on move with it.
+    """
     earlier = {op: [*(t.op for t in op.inputs), *joint.after[op]] for op in joint.ops}
     start = functions.position_of(next(op for op in joint.ops if makes_gradient(op)))
     ready: dict[tf.Operation, tuple[int, ...]] = {}
@@ -66,7 +75,8 @@ def _move_up(joint: Joint, tail: set[tf.Operation], graph: FuncGraph) -> None:
                 due[op] = ready[op]
             for before in earlier[op]:
                 due[before] = min(due.get(before, due[op]), due[op])
-    beyond = op_facts.op_count(graph)  # past any index within a position that this one extends
+    # This exceeds any index in a position, so a moved op sorts after all ops at that position.
+    beyond = op_facts.op_count(graph)
     for index, op in enumerate(joint.ops):
         if op in tail:
             state_of(graph).position[op.name] = (*due[op], beyond, index)
