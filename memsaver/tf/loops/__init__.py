@@ -1,1 +1,1 @@
-"""Checkpointing a `While` together with its gradient loop."""
+"""Applies gradient checkpointing to a `While` loop together with its gradient loop."""

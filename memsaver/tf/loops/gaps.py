@@ -1,6 +1,7 @@
-"""The ops that place a loop's checkpoints while it runs, when its length is at last known.
+"""Builds the ops that decide at run time in which iterations a loop saves a checkpoint.
 
-A layout is made for an expected length. Any other length is still exact, and still small.
+The loop's real length is known only then. A layout is made for an expected length. At any other
+length the gradients are still exact, and the memory is still small.
 """
 
 import tensorflow as tf
@@ -9,17 +10,21 @@ from memsaver.core.loops import LoopSizes
 from memsaver.search import loop_spacing
 from memsaver.search.loop_spacing import Layout
 
-_NEVER = 2**30
-_PARTS = 16  # growth is counted in sixteenths of a step, as int32 ops stay on the host
+_NEVER = 2**30  # a gap so long that no further checkpoint is due
+# Leaves grow in units of 1/16 of an iteration, so that the arithmetic can be in int32, which stays
+# on the host.
+_PARTS = 16
 
 
 class EvenSpacing:
-    """One checkpoint for each leaf. Past the expected length the leaves grow by a fixed amount,
-    which keeps both their length and their number near the square root of the steps so far.
+    """Saves one checkpoint before each leaf, a range of iterations that is replayed as a unit.
 
-    `bound` is the loop's maximum, if it has one. `expected` is 0 if nothing is expected, and
-    `None` if the loop will reach its bound. XLA needs the lists' capacities, which follow from
-    the bound, to be constants, and folds these ops to get them.
+    Past the expected length each leaf is longer than the last by a fixed amount. That keeps both
+    the length and the number of leaves near the square root of the iterations so far.
+
+    `bound` is the loop's maximum, if it has one. `expected` is the expected number of iterations: 0
+    if it is unknown, and `None` if the loop will reach its bound. XLA needs the lists' capacities
+    to be constants. They follow from the bound, so XLA gets them by folding these ops.
     """
 
     def __init__(self, sizes: LoopSizes, bound: tf.Tensor | None, expected: int | None) -> None:
@@ -36,14 +41,17 @@ class EvenSpacing:
             self.longest = self._leaf + grown * self._growth // _PARTS
 
     def first_gap(self, step: tf.Tensor, slot: tf.Tensor) -> tf.Tensor:
-        """The steps from the forward loop's checkpoint in this slot to its next."""
+        """Return the iterations from the forward loop's checkpoint in this slot to its next one."""
         if not self._growth:
             return self._leaf
         return self._leaf + tf.maximum(slot - self._even, 0) * self._growth // _PARTS
 
 
 class BinomialSpacing:
-    """Leaves of a fixed length and a fixed number of slots, which the backward loop uses again."""
+    """Places checkpoints by the binomial schedule, with a fixed leaf length and number of slots.
+
+    A slot holds one checkpoint. The backward loop reuses the slots as they become free.
+    """
 
     def __init__(self, layout: Layout, bound: tf.Tensor | None) -> None:
         self.leaf, self._slots, self._bound = layout.leaf, layout.slots, bound
@@ -54,17 +62,22 @@ class BinomialSpacing:
             self._reach = tf.constant(loop_spacing.reach_table(layout.slots), tf.int32)
 
     def first_gap(self, step: tf.Tensor, slot: tf.Tensor) -> tf.Tensor:
-        """Without a bound the forward loop fills the even slots, and leaves the rest till later."""
+        """Return the iterations from the forward loop's checkpoint in this slot to its next one.
+
+        Without a bound, the forward loop fills the first `even_slots` slots one leaf apart, and
+        leaves the others to the backward loop.
+        """
         if self._bound is None:
             return tf.where(slot + 1 < self._even_slots, self.leaf, _NEVER)
         span = self._bound - step
         return tf.where(span > self.leaf, self.gap(span, slot), _NEVER)
 
     def gap(self, span: tf.Tensor, slot: tf.Tensor) -> tf.Tensor:
-        """The steps to the next checkpoint, if `span` steps follow the one in this slot.
+        """Return the iterations to the next checkpoint, if `span` follow the one in this slot.
 
-        With the least r such that reach(s, r) covers the leaves, the best splits leave at least
-        reach(s, r - 2) leaves before the checkpoint and at most reach(s - 1, r) after it.
+        Let s be the number of free slots, and r the least number of repeats for which reach(s, r)
+        covers the leaves (see `loop_spacing.reach_table`). An optimal checkpoint has at least
+        reach(s, r - 2) leaves before it, and at most reach(s - 1, r) after it.
         """
         with tf.device("CPU:0"):
             leaves = (span - 1) // self.leaf + 1

@@ -1,4 +1,4 @@
-"""Loops with no maximum, such as an adaptive solver's, under a budget."""
+"""Applies a budget to loops with no maximum number of iterations, such as an adaptive solver's."""
 
 import warnings
 from collections.abc import Collection
@@ -11,13 +11,15 @@ from memsaver.tf.loops import pairs
 from memsaver.tf.private import graph_edits
 from memsaver.tf.private.op_facts import FuncGraph
 
-_NEGLIGIBLE_BYTES = 64  # kept for each iteration, such as a step size or a seed
+# A loop counts as bounded if it keeps at most this much per iteration, such as a step size or seed.
+_NEGLIGIBLE_BYTES = 64
 
 
 def bound_memory(graph: FuncGraph, shapes: Shapes) -> frozenset[str]:
-    """Have each such loop checkpointed in a fixed number of slots, however the step is planned.
+    """Mark each loop with no maximum, so that any plan gives it a fixed number of checkpoints.
 
-    Returns the counters' names for the loops that then hold nothing more as they run longer.
+    Return the names of the counters of the loops whose memory then no longer grows with their
+    length.
     """
     bounded = set()
     for pair in pairs.find_pairs(graph, shapes, compiled=False) if shapes.open_loops else ():
@@ -33,7 +35,10 @@ def bound_memory(graph: FuncGraph, shapes: Shapes) -> frozenset[str]:
 
 
 def warn_of_unchecked(shapes: Shapes, checked: Collection[str]) -> None:
-    """`checked` names the counters of the loops that are bounded, or whose length is reported."""
+    """Warn if a loop with no maximum could exceed the budget unnoticed.
+
+    `checked` names the counters of the loops that are bounded, or whose length each run reports.
+    """
     outer = [op for op in shapes.open_loops if op.outputs[COUNTER].name not in checked]
     if loops := [*outer, *(op for inner in shapes.nested() for op in inner.open_loops)]:
         warnings.warn(

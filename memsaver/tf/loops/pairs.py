@@ -1,4 +1,4 @@
-"""Checkpointing the loops of a graph, so that their memory stops growing with their length."""
+"""Finds each loop and its gradient loop, and checkpoints the pair to keep fewer activations."""
 
 import dataclasses
 import warnings
@@ -47,9 +47,9 @@ class Pair:
 
 
 def checkpoint_loops(graph: FuncGraph, shapes: Shapes, choice: LoopChoice, compiled: bool) -> int:
-    """Rewrite the loops of a finished graph whose gradient is in it too. Returns how many.
+    """Checkpoint the loops of a finished graph that holds their gradients too. Return how many.
 
-    `shapes` does not know the new ops.
+    `shapes` is not updated, so it does not cover the new ops.
     """
     pairs = find_pairs(graph, shapes, compiled)
     layouts = loop_spacing.lay_out([pair.sizes for pair in pairs], choice)
@@ -65,7 +65,7 @@ def checkpoint_loops(graph: FuncGraph, shapes: Shapes, choice: LoopChoice, compi
 
 
 def candidates(pairs: list[Pair], device: Extracted) -> tuple[LoopCandidate, ...]:
-    """The pairs that run on this device, in the terms of its core graph."""
+    """Return a `LoopCandidate` for each pair that runs on this device."""
     node_of = {op: node for node, op in enumerate(device.ops)} if pairs else {}
     found = []
     for pair in pairs:
@@ -78,12 +78,12 @@ def candidates(pairs: list[Pair], device: Extracted) -> tuple[LoopCandidate, ...
 
 
 def is_checkpointed(op: tf.Operation) -> bool:
-    """Whether the op is a loop that the rewrite made."""
+    """Return whether the op is a loop that checkpointing has built."""
     return op.type in rules.LOOPS and op_facts.attribute(op, EXPECTED_TRIPS) is not None
 
 
 def find_pairs(graph: FuncGraph, shapes: Shapes, compiled: bool) -> list[Pair]:
-    """The pairs that can be rewritten. No loop is in two of them."""
+    """Return the loop and gradient loop pairs that can be checkpointed. No loop is in two pairs."""
     if not any(op.type in rules.LOOPS for op in graph.get_operations()):
         return []
     program = functions.whole(graph)
@@ -99,7 +99,7 @@ def find_pairs(graph: FuncGraph, shapes: Shapes, compiled: bool) -> list[Pair]:
         for backward in followers.get(id(forward.op.outputs[COUNTER]), []):
             if not is_gradient_of(backward, forward):
                 continue
-            # A second derivative reads the lists too, and those have to stay.
+            # A list must stay if anything else reads it, as a second derivative does.
             private = [
                 found
                 for found in accumulators(forward, backward)
@@ -123,17 +123,18 @@ def _pair(refill: Refill, backward: Loop, shapes: Shapes, compiled: bool) -> Pai
 def checkpoint_when_differentiated(
     loop: tf.Operation, choose_layout: Callable[[Pair], Layout | None]
 ) -> None:
-    """Have a loop rewritten when the function that holds it is differentiated.
+    """Arrange for a loop to be checkpointed when the function that contains it is differentiated.
 
-    TensorFlow builds that gradient as a function of its own, and turns what it captures of the
-    forward graph into outputs. So only the checkpoints are kept between the two.
+    TensorFlow builds that gradient as a separate function, and makes each forward tensor that it
+    captures an output of the forward function. After the rewrite it captures the checkpoints in
+    place of the accumulators, so only those are kept between the two calls.
     """
 
     def gradient(op: tf.Operation, *grads: Any) -> Any:
         graph = tf.compat.v1.get_default_graph()
         first = op_facts.op_count(graph)
         found = _ordered_gradient(op, *grads)
-        # This gradient reads the loop as it is left now, so no later one may rewrite it.
+        # This gradient depends on the loop as it is left here, so no later one may rewrite it.
         op_gradients.set_gradient(op, _ordered_gradient)
         if type(graph) is not FuncGraph or graph is op.graph:
             warn_of_plain_loop("a planned function inlined it into a loop or a conditional")
@@ -148,12 +149,15 @@ def checkpoint_when_differentiated(
 
 
 def leave_plain(loop: tf.Operation) -> None:
-    """Have a loop differentiated as TensorFlow does, but for the order of its gradient's draws."""
+    """Give a loop TensorFlow's usual gradient, but keep that gradient's random draws in order."""
     op_gradients.set_gradient(loop, _ordered_gradient)
 
 
 def _ordered_gradient(loop: tf.Operation, *grads: Any) -> Any:
-    """A custom gradient may draw random numbers though the loop itself does not."""
+    """Differentiate a loop, and keep the random draws of its gradient in order.
+
+    A custom gradient may draw random numbers even if the loop itself does not.
+    """
     graph = tf.compat.v1.get_default_graph()
     first = op_facts.op_count(graph)
     found = splice.control_flow_gradient(loop, *grads)

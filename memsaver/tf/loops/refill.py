@@ -1,7 +1,9 @@
-"""What it takes to refill the lists that a loop fills for its gradient.
+"""Works out how to recompute the activations that a loop saves for its gradient.
 
 TensorFlow's gradient of a `While` adds an accumulator to the forward loop for each tensor that it
-needs: a list that gets one push a step, and from which the gradient loop pops once a step.
+needs. That is a list to which the forward loop pushes once per iteration, and from which the
+gradient loop pops once per iteration. A checkpointed loop drops the accumulators, and refills them
+for a few iterations at a time.
 """
 
 import functools
@@ -22,7 +24,9 @@ from memsaver.tf.private import op_facts
 
 _MAY_WRITE_ANYTHING = (Reason.PYTHON, Reason.UNKNOWN)
 _IDENTITIES = ("Identity", "IdentityN")  # a custom gradient sends its variables through one
-_LEAST_EXPECTED = 8  # iterations; fewer would leave part of a bounded layout empty, and unpriced
+# A loop that must stay bounded is planned for at least this many iterations. With fewer, part of
+# its layout would stay empty, and that memory would not be counted.
+_LEAST_EXPECTED = 8
 
 Source = Callable[[tf.Tensor], tf.Tensor]
 
@@ -35,7 +39,7 @@ class Accumulator:
 
 
 def is_gradient_of(backward: Loop, forward: Loop, source: Source = source_of) -> bool:
-    """Whether `backward` takes exactly one step for each step of `forward`."""
+    """Return whether `backward` runs exactly one iteration for each iteration of `forward`."""
     return (
         backward.stops_at(TOTAL)
         and len(backward.terms) == 1
@@ -47,7 +51,7 @@ def is_gradient_of(backward: Loop, forward: Loop, source: Source = source_of) ->
 
 
 def accumulators(forward: Loop, backward: Loop, source: Source = source_of) -> list[Accumulator]:
-    """The lists that one loop only pushes to, from empty, and that the other only pops from."""
+    """Return the lists that start empty, that `forward` only pushes to and `backward` only pops."""
     found = []
     for slot, tensor in enumerate(backward.op.inputs):
         filled = source(tensor)
@@ -62,7 +66,7 @@ def accumulators(forward: Loop, backward: Loop, source: Source = source_of) -> l
 
 
 def _only_user(loop: Loop, slot: int, op_type: str) -> tf.Operation | None:
-    """The op of this type that alone takes the slot's list and hands it to the next step."""
+    """Return the op of this type that updates the list in a slot, if no other op uses that list."""
     first, last = loop.body.inputs[slot], loop.body.outputs[slot]
     op = source_of(last).op
     if op.type != op_type or source_of(last) is not op.outputs[0]:
@@ -82,8 +86,8 @@ class Refill:
     Each tensor that it needs comes from one of these:
     - a slot that does not change, or a `hoisted` read of a variable that the loop never writes;
     - a dense slot of the `carry`, which the checkpoints hold;
-    - a `stored` output of an op that may not run twice, which is saved at every step;
-    - a pure op, run again.
+    - a `stored` output of an op that may not run twice, which is saved in every iteration;
+    - a pure op, which is recomputed.
     """
 
     def __init__(self, loop: Loop, candidates: Iterable[Accumulator]) -> None:
@@ -92,11 +96,11 @@ class Refill:
         self.slot_of = {id(tensor): slot for slot, tensor in enumerate(self.body.inputs)}
         self.hoisted = self._reads_of_constant_variables()
         self._pure: set[tf.Operation] = set()
-        self._steady: set[tf.Operation] = set(self.hoisted)  # the same at every step
+        self._steady: set[tf.Operation] = set(self.hoisted)  # ops that are loop-invariant
         self._classify()
         self.accumulators = [a for a in candidates if self._can_supply(self.pushed(a))]
         values = unique(self.pushed(a) for a in self.accumulators)
-        # The gradient step gets these by itself, without a list.
+        # These are loop-invariant or stored, so the gradient loop needs no refilled list for them.
         self.direct = [t for t in values if self._is_steady(t) or self._is_stored(t)]
         self.refilled = [t for t in values if not (self._is_steady(t) or self._is_stored(t))]
         self.carry, self.stored = self._sources(values)
@@ -105,7 +109,7 @@ class Refill:
         return source_of(source_of(self.body.outputs[accumulator.forward_slot]).op.inputs[1])
 
     def ops_for(self, tensors: Iterable[tf.Tensor]) -> list[tf.Operation]:
-        """The pure ops that compute these tensors within one step, in order."""
+        """Return the pure ops that compute these tensors within one iteration, in order."""
         found, pending = set(), [tensor.op for tensor in tensors]
         while pending:
             op = pending.pop()
@@ -126,7 +130,7 @@ class Refill:
             dense = sum(inside.bytes(tensor) for tensor in tensors)
             return dense + sum(inside.contents(tensor).bytes(compiled) for tensor in tensors)
 
-        # On the ordinary executor, a list of reads holds the variable's own buffer many times.
+        # Without XLA, a list of reads of a variable only refers to its buffer, and costs nothing.
         direct = [t for t in self.direct if compiled or t.op not in self.hoisted]
         must_stay_bounded = op_facts.attribute(self.loop.op, MUST_STAY_BOUNDED, False)
         return LoopSizes(
@@ -181,11 +185,16 @@ class Refill:
         )
 
     def _can_supply(self, tensor: tf.Tensor) -> bool:
-        """A list that changes is neither checkpointed nor stored: what is read from it is."""
+        """Return whether a replay can get this tensor.
+
+        It cannot get a list that changes, which is neither checkpointed nor stored. The tensors
+        that are read from such a list are stored instead.
+        """
         is_dense = tensor.dtype not in (tf.variant, tf.resource)
         return is_dense or tensor.op in self._pure or self._is_steady(tensor)
 
     def _sources(self, values: list[tf.Tensor]) -> tuple[list[int], list[tf.Tensor]]:
+        """Return the slots to checkpoint and the tensors to store, so as to recompute `values`."""
         carry, stored, seen = set(), [], set()
         pending = [self.body.inputs[COUNTER], *values]
         while pending:
@@ -204,7 +213,7 @@ class Refill:
 
 
 def _flat(body: Function, outer: tf.Graph) -> Function:
-    """The body with its calls opened, so that the reads in them can be told from the rest."""
+    """Return the body with its calls inlined, to tell their variable reads from the other ops."""
     if not any(op.type in rules.CALLS for op in body.ops):
         return body
     graph = splice.copy_of(body, outer)

@@ -1,4 +1,4 @@
-"""Choosing the layout of one `scan` from its budget."""
+"""Chooses the layout of checkpoints for one `scan`, given its budget."""
 
 import dataclasses
 
@@ -20,15 +20,18 @@ from memsaver.tf.graph.while_op import MAXIMUM
 from memsaver.tf.loops.pairs import Pair
 from memsaver.tf.loops.twins import OVERLAPPING_STEPS
 
-_LONG = 1024  # steps; a loop of unknown length is laid out as a long one
+_LONG = 1024  # a loop of unknown length is laid out as if it had this many iterations
 
 
 def layout(budget: Budget | None, pair: Pair) -> Layout | None:
-    """The layout for the loop, or `None` if the plain loop will do."""
+    """Return the loop's layout, or `None` if it is better left without checkpoints.
+
+    Raise `BudgetError` if no layout fits the budget.
+    """
     loop = pair.refill.loop.op
     has_length = tf.get_static_value(loop.inputs[MAXIMUM]) is not None
     sizes = dataclasses.replace(pair.sizes, is_held_by_caller=True)
-    if not has_length:  # no budget can cover what is stored at each of any number of iterations
+    if not has_length:  # leave out what every iteration stores: no budget covers it at any length
         sizes = dataclasses.replace(sizes, iterations=_LONG, stored_bytes=0)
     pair = dataclasses.replace(pair, sizes=sizes)
     if budget is None:
@@ -80,7 +83,10 @@ def _check_sizes_are_known(budget: Budget, pair: Pair, has_length: bool) -> None
 
 
 def _core_graph(pair: Pair) -> tuple[Graph, LoopCandidate]:
-    """The two loops alone. They lie in two functions, so no one step holds both."""
+    """Return a core graph whose two nodes are the loop and its gradient loop, and their candidate.
+
+    The loops are in separate functions, so no extracted step contains both.
+    """
     forward, backward = pair.refill.loop, pair.backward
     outside = Shapes([])  # the gradient loop's graph is unfinished; its static shapes will do
     device = devices.device_of(forward.op.device, devices.default_device())
@@ -93,7 +99,8 @@ def _core_graph(pair: Pair) -> tuple[Graph, LoopCandidate]:
         run.scratch_bytes + run.plain_extra_scratch_bytes for run in runs
     )
     gradient_bytes = sum(outside.bytes(backward.op.inputs[slot]) for slot in backward.changing)
-    # Twice each: `init` beside the last carry, and the first gradients beside the current ones.
+    # The carry counts twice, as `init` stays alive beside the last carry. So do the gradients, as
+    # the initial ones stay alive beside the current ones.
     sizes = (pair.sizes.all_plain_bytes, 2 * pair.sizes.carry_bytes, 2 * gradient_bytes)
     nodes = (
         Node((), (0, 1), 0, scratch_bytes=in_flight_bytes),

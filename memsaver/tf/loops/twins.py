@@ -1,13 +1,18 @@
-"""Building the checkpointed twins of a loop and of its gradient loop.
+"""Builds the checkpointed replacements ("twins") for a loop and for its gradient loop.
 
-    forward:   the original steps, without the accumulators; the carry goes on a stack now and then
+The carry is the state that one iteration passes to the next, and a checkpoint is a saved carry. A
+leaf is a range of iterations that is replayed and differentiated as a unit. `refill.py` explains
+the accumulators.
+
+    forward:   run the original iterations, without the accumulators;
+               push the carry on a stack now and then
     backward:  until the stack is empty:
                    take the top checkpoint
                    (binomial only) run ahead, stacking checkpoints, until one leaf is left
                    replay the leaf's pure ops to refill the accumulators
-                   run the original gradient steps over it
+                   run the original gradient iterations over the leaf
 
-Both are made of copies of the original ops. Nothing is differentiated or traced again.
+Both loops are made of copies of the original ops. Nothing is differentiated or traced again.
 """
 
 import contextlib
@@ -35,19 +40,20 @@ from memsaver.tf.private import eager, graph_edits, op_facts, tracing
 
 Tensors = list[tf.Tensor]
 
-# Steps that overlap each hold their own temporaries, such as a gradient for every weight.
+# How many iterations may run at once (`parallel_iterations`). Each holds its own temporaries, such
+# as a gradient for every weight.
 OVERLAPPING_STEPS = 2
 
 
 @dataclass(frozen=True)
 class Rewrite:
-    """One pair of loops, and how to lay it out."""
+    """A loop and its gradient loop, with the layout of checkpoints to give them."""
 
     refill: Refill
     backward: Loop
     sizes: LoopSizes
     layout: Layout
-    expected_steps: int | None  # as `EvenSpacing` takes it
+    expected_steps: int | None  # the `expected` argument of `EvenSpacing`
     compiled: bool
     overlap: int = OVERLAPPING_STEPS
 
@@ -58,16 +64,18 @@ class Saved:
 
     spacing: Spacing
     steps: tf.Tensor
-    depth: tf.Tensor  # of the stack
+    depth: tf.Tensor  # how many checkpoints the stack holds
     stack: Tensors  # a list for each slot of the carry
     stored: Tensors  # a list for each stored tensor
-    steady: list[tuple[tf.Tensor, tf.Tensor]]  # tensors of the body, with their values outside
+    # The body's loop-invariant tensors, each with its value outside the loop.
+    steady: list[tuple[tf.Tensor, tf.Tensor]]
 
     def relayed(self) -> "Saved":
-        """The same, with each list that several loops read passed through a new `Identity`.
+        """Return a copy in which each list that several loops read goes through a new `Identity`.
 
         A later gradient sums over the readers of a list. The shape function of `AddN` throws on
-        three lists that differ in their handle data, and the trace hangs. So none gets three.
+        three lists that differ in their handle data, and the trace then hangs. With the `Identity`,
+        no list has three readers.
         """
         steady = [
             (inside, tf.identity(outside) if outside.dtype == tf.variant else outside)
@@ -77,6 +85,7 @@ class Saved:
 
 
 def forward(rewrite: Rewrite) -> tuple[Replacement, Saved]:
+    """Build the forward loop. Return its `Replacement`, and what it saves for `backward`."""
     refill, loop = rewrite.refill, rewrite.refill.loop
     old, body = loop.op, refill.body
     dropped = {accumulator.forward_slot for accumulator in refill.accumulators}
@@ -112,8 +121,9 @@ def forward(rewrite: Rewrite) -> tuple[Replacement, Saved]:
             copies = _splice("forward", steady)
             copies.bind([body.inputs[slot] for slot in moving], carry)
             copies.run([op for op in body.ops if op in needed], must_run)
-            # Every step writes above the top of the stack, which rises when a checkpoint is due.
-            # That costs less than a conditional, as a list holds references.
+            # Every iteration writes its carry just above the top of the stack, and the top moves up
+            # only when a checkpoint is due. That is cheaper than a conditional, as a list holds
+            # references.
             current = [copies[body.inputs[slot]] for slot in refill.carry]
             stack = lists.put(stack, depth, current, grows=spacing.capacity is None)
             is_due = tf.cast(tf.equal(current[COUNTER], due), tf.int32)
@@ -229,7 +239,8 @@ def backward(rewrite: Rewrite, saved: Saved) -> Replacement:
 
     with in_place_of(old, rewrite.compiled):
         grads = [old.inputs[slot] for slot in moving]
-        # The executor starts any part of a loop that has its inputs, and would replay too early.
+        # The executor starts any part of a loop that has its inputs. Wait for the incoming
+        # gradients, or the replay would start too early.
         with tf.control_dependencies([t.op for t in grads if t.op.inputs]):
             depth = tf.identity(saved.depth)
         grads, _, depth, _ = _while(
@@ -251,7 +262,7 @@ def _recompute(
     given: list[tuple[tf.Tensor, tf.Tensor]],
     wanted: Tensors,
 ) -> Tensors:
-    """The values that tensors of the forward body had at this step."""
+    """Recompute the values that the forward body's `wanted` tensors had in iteration `step`."""
     ops = refill.ops_for(wanted)
     read = {id(tensor) for tensor in (*wanted, *(t for op in ops for t in op.inputs))}
     copies = _splice("replay", [*given, *(pair for pair in saved.steady if id(pair[0]) in read)])
@@ -290,7 +301,7 @@ def _replacement(
 
 @contextlib.contextmanager
 def in_place_of(old: tf.Operation, compiled: bool) -> Iterator[None]:
-    """Give the ops made inside the scope, device, marks and place of the op that they replace."""
+    """Give the ops created in this context the scope, device, marks and position of `old`."""
     graph = old.graph
     first = op_facts.op_count(graph)
     with (
@@ -324,7 +335,11 @@ def _while(
     overlap: int = OVERLAPPING_STEPS,
     maximum: tf.Tensor | None = None,
 ) -> tuple:
-    """A loop over `state`: a list of tensors with `first_shapes`, then lists and counters."""
+    """Build a `While` over `state`, and return its results.
+
+    `state[0]` is a list of tensors with the shapes `first_shapes`. The rest of `state` holds
+    `TensorList`s and counters, which are all scalars.
+    """
 
     def tagged(function: Callable[..., Any]) -> Callable[..., Any]:
         def build(*args: Any) -> Any:
@@ -348,7 +363,10 @@ def _while(
 
 
 def _shapes_of(loop: Loop, slots: Sequence[int]) -> list[tf.TensorShape]:
-    """TensorFlow does not check that the body of a gradient loop keeps its shapes."""
+    """Return shape invariants for these slots that cover the initial value and the body's output.
+
+    TensorFlow does not check that the body of a gradient loop keeps its shapes, so they may differ.
+    """
     return [
         loop.body.inputs[slot]
         .shape.most_specific_compatible_shape(loop.body.outputs[slot].shape)
