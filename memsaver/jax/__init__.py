@@ -1,6 +1,7 @@
 """`jit`, `grad` and `value_and_grad` for JAX, in a fraction of the memory. Needs no TensorFlow.
 
-Names load on first use, so that an older JAX beside TensorFlow does no harm.
+The three are imported on first use, so that memsaver still works with TensorFlow when an older,
+unsupported JAX is installed too.
 """
 
 import importlib

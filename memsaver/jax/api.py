@@ -1,4 +1,4 @@
-"""The drop-ins for `jax.jit`, `jax.grad` and `jax.value_and_grad`."""
+"""Drop-in replacements for `jax.jit`, `jax.grad` and `jax.value_and_grad`."""
 
 import functools
 import types
@@ -28,7 +28,7 @@ def jit(
     split: bool = True,
     **jit_keywords: Any,
 ) -> Any:
-    """`jax.jit`, with the whole step planned. It is a decorator too, with or without options.
+    """Compile `fn` like `jax.jit`, under a memory plan. Also a decorator, with or without options.
 
     A budget is for each device, and XLA's buffer assignment is checked against it before the
     first run.
@@ -53,7 +53,7 @@ def grad(
     split: bool = True,
     **grad_keywords: Any,
 ) -> Callable[..., Any]:
-    """`jax.grad`, with the forward and the backward pass planned. Use it inside any `jit`.
+    """Differentiate `fun` like `jax.grad`, under a memory plan. It works inside any `jit`.
 
     >>> float(memsaver.jax.grad(jax.numpy.sin)(0.0))
     1.0
@@ -72,7 +72,7 @@ def value_and_grad(
     split: bool = True,
     **grad_keywords: Any,
 ) -> Callable[..., Any]:
-    """`jax.value_and_grad`, planned as `grad` is.
+    """Differentiate `fun` like `jax.value_and_grad`, under a memory plan as in `grad`.
 
     >>> [float(x) for x in memsaver.jax.value_and_grad(jax.numpy.sin)(0.0)]
     [0.0, 1.0]
@@ -95,7 +95,10 @@ def _planned_gradient(plain: Any, request: Request) -> Callable[..., Any]:
 
 
 def plan(step: Any, args: tuple[Any, ...], request: Request, device: str | None) -> Plan:
-    """The plan that `jit` would make. The step's own options hold unless there are others."""
+    """Return the plan that `memsaver.jax.jit` would make for `step(*args)`, without running it.
+
+    If `step` is already a memsaver function, its own options apply where `request` sets none.
+    """
     if options := getattr(step, "_memsaver_jax", None):
         request = request.or_else(options.request)
     if isinstance(step, types.FunctionType):
@@ -106,7 +109,7 @@ def plan(step: Any, args: tuple[Any, ...], request: Request, device: str | None)
 
 
 def checked(request: Request) -> Request:
-    """Refuses what only TensorFlow has."""
+    """Return the request, or raise `ValueError` if it has an option that only TensorFlow has."""
     if request.mode is Mode.CHOSEN:
         raise ValueError(
             "on JAX, checkpoints= takes no list and no collection. Mark values with "

@@ -1,4 +1,4 @@
-"""JAX's `Backend`: one program, for one set of shapes and shardings."""
+"""The planner's `Backend` for JAX. It holds one program, for one set of shapes and shardings."""
 
 import functools
 from collections.abc import Callable, Collection, Sequence
@@ -22,13 +22,16 @@ from memsaver.search import loop_spacing
 from memsaver.search.choose import Mode
 from memsaver.search.splitting import loops_of
 
-_OVERHEAD_IN_A_SCAN = 0.08  # for "auto", since replaying the scan has taken its third already
+# The `max_overhead` that "auto" allows inside the body of a checkpointed scan. It is small because
+# replaying the scan has already used the extra third of the time that "auto" may spend.
+_OVERHEAD_IN_A_SCAN = 0.08
 
 
 class ProgramBackend:
-    """`compiled_peak` judges a program, and `runs_on` has its JAX devices.
+    """Lets the planner extract, check and rewrite one `Program`.
 
-    Once a plan is applied, `planned` is the program to run.
+    `compiled_peak` compiles a program and returns XLA's peak for it, and `runs_on` lists the JAX
+    devices that it will run on. After `apply`, `planned` is the program to run.
     """
 
     def __init__(
@@ -67,13 +70,17 @@ class ProgramBackend:
         return devices.free_bytes(self._runs_on)
 
     def _enforce(self, planned: DeviceSchedule) -> Program:
-        """The same program for the same question, so that what was checked compiles once."""
+        """Return the latest program, rewritten to follow the schedule.
+
+        The result is cached, so `check` and `apply` get the same object and it is compiled once.
+        """
         key = (self._latest.program, planned.schedule, planned.limit_bytes)
         if key not in self._enforced:
             self._enforced[key] = enforce(self._latest, planned)
         return self._enforced[key]
 
     def _with_candidates(self, extracted: Extracted) -> Extracted:
+        """Add what the planner may transform: scans, splittable ops and nested training steps."""
         node = {op: index for index, op in enumerate(extracted.ops, start=1)}
         step = replace(
             extracted.step,
@@ -104,6 +111,7 @@ class ProgramBackend:
         return extract(replace(program, ops=ops), self.context)
 
     def _in_scan(self, pair: scans.Pair, choice: LoopChoice) -> Request:
+        """Return the request with which the body of a checkpointed scan is planned."""
         request = replace(self.request, saved=None, budget=None, may_miss_budget=True)
         if choice.budget_bytes is not None:
             held_bytes = pair.sizes.iterations * (pair.sizes.carry_bytes + pair.sizes.stored_bytes)

@@ -1,4 +1,4 @@
-"""Which values of a step grow with its batch. A jaxpr does not say which inputs are the data."""
+"""Guessing which values grow with the batch size. A jaxpr does not say which inputs are data."""
 
 from collections import Counter
 
@@ -6,10 +6,12 @@ from memsaver.jax.program import Program
 
 
 def per_example(program: Program) -> frozenset[int]:
-    """Those that come from the data, hold a multiple of the batch, and are shaped like no weight.
+    """Return the values that appear to grow with the batch size.
 
-    What is shaped like a result is state. Among the first sizes of the other inputs, the batch is
-    the one that most of the step's bytes begin with.
+    An input with the shape of a result is taken to be state, such as a weight. The batch size is
+    the leading size of one of the other inputs: the one that most of the step's bytes start with. A
+    value counts if it depends on an input with that leading size, has an axis that is a multiple of
+    the batch size, and is not shaped like state.
     """
     state = set(map(program.shape, filter(program.is_array, program.results)))
     others = [v for v in filter(program.is_array, program.inputs) if program.shape(v) not in state]

@@ -1,7 +1,7 @@
-"""`checkpointed` and `keep` on JAX, which has `jax.checkpoint` and `checkpoint_name` for them.
+"""`checkpointed` and `keep` on JAX, built on `jax.checkpoint` and `checkpoint_name`.
 
-`jax.checkpoint` runs a callback twice, and refuses most other effects. So a block's effects run
-outside it, and what lies between them is checkpointed.
+`jax.checkpoint` runs a callback twice, and refuses most other side effects. So a block's side
+effects run outside it, and only the pure ops between them are checkpointed.
 """
 
 import functools
@@ -20,12 +20,16 @@ from memsaver.machine.races import must_be_kept
 
 T = TypeVar("T")
 
-# JAX declares no effect for the first two. The others can turn up in a rule for the gradient.
+# Primitives whose results are kept, so that they never run twice. JAX declares no effect for the
+# first two, so they end up among the pure ops. The others can appear in a custom gradient rule.
 _RUN_ONCE = frozenset({"pure_callback", "rng_uniform", "debug_callback", "debug_print"})
 
 
 def as_block(fn: Callable[..., T], recompute: Any = None) -> Callable[..., T]:
-    """`fn`, recomputing its inside wherever it is traced. `recompute` stands for `recomputed`."""
+    """Wrap `fn` so that, whenever JAX traces it, its activations are recomputed instead of kept.
+
+    `recompute` is called in place of `recomputed`, if it is given.
+    """
     notices = Notices()
 
     def block(*args: Any, **kwargs: Any) -> T:
@@ -38,8 +42,12 @@ def as_block(fn: Callable[..., T], recompute: Any = None) -> Callable[..., T]:
 
 
 def recomputed(call: Callable[[], T], notices: Notices, roots: Iterable[Any] = ()) -> T:
-    """What `call()` returns. Unlike for `jax.checkpoint`, that may be any Python value, and the
-    call may store arrays in what can be reached from `roots`, or in a running Linen module."""
+    """Run `call()` under gradient checkpointing, and return its result.
+
+    Unlike under `jax.checkpoint`, the result may be any Python value, and the call may store arrays
+    in objects reachable from `roots`, or in a running Linen module. A call that cannot be traced
+    runs without checkpointing, and a warning says why.
+    """
     try:
         staged = stage(call, [*roots, *private.linen_modules_in_use()])
     except CannotBeTraced as failure:
@@ -48,7 +56,7 @@ def recomputed(call: Callable[[], T], notices: Notices, roots: Iterable[Any] = (
         warn_if_barriers_are_dropped()
         program = flatten(staged.jaxpr, keeps_rules=True)
         return staged.finish(_run_in_segments(program, staged.inputs))
-    returned = call()  # an error that is the block's own is raised again here
+    returned = call()  # if the block itself is at fault, it raises its error again here
     notices.runs_plain(because)
     return returned
 
@@ -58,7 +66,7 @@ def keep(x: T) -> T:
 
 
 def _is_saved(primitive: Any, *operands: Any, **params: Any) -> bool:
-    """The policy for `jax.checkpoint`: whether a result is kept for the backward pass."""
+    """Return whether a result is kept for the backward pass. This is `jax.checkpoint`'s policy."""
     if primitive.name == "name":
         return params["name"] == KEEP
     if primitive.name in _RUN_ONCE or primitives.draws_unseen(primitive.name, params):
@@ -91,10 +99,11 @@ def _run_in_segments(program: Program, inputs: Sequence[Any]) -> list[Any]:
 
 
 def _segments(program: Program) -> list[list[Op]]:
-    """Pure ops and effects in turn, in as few groups as their order allows.
+    """Group the ops into as few segments as their order allows: pure ops and effects in turn.
 
-    An effect whose results nothing reads, such as a print, so never divides a block. A pure op goes
-    in the last group that it can, so that its result need not be kept.
+    Segments at even indices are pure, and those at odd ones have side effects. An effect whose
+    results nothing reads, such as a print, therefore never divides a block. A pure op goes in the
+    latest segment possible, so that its result need not be kept.
     """
     earliest: dict[Op, int] = {}
     last_effect = 1

@@ -1,4 +1,4 @@
-"""The bodies of loops, branches and `shard_map`s: reading them, and running others instead."""
+"""Reading and replacing the bodies of loops, conditionals and `shard_map`s."""
 
 import functools
 from collections.abc import Sequence
@@ -15,7 +15,10 @@ from memsaver.jax.races import with_races_kept
 
 
 def bodies_of(op: Op) -> list[Program]:
-    """Of an op that is not opened. A `while` has its condition first."""
+    """Return the programs nested in an op that `flatten` did not inline, or `[]` if it has none.
+
+    For a `while`, the condition comes first. An op that memsaver has rewritten has none.
+    """
     if op.run or op.kept_because in (None, Reason.UNREPEATABLE):
         return []
     if op.kind == "while":
@@ -27,13 +30,14 @@ def bodies_of(op: Op) -> list[Program]:
 
 
 def operands_of(op: Op) -> tuple[int, ...]:
-    """The values that each body's last inputs are, or are rows of."""
+    """Return the op's operands that feed the last inputs of its bodies, whole or row by row."""
     if op.kind == "while":
         return op.inputs[op.params["cond_nconsts"] + op.params["body_nconsts"] :]
     return op.inputs if op.kind in ("scan", "cond") else ()
 
 
 def is_repeatable(op: Op, on_accelerator: bool) -> bool:
+    """Return whether the op may be recomputed. A loop or a conditional may if all its ops may."""
     if op.has_effects or op.kept_because not in (Reason.LOOP, Reason.CONDITIONAL):
         return op.kept_because is None or op.kind == BARRIER
     bodies = (with_races_kept(body, on_accelerator) for body in bodies_of(op))
@@ -41,10 +45,12 @@ def is_repeatable(op: Op, on_accelerator: bool) -> bool:
 
 
 def holds_a_step(op: Op) -> bool:
-    """Whether a body has both a forward and a backward pass, as when gradients are accumulated."""
+    """Return whether a body has both a forward and a backward pass, as in gradient accumulation."""
     if op.kind not in _REPLACEABLE or op.params.get("branches_platforms"):
         return False
-    is_transposed = "transpose(" in str(op.scope)  # then only a `jax.checkpoint` runs forward
+    # Inside an op of the backward pass, only a `jax.checkpoint` runs forward ops. It is recognized
+    # by its barrier.
+    is_transposed = "transpose(" in str(op.scope)
     return any(
         (inner.kind == BARRIER if is_transposed else inner.backward) or holds_a_step(inner)
         for body in bodies_of(op)
@@ -53,12 +59,13 @@ def holds_a_step(op: Op) -> bool:
 
 
 def with_bodies(op: Op, bodies: Sequence[Program]) -> Op:
+    """Return a copy of the op that runs these bodies in place of its own."""
     return replace(op, run=functools.partial(_REPLACEABLE[op.kind], op, bodies))
 
 
 @dataclass(frozen=True)
 class Arity:
-    """How a scan's operands and results divide."""
+    """How many of a scan's operands are constants, and how many are its carry."""
 
     constants: int
     carries: int
@@ -68,11 +75,11 @@ class Arity:
         return cls(*private.scan_arity(op.eqn))
 
     def operands(self, given: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
-        """The constants, the carry and what is scanned over."""
+        """Split a scan's operands into the constants, the carry and the arrays scanned over."""
         return list(given[: self.constants]), *self.results(given[self.constants :])
 
     def results(self, given: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        """The carry and what is stacked."""
+        """Split a scan's results into the carry and the stacked outputs."""
         return list(given[: self.carries]), list(given[self.carries :])
 
 

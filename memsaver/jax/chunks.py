@@ -1,4 +1,4 @@
-"""The body of a loop over chunks: a region's ops, each on its part of its operands."""
+"""Building the body of a loop over chunks, in which each op runs on a chunk of its operands."""
 
 import functools
 import math
@@ -29,7 +29,7 @@ _WIDE = jnp.dtype("float32")
 
 @dataclass(frozen=True)
 class Chunk:
-    """`size` of a loop's `extent` units."""
+    """Slices tensors for one iteration of a loop, which covers `size` of its `extent` units."""
 
     size: int
     extent: int
@@ -57,7 +57,7 @@ class Chunk:
         return written.reshape(whole.shape)
 
     def indices(self, whole: Sequence[int], cut: Cut, start: Any) -> list[Any]:
-        """Along each axis, those of the chunk's elements."""
+        """Return, for each axis, the indices that the chunk covers in the whole tensor."""
         found = [jnp.arange(size, dtype=jnp.int32) for size in self.shape(whole, cut)]
         unit = self._unit(whole, cut)
         groups, offsets = jnp.divmod(found[cut.axis], self.size * unit)
@@ -75,14 +75,17 @@ def _grouped(x: Any, cut: Cut) -> Any:
 
 
 def total_type(program: Program, loop: Loop, value: int) -> Any:
-    """Of what a loop holds for an output. A narrow float is summed in a wider one."""
+    """Return the type in which a loop accumulates an output. Narrow floats add up in float32."""
     kind = program.types[value]
     is_widened = _is_narrow(kind) and loop.made_as(value) is Combine.SUM
     return kind.update(dtype=_WIDE if is_widened else kind.dtype, weak_type=False)
 
 
 def as_output(total: Any, kind: Any) -> Any:
-    """Converts a finished total to the unsplit op's type. A weak type decides later promotions."""
+    """Convert a finished total to the type of the unsplit op's output.
+
+    That includes whether the type is weak, since this decides later type promotions.
+    """
     if (total.dtype, jax.typeof(total).weak_type) == (kind.dtype, kind.weak_type):
         return total
     return jax.lax.convert_element_type_p.bind(
@@ -95,8 +98,12 @@ def _is_narrow(kind: Any) -> bool:
 
 
 class Body:
-    """`program` takes the chunk's start, the loop's `given` values and its outputs so far, and
-    returns those outputs. `origin` has the value of the step that each of its values is part of."""
+    """The computation of one chunk, as a `Program`.
+
+    `program` takes the chunk's start, the loop's `given` values and the outputs accumulated so far,
+    and returns the updated outputs. `origin` maps each value of `program` to the value of the step
+    that it is a part of.
+    """
 
     def __init__(self, extracted: Extracted, loop: Loop, size: int) -> None:
         self._extracted, self._step, self._loop = extracted, extracted.program, loop
@@ -136,7 +143,11 @@ class Body:
         return len(self._types) - 1
 
     def _add_node(self, op: Op, node: int, axis_split: AxisSplit) -> None:
-        """The search cuts the stored values that a node reads. That names the op's own cut."""
+        """Add a node's op to the body, with its operands split as `axis_split` implies.
+
+        `axis_split` describes the stored values that the node reads, which differ from the op's own
+        operands where ops are fused into it. The label of the split axis links the two.
+        """
         rule = rule_of(self._step, op)
         assert rule
         operands = operand_labels(self._extracted, op, rule)
@@ -168,10 +179,14 @@ class Body:
         self._ops.append(added)
 
     def _with_wide_term(self, op: Op) -> Op:
-        """Makes a product or a convolution give its term of a sum in float32, in which its kernel
-        adds. In float16 or float8, a chunk's term can overflow where the whole sum does not."""
+        """Make a matrix product or a convolution return its partial sum in float32.
+
+        Its kernel accumulates in float32 anyway. In float16 or float8, one chunk's partial sum can
+        overflow even if the whole sum does not.
+        """
         kind = self._types[term := op.outputs[0]]
-        # bfloat16 has the range, and a GPU would convolve float32 copies of the operands.
+        # A bfloat16 convolution is left as it is. The type has the range of float32, and for a
+        # float32 result a GPU would convolve float32 copies of the operands.
         if not _is_narrow(kind) or (op.kind, kind.dtype) == ("conv_general_dilated", jnp.bfloat16):
             return op
         self._types[term] = kind.update(dtype=_WIDE)
@@ -179,6 +194,7 @@ class Body:
         return replace(op, eqn=op.eqn.replace(params=params))
 
     def _part(self, reader: Op, value: int, cut: Cut | None) -> int:
+        """Return the body's value for a chunk of `value`, adding ops to make it if need be."""
         if (value, cut) in self._parts:
             return self._parts[value, cut]
         if cudnn.is_reserve(self._step, value):
@@ -230,7 +246,11 @@ def _cuts(operands: Sequence[Labels], label: Hashable, groups: int) -> list[Cut 
 
 
 def _combined(combine: Combine, start: Any, total: Any, term: Any) -> Any:
-    """A total starts as zeros, so unless it is a sum, the first term takes its place."""
+    """Combine one chunk's partial result with the running total.
+
+    A total starts as zeros, which is right only for a sum. For other reductions, the first chunk's
+    result replaces it.
+    """
     combined = _COMBINING[combine](total, term.astype(total.dtype))
     return combined if combine is Combine.SUM else jnp.where(start == 0, term, combined)
 
@@ -238,6 +258,7 @@ def _combined(combine: Combine, start: Any, total: Any, term: Any) -> Any:
 def _by_position(
     op: Op, chunk: Chunk, whole: tuple[int, ...], cut: Cut, kind: Any, start: Any, *key: Any
 ) -> list[Any]:
+    """Compute a chunk of an `iota` or a random draw, whose values depend on their position."""
     indices = chunk.indices(whole, cut, start)
     if op.kind == "iota":
         axis = op.params["dimension"]

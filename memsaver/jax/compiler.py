@@ -1,4 +1,4 @@
-"""What XLA is told, and what it says of a compiled step."""
+"""The options that memsaver passes to XLA, and the memory that XLA reports for a compiled step."""
 
 import os
 import warnings
@@ -10,12 +10,13 @@ from memsaver.core.errors import NothingSavedWarning
 
 _DISABLED = "xla_disable_hlo_passes"
 _EXPANDER = "cse_barrier_expander"
-# Earlier, cpu_compiler.cc expands barriers ahead of its last CSE. A GPU's compiler does so last.
+# Before JAX 0.12, XLA's cpu_compiler.cc removes optimization barriers ahead of its last common
+# subexpression elimination, which then undoes recomputation. A GPU's compiler removes them last.
 BARRIERS_HOLD_ON_CPU = jax.__version_info__ >= (0, 12)
 
 
 def options_for(device: str, given: dict[str, Any] | None) -> dict[str, Any] | None:
-    """The user's `compiler_options`, and what it takes for barriers to hold."""
+    """Return the user's `compiler_options`, plus any option that XLA needs to honor barriers."""
     if BARRIERS_HOLD_ON_CPU or not device.startswith("CPU"):
         return given
     given = given or {}
@@ -23,7 +24,7 @@ def options_for(device: str, given: dict[str, Any] | None) -> dict[str, Any] | N
 
 
 def drops_barriers(device: str) -> bool:
-    """Whether a `jit` with no options does."""
+    """Return whether a `jit` with no compiler options loses its barriers on this device."""
     return bool(options_for(device, None)) and _EXPANDER not in os.environ.get("XLA_FLAGS", "")
 
 
@@ -38,13 +39,16 @@ def warn_of_dropped_barriers() -> None:
 
 
 def peak_bytes(compiled: Any) -> int:
-    """On each device: the temporaries, and the results that take no donated argument's place."""
+    """Return XLA's peak per device: temporaries, plus results that reuse no donated argument."""
     memory = compiled.memory_analysis()
     return memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
 
 
 def peak_if_it_compiles(lowered: Any, options: dict[str, Any] | None = None) -> int | None:
-    """`None` if XLA runs out of memory, as a TPU's compiler and a GPU's autotuner can."""
+    """Compile a lowered function and return its peak, or `None` if XLA runs out of memory.
+
+    A TPU's compiler and a GPU's autotuner can both run out of memory while compiling.
+    """
     try:
         return peak_bytes(lowered.compile(options))
     except jax.errors.JaxRuntimeError as error:
@@ -54,5 +58,5 @@ def peak_if_it_compiles(lowered: Any, options: dict[str, Any] | None = None) -> 
 
 
 def name_of(platform: str) -> str:
-    """A platform's first device, as a plan names it."""
+    """Return the name that a plan uses for the first device of a JAX platform, such as "GPU:0"."""
     return "GPU:0" if platform in ("cuda", "rocm") else f"{platform.upper()}:0"

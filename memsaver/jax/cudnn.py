@@ -1,7 +1,7 @@
-"""cuDNN's fused attention and LSTM: their work, their scratch and their split rules.
+"""The arithmetic, scratch memory and split rules of cuDNN's fused attention and LSTM kernels.
 
-Keras picks these kernels by itself on a GPU. This follows JAX's `fused_attention_stablehlo.py` and
-`experimental/rnn.py`, and has not run on a GPU.
+Keras picks these kernels by itself on a GPU. This module follows JAX's
+`fused_attention_stablehlo.py` and `experimental/rnn.py`, and has not run on a GPU.
 """
 
 import math
@@ -15,15 +15,18 @@ from memsaver.machine.splittable import Combine, Labels, Rule
 Shape = tuple[int, ...]
 
 _HEADS_FIRST = 1  # the `layout` BNTH. The other is BTNH: batch, tokens, heads, features.
-_RESERVE_OUTPUT, _RESERVE_INPUT = 3, 8  # of `rnn_fwd` and of `rnn_bwd`
-_FORWARD_OPERANDS = (3, 4, 5, 6, 9)  # where `rnn_bwd` has those of `rnn_fwd`
+# The position of the reserve space among the outputs of `rnn_fwd` and the inputs of `rnn_bwd`.
+_RESERVE_OUTPUT, _RESERVE_INPUT = 3, 8
+_FORWARD_OPERANDS = (3, 4, 5, 6, 9)  # the inputs of `rnn_bwd` that `rnn_fwd` took too
 _KERNELS_PER_TIME_STEP = 2  # the recurrent product, and the gates
-_WORKSPACE_PER_RESERVE = 2 / 3  # an allowance, as on TensorFlow: cuDNN does not publish its size
+# An LSTM's workspace, as a share of its reserve space. This is an allowance, as on TensorFlow,
+# because cuDNN does not publish the size.
+_WORKSPACE_PER_RESERVE = 2 / 3
 
 
 @dataclass(frozen=True)
 class _Sizes:
-    """The axes of a query, a key or a value, whichever layout it has."""
+    """The axis sizes of a query, a key or a value, whichever layout it has."""
 
     batch: int
     heads: int
@@ -43,13 +46,14 @@ def _mask_name(op: Op) -> str:
 
 
 def operations(program: Program, op: Op) -> int:
-    """The floating-point operations of the kernel's matrix products."""
+    """Return the floating-point operations in the kernel's matrix products."""
     inputs, is_backward = [program.shape(v) for v in op.inputs], "bwd" in op.kind
     if op.kind in primitives.CUDNN_LSTM:
         x, _, _, weights = inputs[3:7] if is_backward else inputs[:4]
         return 2 * x[0] * x[1] * math.prod(weights) * (2 if is_backward else 1)
     query, key, value = _query_key_value(op, inputs)
-    keys_seen = key.batch * key.tokens // max(query.batch, 1)  # a paged key has pages for a batch
+    # In paged attention, the key's first axis counts pages instead of examples.
+    keys_seen = key.batch * key.tokens // max(query.batch, 1)
     if "CAUSAL" in _mask_name(op):
         keys_seen = (keys_seen + 1) // 2
     keys_seen = min(keys_seen, op.params.get("sliding_window_length") or keys_seen)
@@ -60,7 +64,7 @@ def operations(program: Program, op: Op) -> int:
 
 
 def launches(program: Program, op: Op) -> int:
-    """How many kernels the op runs one after another. A smaller batch needs as many."""
+    """Return how many kernels the op launches in sequence. A smaller batch needs just as many."""
     if op.kind not in primitives.CUDNN_LSTM:
         return 1
     time_steps = program.shape(op.inputs[0])[1]
@@ -68,13 +72,14 @@ def launches(program: Program, op: Op) -> int:
 
 
 def workspace_bytes(program: Program, op: Op, bytes_of: Callable[[int], int]) -> int:
-    """An allowance for the kernel's scratch."""
+    """Return the bytes to allow for the kernel's scratch memory."""
     if (reserve := reserve_of(op)) is not None:
         return int(_WORKSPACE_PER_RESERVE * bytes_of(reserve))
     if "bwd" not in op.kind:
         return 0
     query, key, _ = _query_key_value(op, [program.shape(v) for v in op.inputs])
-    # The query's gradient is summed in float32. Shared keys and values first get one for each head.
+    # The query's gradient is accumulated in float32. Keys and values that several heads share first
+    # get a separate gradient for each head.
     found = 4 * bytes_of(op.inputs[0]) // program.types[op.inputs[0]].dtype.itemsize
     if key.heads < query.heads:
         found += sum(map(bytes_of, op.inputs[1:3])) * query.heads // key.heads
@@ -82,15 +87,20 @@ def workspace_bytes(program: Program, op: Op, bytes_of: Callable[[int], int]) ->
 
 
 def attention_rule(op: Op, inputs: list[Shape], outputs: list[Shape]) -> Rule | None:
-    """Along the batch and the heads, which are also what JAX lets several devices share."""
+    """Return the split rule of fused attention, or `None` if it cannot be split.
+
+    It splits along the batch and the heads, the same axes that JAX can shard over devices.
+    """
     bias, query_lengths, key_lengths, *packed_or_paged = inputs[3:10]
-    # Sequences then lie across the batch, and a `score_mod` may read a score's position.
+    # Packed or paged sequences do not follow the batch axis, and a `score_mod` may read a score's
+    # position.
     if any(map(math.prod, packed_or_paged)) or op.params.get("score_mod"):
         return None
     query, key, _ = _query_key_value(op, inputs)
     bias_batch, bias_heads = bias[:2] if math.prod(bias) else (1, 1)
     batch = "batch" if bias_batch in (1, query.batch) else None
-    # ALiBi's slopes depend on a head's number, and so does the group of keys that it reads.
+    # Splitting renumbers the heads. But ALiBi's slopes depend on a head's index, and so does the
+    # group of keys that a head reads.
     are_heads_alike = _mask_name(op) != "ALIBI" and {key.heads, bias_heads} <= {1, query.heads}
     heads = "heads" if are_heads_alike else None
 
@@ -112,11 +122,13 @@ def attention_rule(op: Op, inputs: list[Shape], outputs: list[Shape]) -> Rule | 
 
 
 def lstm_rule(program: Program, op: Op) -> Rule | None:
-    """Along the batch, if the reserve space goes straight from the forward op to the backward one.
+    """Return the rule that splits an LSTM along the batch, or `None` if it cannot be split.
 
-    The reserve space holds the gates of all time steps, in a layout that only cuDNN knows. It is
-    labelled as `shape_for_splitting` has it, since a chunk makes and reads a smaller one. But no
-    chunk's is a slice of the whole one, so it never enters or leaves a loop: see `forward_again`.
+    It can be split only if the reserve space goes straight from the forward op to the backward one.
+    The reserve space holds the gates of all time steps, in a layout that only cuDNN knows. The rule
+    labels it with one row per example (`shape_for_splitting`), since a chunk makes and reads a
+    smaller one. But a chunk's reserve space is not a slice of the whole one, so it never enters or
+    leaves a loop: see `forward_again`.
     """
     reserve = reserve_of(op)
     assert reserve is not None
@@ -134,20 +146,20 @@ def lstm_rule(program: Program, op: Op) -> Rule | None:
 
 
 def reserve_of(op: Op) -> int | None:
-    """The reserve space that an LSTM's op makes or reads."""
+    """Return the reserve space that an LSTM op makes or reads, or `None` for any other op."""
     if op.kind == "rnn_fwd":
         return op.outputs[_RESERVE_OUTPUT]
     return op.inputs[_RESERVE_INPUT] if op.kind == "rnn_bwd" else None
 
 
 def is_reserve(program: Program, value: int) -> bool:
-    """Whether it is a reserve space that only the split rule's two ops know of."""
+    """Return whether the value is the reserve space of an LSTM that `lstm_rule` can split."""
     op = program.producer.get(value)
     return bool(op and reserve_of(op) == value and lstm_rule(program, op))
 
 
 def shape_for_splitting(program: Program, value: int) -> Shape:
-    """A value's shape for the region search, which sees a reserve space as a row per example."""
+    """Return a value's shape for the region search. A reserve space gets one row per example."""
     if not is_reserve(program, value):
         return program.shape(value)
     batch = program.shape(program.producer[value].inputs[0])[0]
@@ -155,12 +167,14 @@ def shape_for_splitting(program: Program, value: int) -> Shape:
 
 
 def forward_of(program: Program, backward: Op) -> Op | None:
-    """The op that made a backward op's reserve space, unless that is an input."""
+    """Return the op that made a backward op's reserve space, or `None` if that is an input."""
     return program.producer.get(backward.inputs[_RESERVE_INPUT])
 
 
 def forward_again(program: Program, backward: Op) -> Op:
-    """The forward op on the backward op's own operands. It makes the reserve space anew wherever
-    the two are not in one loop over chunks."""
+    """Return a copy of the forward op that reads its inputs from the backward op's operands.
+
+    The copy recomputes the reserve space wherever the two ops are not in the same loop over chunks.
+    """
     forward = program.producer[backward.inputs[_RESERVE_INPUT]]
     return replace(forward, inputs=tuple(backward.inputs[slot] for slot in _FORWARD_OPERANDS))

@@ -1,7 +1,7 @@
-"""Running a planned program where it may yet be differentiated.
+"""Running a planned program so that it can still be differentiated.
 
-A program has lost the jaxpr's `stop_gradient`s, and its `custom_jvp` and `custom_vjp` rules. So a
-derivative of the program is taken of the original jaxpr instead.
+A `Program` has lost the jaxpr's `stop_gradient`s, and its `custom_jvp` and `custom_vjp` rules. So
+whenever JAX differentiates the program, it is given the derivative of the original jaxpr.
 """
 
 import functools
@@ -21,11 +21,12 @@ Function = Callable[..., Sequence[Any]]
 def run_with_plain_derivatives(
     planned: Function, plain: Function, jaxpr: Any, inputs: Sequence[Any]
 ) -> Sequence[Any]:
-    """`planned(*inputs)`, with the derivatives of `plain(*inputs)`. Both compute the jaxpr."""
+    """Return `planned(*inputs)`, but with the derivatives of `plain`. Both compute `jaxpr`."""
     if any(map(is_reference, inputs)):
         return _run_on_contents(planned, plain, jaxpr, inputs)
     names = {eqn.primitive.name for eqn in _equations(jaxpr)}
-    # JAX rewrites references and `checkify`'s checks only inside the primitives that it knows.
+    # `_planned_call` cannot hold references or `checkify`'s checks, because JAX rewrites those only
+    # inside the primitives that it knows.
     if "custom_vjp_call" in names and names.isdisjoint({"get", "swap", "addupdate", "check"}):
         closed = (jax.make_jaxpr(function)(*inputs) for function in (planned, plain))
         return _planned_call.bind(*inputs, jaxpr=next(closed), plain=next(closed))
@@ -44,7 +45,11 @@ def is_reference(value: Any) -> bool:
 
 
 def has_a_rule_on_a_reference(jaxpr: Any) -> bool:
-    """Such a rule may write to the reference in a later backward pass, which no copy would see."""
+    """Return whether a `custom_vjp` in the jaxpr takes a `jax.Ref`.
+
+    Its rule may write to the reference in a later backward pass. That write would be lost, because
+    `_run_on_contents` hands it a copy.
+    """
     return any(
         isinstance(atom.aval, jax.ref.AbstractRef)
         for eqn in _equations(jaxpr)
@@ -63,8 +68,11 @@ def _equations(jaxpr: Any) -> Iterator[Any]:
 def _jvp(
     jaxpr: Any, primals: Sequence[Any], tangents: Sequence[Any], zero: Callable[[Any], Any]
 ) -> tuple[list[Any], list[Any]]:
-    """A tangent of `None` is zero. A result that no tangent reaches gets `zero` of its type, so
-    that what reads it need not be differentiable."""
+    """Evaluate the jaxpr's forward-mode derivative, and return its results and their tangents.
+
+    A tangent of `None` means zero. A result that depends on no tangent gets the symbolic zero that
+    `zero` makes for its type, so that the ops which read it need not be differentiable.
+    """
     both, has_tangent = private.jvp_of(jaxpr, [tangent is not None for tangent in tangents])
     found = jaxpr_as_fun(both)(*primals, *(t for t in tangents if t is not None))
     results, moving = list(found[: len(has_tangent)]), iter(found[len(has_tangent) :])
@@ -77,7 +85,10 @@ def _jvp(
 def _run_on_contents(
     planned: Function, plain: Function, jaxpr: Any, inputs: Sequence[Any]
 ) -> Sequence[Any]:
-    """A custom rule takes no `jax.Ref`. So it gets their contents, which are written back after."""
+    """Run on copies of the `jax.Ref`s among the inputs, and write the new contents back.
+
+    This is needed because a custom derivative rule cannot take a `jax.Ref`.
+    """
     references = [index for index, given in enumerate(inputs) if is_reference(given)]
 
     def on_contents(function: Function, *args: Any) -> list[Any]:
@@ -93,9 +104,10 @@ def _run_on_contents(
     return found[len(references) :]
 
 
-# Around a `custom_vjp`, neither of JAX's custom rules will do. `jax.custom_vjp` forbids forward
-# mode, also where no tangent reaches the user's rule. `jax.custom_jvp` fails under `vmap`, which
-# cannot batch the derivative of that rule. This primitive batches first, and differentiates then.
+# This primitive wraps a program that contains a `custom_vjp`, where neither of JAX's custom rules
+# will do. `jax.custom_vjp` forbids forward mode, even if no tangent reaches the user's rule.
+# `jax.custom_jvp` fails under `vmap`, which cannot batch the derivative of that rule. This
+# primitive is batched first, and differentiated afterwards.
 _planned_call = Primitive("memsaver_planned_call")
 _planned_call.multiple_results = True
 

@@ -1,4 +1,4 @@
-"""What is read from JAX's devices: their kind, how they multiply, and their free memory."""
+"""Reading the kind, the matmul precision and the free memory of JAX's devices."""
 
 import functools
 import re
@@ -13,9 +13,10 @@ from memsaver.machine.accelerators import Precision, accelerator_named, precisio
 from memsaver.machine.costs import Target
 from memsaver.machine.devices import usable_bytes
 
-# jaxlib then asks XLA for the pool "0.75+" (`generate_pjrt_gpu_plugin_options`).
+# From this version on, jaxlib asks XLA for the pool "0.75+", which may grow past 75% of the card
+# (`generate_pjrt_gpu_plugin_options`).
 _POOL_GROWS_BY_DEFAULT = jax.__version_info__ >= (0, 12, 1)
-_OPERANDS_OF_PRESETS = {  # by how the name of a `DotAlgorithmPreset` starts
+_OPERANDS_OF_PRESETS = {  # keyed by the start of a `DotAlgorithmPreset`'s name
     "ANY": Precision.FLOAT8,
     "F16": Precision.FLOAT16,
     "BF16": Precision.BFLOAT16,
@@ -23,11 +24,12 @@ _OPERANDS_OF_PRESETS = {  # by how the name of a `DotAlgorithmPreset` starts
     "F32": Precision.FLOAT32,
     "F64": Precision.FLOAT64,
 }
+# How many passes a TPU takes for a float32 matrix product at `Precision.HIGH`.
 _PASSES_OF_HIGH_ON_A_TPU = 3
 
 
 def local_devices(device: str) -> Sequence[Any]:
-    """This process's devices of the same platform as a name like "GPU:0". There may be none."""
+    """Return this process's devices on the platform of a name like "GPU:0". There may be none."""
     try:
         return jax.local_devices(backend=device.partition(":")[0].lower())
     except RuntimeError:
@@ -40,7 +42,7 @@ def is_present(device: str) -> bool:
 
 @functools.cache
 def target_of(device: str) -> Target:
-    """What prices the ops on the device of this name."""
+    """Return the `Target` with which op costs are estimated on the device of this name."""
     if device.startswith("CPU"):
         return Target(compiled=True)
     here, index = local_devices(device), int(device.partition(":")[2] or 0)
@@ -49,7 +51,7 @@ def target_of(device: str) -> Target:
 
 
 def multiplied_in(dtype: Any, asked: Any, device: str) -> tuple[Precision, int]:
-    """The format that a product of this type multiplies in, and how many passes it takes.
+    """Return the number format that a matrix product multiplies in, and how many passes it takes.
 
     `asked` is the primitive's `precision`, into which JAX has put the default matmul precision.
     """
@@ -67,14 +69,15 @@ def multiplied_in(dtype: Any, asked: Any, device: str) -> tuple[Precision, int]:
 
 
 def withheld_bytes(card_bytes: int) -> int:
-    """The part of a card of this size that JAX's allocator will not hand out."""
+    """Return how many bytes of a GPU of this size JAX's allocator will not hand out."""
     return cards.withheld_by_jax(card_bytes, _POOL_GROWS_BY_DEFAULT)
 
 
 def free_bytes(devices: Collection[Any]) -> int:
-    """What a step may allocate on each of the devices that it runs on.
+    """Return how many bytes a step may allocate on each of the devices that it runs on.
 
-    `devices` is empty for a step that is planned for a device that is not on this machine.
+    `devices` is empty if the step is planned for a device that this machine lacks, which is an
+    error.
     """
     own = [each for each in devices if each.process_index == each.client.process_index()]
     if not own:
@@ -86,13 +89,14 @@ def free_bytes(devices: Collection[Any]) -> int:
 
 
 def _free_on_accelerator(device: Any, is_shared: bool) -> int:
-    """`is_shared` says that other processes run the step too, and must make the same plan.
+    """Return the free bytes on a GPU or a TPU, according to its allocator and its driver.
 
-    The driver's figure differs from host to host, so it is then used only if there is no other.
+    `is_shared` says that other processes run the step too, and must make the same plan. The
+    driver's figure differs from host to host, so it is then used only if the allocator has none.
     """
     try:
         statistics = device.memory_stats() or {}
-    except jax.errors.JaxRuntimeError:  # a device that is only compiled for, or such a plugin
+    except jax.errors.JaxRuntimeError:  # a compile-only device, or a plugin with no statistics
         statistics = {}
     on_card = None
     if device.platform == "gpu" and not (is_shared and statistics.get("bytes_limit")):

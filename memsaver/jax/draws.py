@@ -1,6 +1,7 @@
-"""A part of a random draw, equal to that part of the whole draw.
+"""Computing one chunk of a random draw, with exactly the bits that the whole draw has there.
 
-Threefry, JAX's default generator, hashes the key with each element's row-major index.
+This is possible because Threefry, JAX's default generator, hashes the key with each element's
+row-major index.
 """
 
 import functools
@@ -14,12 +15,16 @@ from jax.extend.random import threefry2x32_p
 
 from memsaver.jax.program import Op
 
+# The shape of the small draw on which `part` is compared with `jax.random.bits`.
 _TRIAL_SHAPE = (3, 5)
 _agrees: dict[tuple, bool] = {}
 
 
 def has_parts(op: Op) -> bool:
-    """A trial on a few elements decides, as JAX's settings and releases differ in their bits."""
+    """Return whether `part` can reproduce chunks of this `random_bits` op.
+
+    A trial on a few elements decides, because the bits differ between JAX's settings and releases.
+    """
     key: Any = op.eqn.invars[0].aval
     made: Any = op.eqn.outvars[0].aval
     is_threefry = key.dtype == jax.eval_shape(_trial_key).dtype
@@ -33,9 +38,10 @@ def has_parts(op: Op) -> bool:
 
 
 def part(key: Any, shape: Sequence[int], indices: Sequence[Any], dtype: Any) -> Any:
-    """Of a draw of this shape, the elements at these indices along each axis.
+    """Return the elements at `indices`, one array per axis, of a random draw of this shape.
 
-    The first axes are those of `key`, as under `vmap`, and each of its keys counts from zero.
+    If `key` is an array of keys, as under `vmap`, its axes are the first ones of the draw, and each
+    key counts its elements from zero.
     """
     sizes = tuple(len(along) for along in indices)
     counts = functools.reduce(
@@ -54,7 +60,7 @@ def part(key: Any, shape: Sequence[int], indices: Sequence[Any], dtype: Any) -> 
     words = [data[..., index] for index in range(2)]
     if axes:
         words = [jax.lax.broadcast_in_dim(word, sizes, axes) for word in words]
-    # The sums give all four operands one type, also inside `shard_map`.
+    # Adding zeros gives all four operands the same type, also inside `shard_map`.
     high, low = threefry2x32_p.bind(
         words[0], words[1], 0 * words[0] + 0 * counts, 0 * words[0] + counts
     )

@@ -1,4 +1,7 @@
-"""From a program to the planners' graph. A node is an op that is stored, with those fused in."""
+"""Converting a `Program` into the core graph that the planner works on.
+
+Each node is an op whose output XLA stores, together with the ops that XLA fuses into it.
+"""
 
 import functools
 from collections import defaultdict
@@ -15,7 +18,9 @@ from memsaver.machine.allocator import allocator_for
 from memsaver.machine.costs import CONTRACTIONS, Cost, Target, Work, estimate
 from memsaver.machine.step import Place, Step
 
-_LANDMARK_ELEMENTS = 64  # part of the format of saved plans: see `Step.landmarks`
+# An op is a landmark if an input or an output has more elements than this. The value is part of the
+# format of saved plans: see `Step.landmarks`.
+_LANDMARK_ELEMENTS = 64
 _IN_PLACE = primitives.ELEMENTWISE | primitives.UPDATES | {"scan", "while"}
 
 
@@ -24,8 +29,8 @@ class CompileContext:
     """How a program will be compiled."""
 
     device: str = "CPU:0"
-    is_whole: bool = False  # its results are those of the executable
-    donated: Collection[int] = ()  # inputs
+    is_whole: bool = False  # whether the program's results are those of the executable
+    donated: Collection[int] = ()  # the inputs whose buffers may be reused for results
     spreads: shards.Spreads = field(default_factory=dict)
 
     @property
@@ -33,21 +38,24 @@ class CompileContext:
         return devices.target_of(self.device)
 
     def bytes(self, program: Program, value: int) -> int:
-        """On each device."""
+        """Return the value's size on each device, after sharding."""
         return program.bytes(value) // self.parts(value)
 
     def parts(self, value: int) -> int:
         return shards.count(self.spreads[value]) if value in self.spreads else 1
 
     def inside(self, body: Program, origins: Sequence[int]) -> "CompileContext":
-        """For a body whose last inputs are these values, or rows of them."""
+        """Return the context of a nested body, whose last inputs are `origins` or rows of them."""
         given = shards.into(body, origins, self.spreads)
         return CompileContext(self.device, spreads=shards.follow(body, given))
 
 
 @dataclass(frozen=True)
 class Extracted:
-    """Node 0 of the step makes the inputs and constants, and node `i + 1` is `ops[i]`."""
+    """A program together with its core graph, which is in `step`.
+
+    Node 0 of the graph makes the inputs and constants, and node `i + 1` is `ops[i]`.
+    """
 
     program: Program
     context: CompileContext
@@ -64,18 +72,19 @@ def extract(program: Program, context: CompileContext) -> Extracted:
 
 
 def cost_of(program: Program, context: CompileContext) -> Cost:
-    """The time and the peak of one run of a body, as it is."""
+    """Return the time and the peak memory of one run of a body, without a plan."""
     timeline = simulate_plain(extract(program, context).step.graph)
     return Cost(timeline.seconds, timeline.peak_bytes)
 
 
 def cost_of_caller(op: Op, bodies: Sequence[Cost]) -> Cost:
+    """Return the cost of a loop, conditional or call, given the cost of each of its bodies."""
     seconds = op.params.get("length", 1) * max(cost.seconds for cost in bodies)
     return Cost(seconds, max(cost.scratch_bytes for cost in bodies))
 
 
 class _Extractor:
-    """The graph numbers its values as the program does."""
+    """Builds the core graph of a program. A value has the same number in both."""
 
     def __init__(self, program: Program, context: CompileContext) -> None:
         self.program, self.context = program, context
@@ -125,7 +134,10 @@ class _Extractor:
         return Extracted(program, self.context, self.fusion, ops, step)
 
     def _replaced_inputs(self) -> dict[int, int]:
-        """The donated input whose memory each result takes: as in JAX, the first of its type."""
+        """Map each result to the donated input whose buffer it reuses, if there is one.
+
+        As in JAX, a result takes the first unused input with its shape and dtype.
+        """
         program, free = self.program, defaultdict(list)
 
         def kind(value: int) -> tuple:
@@ -138,7 +150,10 @@ class _Extractor:
         return {value: free[kind(value)].pop() for value in arrays if free[kind(value)]}
 
     def _orderings(self, replaced: dict[int, int]) -> dict[Op, set[int]]:
-        """Effects keep their order, and a donated input is read before it is written over."""
+        """Return, for each op, the nodes that must run before it, apart from data dependencies.
+
+        Side effects keep their order, and a donated input is read before it is overwritten.
+        """
         after: dict[Op, set[int]] = defaultdict(set)
         readers: dict[int, list[int]] = defaultdict(list)
         last_effect = 0
@@ -188,7 +203,8 @@ class _Extractor:
         for inner in self.fusion.ops_behind(op.inputs):
             work = self._work(inner, 0)
             seconds += estimate(work, target).seconds
-            seconds -= estimate(Work(work.kind, 0, 0), target).seconds  # it is not launched
+            # A fused op has no kernel launch of its own.
+            seconds -= estimate(Work(work.kind, 0, 0), target).seconds
         return Cost(
             seconds, cost.scratch_bytes + kernels.scratch_bytes(program, op, self.bytes, target)
         )

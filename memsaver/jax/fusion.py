@@ -1,4 +1,4 @@
-"""Which ops XLA computes inside their readers, so that their outputs are never stored."""
+"""Predicting which ops XLA fuses into their readers, so that their outputs are never stored."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -11,13 +11,19 @@ _VIEWS = primitives.RESHAPES | primitives.PLACEMENTS
 _CHEAP = primitives.CHEAP | primitives.SPREADS | _VIEWS | {"transpose"}
 _FUSIBLE = _CHEAP | primitives.ELEMENTWISE
 _FUSING = _FUSIBLE | primitives.MOVES
-_MOST_INSIDE = 24  # ops behind one value: it keeps the work linear
-_MOST_GROWTH = 1.1  # an op is stored if what it reads is larger than its output by more
+# The most fused ops that may compute one value. The limit keeps the work linear in the program.
+_MOST_INSIDE = 24
+# An op is not fused if the stored values that it reads exceed this multiple of its output's size.
+_MOST_GROWTH = 1.1
 
 
 @dataclass(frozen=True)
 class Fusion:
-    """For the output of each fused op: the fused ops behind it in order, and what they read."""
+    """The fused ops of a program. Both dicts are keyed by the output of a fused op.
+
+    `inside` lists, in order, the fused ops that compute that output. `sources` lists the stored
+    values that they read.
+    """
 
     inside: dict[int, tuple[Op, ...]]
     sources: dict[int, tuple[int, ...]]
@@ -26,16 +32,18 @@ class Fusion:
         return bool(op.outputs) and op.outputs[0] in self.inside
 
     def ops_behind(self, values: Iterable[int]) -> tuple[Op, ...]:
+        """Return the fused ops that compute these values, in order."""
         return tuple(dict.fromkeys(op for value in values for op in self.inside.get(value, ())))
 
     def stored_behind(self, values: Iterable[int]) -> tuple[int, ...]:
+        """Return these values, with each fused one replaced by the stored values that it needs."""
         return tuple(dict.fromkeys(s for v in values for s in self.sources.get(v, (v,))))
 
 
 def find_fusion(program: Program, bytes_of: Callable[[int], int], target: Target) -> Fusion:
-    # On a CPU a reduction is a call of a library or a `reduce-window`, and nothing fuses into it.
+    # On a CPU a reduction is a library call or a `reduce-window`, and nothing fuses into it.
     fusing = _FUSING | primitives.REDUCTIONS if target.is_gpu else _FUSING
-    stored = set(program.results)  # or a view of it is
+    stored = set(program.results)  # values that must be stored, or that have a view that must be
     for op in reversed(program.ops):
         fuses = op.kind in fusing and not is_regrouping(program, op)
         if not fuses or (is_view(program, op) and op.outputs[0] in stored):
@@ -61,7 +69,10 @@ def find_fusion(program: Program, bytes_of: Callable[[int], int], target: Target
 
 
 def is_regrouping(program: Program, op: Op) -> bool:
-    """A reshape that merges or divides axes is a node, for the region search to see."""
+    """Return whether the op is a reshape that merges or divides axes, and moves no data.
+
+    Such a reshape stays a node of its own, so that the region search can see it.
+    """
     return (
         op.kind == "reshape"
         and is_view(program, op)
@@ -70,7 +81,7 @@ def is_regrouping(program: Program, op: Op) -> bool:
 
 
 def is_view(program: Program, op: Op) -> bool:
-    """Whether the op leaves its operand's elements where they are."""
+    """Return whether the op leaves its operand's elements where they are in memory."""
     if op.kind == "transpose":
         shape = program.shape(op.inputs[0])
         moved = [axis for axis in op.params["permutation"] if shape[axis] != 1]

@@ -1,4 +1,4 @@
-"""The arithmetic and the scratch memory of a primitive, as XLA compiles it."""
+"""Estimating the arithmetic and the scratch memory of a primitive, as XLA compiles it."""
 
 import math
 from collections.abc import Callable
@@ -20,11 +20,13 @@ _KINDS = {
     **dict.fromkeys(primitives.DRAWS, Kind.RANDOM),
     "select_and_scatter_add": Kind.POOL_GRADIENT,
 }
-_THREEFRY_WORDS = 3  # on a CPU it is a loop over two words an element, with a copy of one
+# The 32-bit words of scratch for each element of a random draw. On a CPU, Threefry is a loop over
+# two words per element, with a copy of one of them.
+_THREEFRY_WORDS = 3
 
 
 def arithmetic(program: Program, op: Op) -> tuple[Kind, int]:
-    """The kind of an op's work, and its floating-point operations or else its elements."""
+    """Return the op's kind of work and its amount: FLOPs for a contraction, or else elements."""
     made = sum(map(program.elements, op.outputs))
     if op.kind == "dynamic_update_slice":
         return Kind.COPY, min(
@@ -45,20 +47,20 @@ def arithmetic(program: Program, op: Op) -> tuple[Kind, int]:
 
 
 def precision_asked(op: Op) -> Any:
-    """The `precision` of a product, as `jax.lax.dot_general` takes it."""
+    """Return the `precision` of a matrix product, in the form that `jax.lax.dot_general` takes."""
     if op.kind in primitives.CUDNN_LSTM and not op.params["cudnn_allow_tf32"]:
         return lax.Precision.HIGHEST
     return op.params.get("precision")
 
 
 def serial_seconds(program: Program, op: Op, target: Target) -> float:
-    """The time to launch an op's kernels after the first, as for each time step of an LSTM."""
+    """Return the launch time of an op's kernels after the first, as for an LSTM's time steps."""
     later = cudnn.launches(program, op) - 1
     return later and later * estimate(Work(Kind.ELEMENTWISE, 0, 0), target).seconds
 
 
 def scratch_bytes(program: Program, op: Op, bytes_of: Callable[[int], int], target: Target) -> int:
-    """cuDNN's workspace, or the buffers that XLA adds around an op on a CPU."""
+    """Return an op's scratch: cuDNN's workspace, or buffers that XLA adds around it on a CPU."""
     if op.kind in primitives.CUDNN:
         return cudnn.workspace_bytes(program, op, bytes_of)
     if target.is_gpu:
@@ -69,7 +71,7 @@ def scratch_bytes(program: Program, op: Op, bytes_of: Callable[[int], int], targ
     if op.kind not in ("dot_general", "conv_general_dilated"):
         return 0
     narrow = [v for v in (*op.inputs, *op.outputs) if program.types[v].dtype.itemsize < 4]
-    if narrow:  # multiplied through float32 copies
+    if narrow:  # a CPU multiplies narrow types through float32 copies
         return sum(_as_32_bits(program, value, bytes_of) for value in narrow)
     return sum(bytes_of(value) for side, value in enumerate(op.inputs) if _is_moved(op, side))
 
@@ -79,7 +81,7 @@ def _as_32_bits(program: Program, value: int, bytes_of: Callable[[int], int]) ->
 
 
 def _is_moved(op: Op, side: int) -> bool:
-    """Whether an operand is transposed first, to the one layout that the kernel takes."""
+    """Return whether XLA first transposes an operand, to the one layout that the kernel takes."""
     operand: Any = op.eqn.invars[side].aval
     numbers, rank = op.params["dimension_numbers"], operand.ndim
     if op.kind == "conv_general_dilated":  # conv_canonicalization.cc: NHWC and HWIO

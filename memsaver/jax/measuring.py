@@ -1,4 +1,4 @@
-"""Really running a compiled step, to read its peak memory and its time."""
+"""Measuring a compiled step: its time by running it, and its peak memory as XLA reports it."""
 
 import functools
 import statistics
@@ -34,7 +34,10 @@ def peak_bytes(jitted: Any, args: tuple[Any, ...]) -> int:
 
 
 def median_seconds(prepare: Callable[[], Callable[[], Any]], runs: int) -> float:
-    """Of the calls that `prepare` makes ready, after one to warm up."""
+    """Return the median time of `runs` calls, after one more to warm up.
+
+    `prepare` returns the call to time, and is not timed itself.
+    """
     seconds = []
     for _ in range(1 + runs):
         call = prepare()

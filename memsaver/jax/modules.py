@@ -1,4 +1,4 @@
-"""`checkpointed` for a callable object that holds weights, which a bare function would hide."""
+"""`checkpointed` for a callable object that holds weights, which a wrapper function would hide."""
 
 import copy
 import functools
@@ -17,7 +17,10 @@ _call_as_a_block = as_block(lambda block, /, *args, **kwargs: block(*args, **kwa
 
 
 def holds_weights(block: Any) -> bool:
-    """Functions and methods only use weights: their owner goes on holding them."""
+    """Return whether `block` is an object that owns weights.
+
+    Functions and methods do not count. They only use weights, which their owner goes on holding.
+    """
     if inspect.isroutine(block) or isinstance(block, jax.stages.Wrapped):
         return False
     if any(_is_module(block, library) for library in ("equinox", "flax.linen", "flax.nnx")):
@@ -28,18 +31,22 @@ def holds_weights(block: Any) -> bool:
 
 
 def checkpoint_module(module: Any) -> Any:
-    """The module as one that recomputes. One that its library holds immutable is copied."""
+    """Make the module recompute its activations, and return it.
+
+    It is changed in place where possible. A module that its library treats as immutable is copied
+    first, and any other pytree is wrapped in a `CheckpointedTree`.
+    """
     if is_derived(module) or isinstance(module, CheckpointedTree):
         return module
     derive = _checkpointed_class
     if _is_module(module, "equinox"):
         module = copy.copy(module)
     elif _is_module(module, "flax.linen"):
-        # Inside a parent's method it has been registered under that parent already.
+        # A module made inside a parent's method is registered there already, so it is not cloned.
         module = module.clone() if module.parent is None and module.scope is None else module
     elif _is_module(module, "flax.nnx"):
         derive = _checkpointed_class if _is_pytree(module) else _checkpointed_graph_class
-    elif _is_pytree(module):  # JAX would not know a subclass of it
+    elif _is_pytree(module):  # a subclass would not be registered as a pytree
         return CheckpointedTree(module)
     try:
         set_class(module, derive(module.__class__))
@@ -54,7 +61,7 @@ def checkpoint_module(module: Any) -> Any:
 
 @jax.tree_util.register_pytree_with_keys_class
 class CheckpointedTree:
-    """A callable pytree that recomputes. It has the leaves and the attributes of the original."""
+    """Checkpoints a callable pytree. It has the leaves and the attributes of the original."""
 
     def __init__(self, block: Any) -> None:
         self.block = block
@@ -63,7 +70,7 @@ class CheckpointedTree:
         return _call_as_a_block(self.block, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        if name == "block" or name.startswith("__"):  # asked while it is being copied
+        if name == "block" or name.startswith("__"):  # `block` is unset during a copy
             raise AttributeError(name)
         return getattr(self.block, name)
 
@@ -86,7 +93,7 @@ def _is_pytree(block: Any) -> bool:
 def _with_recomputing_call(base: type, derive: Any, **class_keywords: Any) -> type:
     call = as_block(inherited(base, derive, "__call__"))
     cls: Any = subclass(base, derive, {}, **class_keywords)
-    # It is set afterwards, or Linen would wrap it too, and record each call twice.
+    # Set after the class is made, or Linen would wrap it too, and record each call twice.
     cls.__call__ = named_like(base.__call__, call)
     return cls
 
@@ -98,5 +105,8 @@ def _checkpointed_class(base: type) -> type:
 
 @functools.cache
 def _checkpointed_graph_class(base: type) -> type:
-    """NNX makes every subclass a pytree, unless it is told not to."""
+    """Return the checkpointed subclass of a Flax NNX module that is not a pytree.
+
+    NNX makes every subclass a pytree, unless it is told not to.
+    """
     return _with_recomputing_call(base, _checkpointed_graph_class, pytree=False)

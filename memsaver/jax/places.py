@@ -1,4 +1,4 @@
-"""Where in the user's program an op comes from."""
+"""Finding the layer and the source line in the user's program that an op comes from."""
 
 import os
 import re
@@ -18,7 +18,11 @@ _TRANSFORMS = re.compile(r"\w+\(|\)")
 
 
 def locate(op: Op) -> Place:
-    """The op's scope, which Flax names after the module, and the user's innermost line."""
+    """Return the layer that made the op, and the innermost line of the user's own code.
+
+    The layer is a loss, a metric or an optimizer if the traceback shows one. Otherwise it is the
+    op's name scope, which Flax names after the module.
+    """
     layer = _TRANSFORMS.sub("", str(op.scope)).strip("/")
     lines = list(private.user_lines(op.eqn))
     sources = (source_line(path, number) for path, number in lines if _is_users(path))

@@ -1,4 +1,4 @@
-"""What memsaver knows of JAX's primitives, by name. One that is not listed here is kept."""
+"""Classes of JAX's primitives, by name. A primitive that is not listed is never recomputed."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,13 +14,14 @@ def _names(text: str) -> frozenset[str]:
 CALLS = _names(
     "jit closed_call call eval_jaxpr custom_jvp_call custom_vjp_call remat2 memsaver_planned_call"
 )
-# They are dropped, as they matter only to a derivative, which is taken of the original jaxpr.
+# `flatten` drops these. They matter only to a derivative, which is taken of the original jaxpr.
 IDENTITIES = _names("name stop_gradient")
 RESHAPES = _names("reshape squeeze")
-# Free once compiled. Outside `jit`, a copy is what lets the user donate one of two equal arrays.
+# These cost nothing once compiled. They are not dropped: outside `jit`, a copy is what lets the
+# user donate one of two equal arrays.
 PLACEMENTS = _names("copy sharding_constraint pvary")
 
-# Elementwise. XLA repeats the cheap ones inside each reader (`InstructionFusion::IsExpensive`).
+# Elementwise ops. XLA repeats the cheap ones in each reader (`InstructionFusion::IsExpensive`).
 CHEAP = _names(
     "abs add add_any and bitcast_convert_type ceil clamp clz complex conj convert_element_type eq "
     "floor fma fmuladd ge gt imag integer_pow is_finite le lt max min mul ne neg nextafter not "
@@ -53,14 +54,15 @@ CUDNN = _names("dot_product_attention_fp8_fwd_wrapper dot_product_attention_fp8_
     CUDNN_ATTENTION, CUDNN_LSTM
 )
 
-# What the threads of an accelerator race for: in a scatter where two indices are equal, and in
-# cuDNN's attention where they add up the query's gradient.
+# Ops in which an accelerator's threads race, and what the race decides. They race in a scatter
+# where two indices are equal, and in cuDNN's attention where they add up the query's gradient.
 RACES = {
     "scatter": Race.VALUE,
     **dict.fromkeys(_names("scatter-add scatter-mul scatter-sub"), Race.ROUNDING),
     **{kind: Race.ROUNDING for kind in CUDNN - CUDNN_LSTM if "bwd" in kind},
 }
-RANKINGS = _names("approx_top_k argmax argmin sort top_k")  # rounding can change their answer
+# Ops that rank elements, so that a difference in rounding can change which ones they pick.
+RANKINGS = _names("approx_top_k argmax argmin sort top_k")
 
 _REPEATABLE = _names(
     "conv_general_dilated dot_general fft gather random_clone random_fold_in random_seed "
@@ -82,12 +84,16 @@ _REASONS = {
 
 
 def draws_unseen(kind: str, params: Mapping[str, Any]) -> bool:
-    """Whether it is a cuDNN kernel with dropout. That takes no key: each kernel counts its own
-    runs, and an element's mask follows its place in the whole operand."""
+    """Return whether the op is a cuDNN kernel with dropout, whose random state is hidden.
+
+    Such a kernel takes no key, and counts its own runs, so it cannot be recomputed. An element's
+    mask depends on its position in the whole operand, so it cannot be split either.
+    """
     return kind in CUDNN and bool(params.get("dropout_rate") or params.get("dropout"))
 
 
 def reason_to_keep(kind: str, params: Mapping[str, Any] | None = None) -> Reason | None:
+    """Return why a primitive must not be recomputed, or `None` if it may be."""
     if params and draws_unseen(kind, params):
         return Reason.STATEFUL
     if kind in _REPEATABLE:
@@ -98,5 +104,5 @@ def reason_to_keep(kind: str, params: Mapping[str, Any] | None = None) -> Reason
 
 
 def regroups(before: tuple[int, ...], after: tuple[int, ...]) -> bool:
-    """Whether a reshape merges or divides axes, and does not just add or drop some of size 1."""
+    """Return whether a reshape merges or divides axes, beyond adding or dropping some of size 1."""
     return [size for size in before if size != 1] != [size for size in after if size != 1]

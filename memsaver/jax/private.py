@@ -1,6 +1,6 @@
-"""All that memsaver uses of JAX and Flax beyond their public names and `jax.extend`.
+"""Every use of a private API of JAX or Flax: all but their public names and `jax.extend`.
 
-Any JAX that happens to be installed beside TensorFlow must be able to import this.
+This module must import under any JAX that happens to be installed beside TensorFlow.
 """
 
 import sys
@@ -16,7 +16,7 @@ IS_SUPPORTED = jax.__version_info__ >= (0, 10, 2)
 
 
 def is_tracing() -> bool:
-    """Whether the caller runs under `jit`, `grad`, `vmap` or the like."""
+    """Return whether the caller runs under `jit`, `grad`, `vmap` or the like."""
     return not core.trace_state_clean()
 
 
@@ -25,19 +25,19 @@ def is_unspecified(sharding: Any) -> bool:
 
 
 def input_shardings(traced: Any) -> tuple[Any, ...]:
-    """For each array that a traced `jit` takes: as `in_shardings` has it, or else as it lies."""
+    """Return the sharding of each input of a traced `jit`: from `in_shardings`, else its own."""
     pairs = zip(traced._params["in_shardings"], traced._meta_tys_flat, strict=True)
     return tuple(given.sharding if is_unspecified(asked) else asked for asked, given in pairs)
 
 
 def user_lines(eqn: Any) -> Iterator[tuple[str, int]]:
-    """The files and lines outside JAX that made an equation, innermost first."""
+    """Yield the file and line of each frame outside JAX that made an equation, innermost first."""
     for frame in source_info_util.user_frames(eqn.source_info.traceback):
         yield frame.file_name, frame.start_line
 
 
 def scan_arity(eqn: Any) -> tuple[int, int]:
-    """How many of a scan's operands are constants, and how many are its carry."""
+    """Return how many of a scan's operands are constants, and how many are its carry."""
     if "num_carry" in eqn.params:  # before JAX 0.11
         return eqn.params["num_consts"], eqn.params["num_carry"]
     constants, carry, _ = eqn.params["ft_in"].unpack()
@@ -45,18 +45,18 @@ def scan_arity(eqn: Any) -> tuple[int, int]:
 
 
 def has_named_axes() -> bool:
-    """Whether the caller runs under `shard_map`, `pmap` or a `vmap` that names its axis."""
+    """Return whether the caller runs under `shard_map`, `pmap` or a `vmap` that names its axis."""
     return core.nonempty_axis_env()
 
 
 def argument_keywords(fn: Any) -> dict[str, Any]:
-    """Which arguments a `jax.jit` takes as static and as donated. Empty for another function."""
+    """Return the static and donation keywords of a `jax.jit`, or `{}` for any other function."""
     names = ("static_argnums", "static_argnames", "donate_argnums", "donate_argnames")
     return {name: getattr(fn._jit_info, name) for name in names} if hasattr(fn, "_jit_info") else {}
 
 
 def is_being_staged() -> bool:
-    """Whether the caller's ops go into a jaxpr, as under `jit`, and do not run one by one."""
+    """Return whether the caller's ops go into a jaxpr, as under `jit`, and do not run eagerly."""
     trace = core.trace_ctx.trace
     while trace is not None and not isinstance(trace, partial_eval.DynamicJaxprTrace):
         trace = getattr(trace, "parent_trace", None)
@@ -72,38 +72,42 @@ def checks_for_nans_or_infs() -> bool:
 
 
 def is_of_the_current_trace(value: Any) -> bool:
-    """Whether it is a tracer that becomes invalid when the innermost trace ends."""
+    """Return whether the value is a tracer that becomes invalid when the innermost trace ends."""
     return isinstance(value, core.Tracer) and value._trace is core.trace_ctx.trace
 
 
 def has_side_effects(eqn: Any) -> bool:
-    """JAX also counts the use of a named axis as an effect, though it may well be repeated."""
+    """Return whether an equation has an effect that must not be repeated.
+
+    JAX also counts the use of a named axis as an effect. That is safe to repeat, so it is ignored.
+    """
     return not all(isinstance(effect, core.NamedAxisEffect) for effect in eqn.effects)
 
 
 def with_constants_as_inputs(jaxpr: Any) -> tuple[Any, list[Any]]:
-    """A closed jaxpr that holds no array, and the arrays to call it with."""
+    """Turn a closed jaxpr's constants into inputs, and return the new jaxpr and those constants."""
     return partial_eval.separate_consts(jaxpr)
 
 
 def jvp_of(jaxpr: Any, has_tangent: Sequence[bool]) -> tuple[Any, list[bool]]:
-    """The jaxpr of the forward derivative, and which of the results have a tangent."""
+    """Return the jaxpr of the forward-mode derivative, and which of the results have a tangent."""
     return ad.jvp_jaxpr(jaxpr, has_tangent, False)
 
 
 def batched(jaxpr: Any, axis_data: Any, in_axes: Any, out_axes: Any = None) -> tuple[Any, Any]:
-    """The jaxpr under `vmap`, and the axis along which each of its results is mapped."""
+    """Return the jaxpr under `vmap`, and the axis along which each of its results is mapped."""
     if out_axes is None:
         return batching.batch_jaxpr2(jaxpr, axis_data, tuple(in_axes))
     return batching.batch_jaxpr_axes(jaxpr, axis_data, tuple(in_axes), out_axes)[0], out_axes
 
 
 def router(like: Any, choose: Callable[[tuple, dict[str, Any]], tuple[Any, Any]]) -> Any:
-    """A function that runs the `jax.jit` that `choose(args, kwargs)` gives, at that one's speed.
+    """Return a function that runs the `jax.jit` which `choose` picks, as fast as a direct call.
 
-    `choose` also gives a label, a pytree without leaves, and a call returns the label and the
-    results. JAX's C++ dispatch asks only once for each set of types, shardings and static
-    arguments. `like` is a `jax.jit` with the same static and donated arguments.
+    `choose(args, kwargs)` returns that `jax.jit` and a label, which is a pytree without leaves. The
+    function returns the label and the results. JAX's C++ dispatch calls `choose` only once for each
+    set of types, shardings and static arguments. `like` is a `jax.jit` with the same static and
+    donated arguments.
     """
 
     def on_cache_miss(*args: Any, **kwargs: Any) -> tuple:
@@ -123,17 +127,17 @@ def router(like: Any, choose: Callable[[tuple, dict[str, Any]], tuple[Any, Any]]
 
 
 def linen_modules_in_use() -> list[Any]:
-    """The Flax Linen modules whose methods are running."""
+    """Return the Flax Linen modules whose methods are running."""
     module = sys.modules.get("flax.linen.module")
     return list(module._context.module_stack) if module else []
 
 
 def is_nnx_trace_guard(value: Any) -> bool:
-    """Whether it is the object by which Flax NNX forbids writes from inside another trace."""
+    """Return whether this is the guard by which Flax NNX forbids writes from another trace."""
     module = sys.modules.get("flax.nnx.tracers")
     return module is not None and isinstance(value, module.TraceState)
 
 
 def move_nnx_guard_here(guard: Any) -> None:
-    """Let the guard's owner be written under the current trace."""
+    """Allow the current trace to write to the NNX object that owns the guard."""
     guard.__init__()

@@ -1,4 +1,4 @@
-"""A jaxpr with its calls opened: a flat list of ops over numbered values, which can be run."""
+"""`Program`: a jaxpr with its calls inlined, as a runnable list of ops over numbered values."""
 
 import functools
 import itertools
@@ -27,17 +27,17 @@ if not private.IS_SUPPORTED:
 
 @dataclass(frozen=True, eq=False)
 class Op:
-    """An equation; or, with `run`, a function of memsaver's that was made for that equation."""
+    """One equation of a jaxpr. If `run` is set, the op calls that in place of the primitive."""
 
     kind: str
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     eqn: JaxprEqn
-    scope: Any  # JAX's name stack, with that of the calls around it
+    scope: Any  # JAX's name stack, including those of the enclosing calls
     backward: bool = False
     kept_because: Reason | None = None
     run: Callable[..., Sequence[Any]] | None = None
-    cost: Cost | None = None  # of `run`, unless it costs what an equation of its kind does
+    cost: Cost | None = None  # the cost of `run`; if `None`, it is estimated from `kind`
 
     @property
     def params(self) -> dict[str, Any]:
@@ -49,7 +49,7 @@ class Op:
 
     @property
     def is_ordered(self) -> bool:
-        """Whether it keeps its place among the others that are."""
+        """Whether the op must keep its order among effects, reference ops and collectives."""
         return self.has_effects or self.kept_because in (Reason.RESOURCE, Reason.COLLECTIVE)
 
     def __call__(self, *args: Any) -> Sequence[Any]:
@@ -66,7 +66,7 @@ class Op:
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """Each value is an input, a constant or the output of one op."""
+    """Ops in running order. Each value is an input, a constant or the output of one op."""
 
     ops: Sequence[Op]
     types: Sequence[Any]  # JAX's abstract value, for each value
@@ -93,7 +93,7 @@ class Program:
         return any(map(jax.export.is_symbolic_dim, sizes))
 
     def is_array(self, value: int) -> bool:
-        """Not a reference, a token, or the empty gradient of an integer."""
+        """Return whether the value holds data, unlike a reference, a token or a `float0` array."""
         kind = self.types[value]
         return isinstance(kind, jax.core.ShapedArray) and kind.dtype != jax.dtypes.float0
 
@@ -109,7 +109,7 @@ class Program:
         return self.elements(value) * self.types[value].dtype.itemsize
 
     def pruned(self) -> "Program":
-        """Without the ops that neither a result nor an effect depends on."""
+        """Return the program without the ops that neither a result nor an effect depends on."""
         needed, ops = set(self.results), []
         for op in reversed(self.ops):
             if op.has_effects or not needed.isdisjoint(op.outputs):
@@ -122,15 +122,19 @@ class Program:
         results = set(self.results)
         for op in self.ops:
             known.update(zip(op.outputs, op(*(known[v] for v in op.inputs)), strict=True))
-            for value in {*op.inputs} - results:  # outside `jit`, this frees it
+            # Outside `jit`, this frees each array after its last use.
+            for value in {*op.inputs} - results:
                 if self.readers[value][-1] is op:
                     del known[value]
         return [known[value] for value in self.results]
 
 
 def joined(first: Program, second: Program, links: dict[int, int]) -> Program:
-    """A forward pass and then a backward one. `links` maps inputs of the second to results of
-    the first, by index. Its other inputs follow the first's, and its results are the results."""
+    """Join a forward program and a backward one into one, which returns the second's results.
+
+    `links` maps an input of `second` to the index of the result of `first` that feeds it. The
+    joined program takes the inputs of `first`, and then the remaining inputs of `second`.
+    """
 
     def renumbered(values: Iterable[int]) -> tuple[int, ...]:
         offset = len(first.types)
@@ -151,7 +155,10 @@ def joined(first: Program, second: Program, links: dict[int, int]) -> Program:
 
 
 def as_barrier(op: Op, inputs: Iterable[int], outputs: Iterable[int]) -> Op:
-    """An op that gives its inputs back, none before all are there. It is named after `op`."""
+    """Return an optimization barrier, which passes its inputs on only once all are computed.
+
+    It takes its name scope and source line from `op`.
+    """
     return replace(
         op,
         kind=BARRIER,
@@ -164,7 +171,10 @@ def as_barrier(op: Op, inputs: Iterable[int], outputs: Iterable[int]) -> Op:
 
 
 def zeros_after(kinds: Sequence[Any], values: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-    """Zeros of these types, which XLA cannot make before the values; and those, to use instead."""
+    """Make zeros of these types that XLA cannot compute before `values` are ready.
+
+    Returns the zeros, and the values as they leave the barrier, which the caller must use instead.
+    """
     zero, *values = _barrier(False, *values)
     return [_filled(kind, zero) for kind in kinds], values
 
@@ -189,10 +199,11 @@ def _barrier(*values: Any) -> list[Any]:
 
 
 def flatten(traced: Any, *, takes_constants: bool = False, keeps_rules: bool = False) -> Program:
-    """The program of a jaxpr, open or closed. It has lost its custom derivative rules.
+    """Convert an open or closed jaxpr into a `Program`, inlining its calls.
 
-    With `takes_constants`, the jaxpr's constants are its first inputs. With `keeps_rules` it has
-    the jaxpr's derivatives: only the calls of `jit` that hold an effect are opened.
+    Inlining loses custom derivative rules. With `keeps_rules` the program has the same derivatives
+    as the jaxpr, because only `jit` calls with a side effect are inlined. With `takes_constants`,
+    the jaxpr's constants become the program's first inputs.
     """
     jaxpr, constants = _parts(traced)
     jaxpr, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
@@ -258,7 +269,8 @@ class _Flattener:
             if eqn.params.get("name") == KEEP:
                 self.marked.update(inputs)
             return inputs
-        # JAX leaves the mark off some of the ops that it transposes.
+        # JAX leaves "transpose(" out of the scope of some backward ops, so an op also counts as
+        # backward if it reads the output of one.
         backward = "transpose(" in str(scope) or not self._backward.isdisjoint(inputs)
         reason = primitives.reason_to_keep(kind, eqn.params)
         op = Op(kind, tuple(inputs), (), eqn, scope, backward, reason)
@@ -274,8 +286,11 @@ class _Flattener:
         return self._append(replace(op, outputs=tuple(self.new(v.aval) for v in eqn.outvars)))
 
     def _as_count(self, op: Op) -> Any:
-        """The jaxpr of a running sum of ones as an iota. Keras makes its causal mask of two, which
-        XLA would store whole, and which have no parts along the axis."""
+        """Return a jaxpr that computes a `cumsum` of ones as an iota, or `None` for other sums.
+
+        Keras builds its causal mask from two such sums. XLA would store them whole, and they cannot
+        be split along the summed axis.
+        """
         source, kind = self._spread_from.get(op.inputs[0], -1), self.types[op.inputs[0]]
         one: Any = self.constants.get(source)
         is_plain = kind.sharding.mesh.empty or kind.sharding.mesh.are_all_axes_auto
@@ -287,7 +302,10 @@ class _Flattener:
         return jax.make_jaxpr(lambda: jax.lax.broadcasted_iota(kind.dtype, kind.shape, axis) + 1)()
 
     def _guard_recomputation(self, op: Op) -> list[int]:
-        """The barrier that JAX lowers the backward half of a `jax.checkpoint` to."""
+        """Add the barrier that JAX puts before the backward half of a `jax.checkpoint`.
+
+        Returns the op's inputs as they are after the barrier.
+        """
         flags = op.params["prevent_cse"]
         flags = flags if isinstance(flags, tuple) else itertools.repeat(flags)
         passed = {
@@ -310,7 +328,7 @@ class _Flattener:
 
 
 def _places_values(eqn: JaxprEqn) -> bool:
-    """Whether an inner `jit` has shardings or layouts of its own, which opening it would lose."""
+    """Return whether an inner `jit` has its own shardings or layouts, which inlining would lose."""
     params = eqn.params
     shardings = (*params.get("in_shardings", ()), *params.get("out_shardings", ()))
     layouts = (*params.get("in_layouts", ()), *params.get("out_layouts", ()))

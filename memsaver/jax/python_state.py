@@ -1,8 +1,8 @@
-"""The Python objects that a function can write to while it is traced.
+"""Tracking the Python objects that a function can write to while it is traced.
 
 A function may leave arrays behind: batch statistics in a module, a loss in a list. If memsaver has
-traced that function, those are tracers that die with the trace. They are found here, so that they
-can be returned from the trace and put back as real values.
+traced that function, those are tracers, which become invalid when the trace ends. This module finds
+them, so that they can be returned from the trace and put back as real values.
 """
 
 import contextlib
@@ -17,8 +17,9 @@ import jax
 
 from memsaver.jax import private
 
-# Bounds on the walk, so that a dataset in a closure does not slow every trace down. A tracer that
-# is stored past them stays one, and JAX raises an error when it is used.
+# The most objects to visit, and the longest container to enter, so that a dataset in a closure does
+# not slow every trace down. A tracer stored beyond these limits is not replaced, and JAX raises an
+# error when it is used.
 _MOST_OBJECTS, _MOST_ITEMS = 100_000, 10_000
 _LIBRARIES = frozenset({"jax", "jaxlib", "memsaver", "numpy", "tensorflow", "torch"})
 _NOT_ENTERED = _LIBRARIES | sys.stdlib_module_names
@@ -39,7 +40,7 @@ class Slot:
 
 
 class PythonState:
-    """What can be reached from some roots through containers, attributes and closures."""
+    """The objects that can be reached from `roots` through containers, attributes and closures."""
 
     def __init__(self, roots: Iterable[Any]) -> None:
         self._roots = list(roots)
@@ -47,14 +48,14 @@ class PythonState:
         self._guards = _open_guards(self._before)
 
     def enter_trace(self) -> None:
-        """Let the current trace write to the Flax NNX objects that the one around it may write."""
+        """Let the current trace write to the Flax NNX objects that were writable before it."""
         for guard in self._guards:
             private.move_nnx_guard_here(guard)
 
     def take_tracers(self) -> tuple[list[Slot], list[Any]]:
         """Empty the places that hold tracers of the current trace, and return what they held."""
         reached = list(_reachable(self._roots))
-        self._guards = _open_guards(reached)  # the call may have made more
+        self._guards = _open_guards(reached)  # the call may have made new NNX objects
         slots, values = [], []
         for owner, entries in reached:
             for key, value in entries.items() if _is_mutable(owner) else ():
@@ -74,7 +75,7 @@ class PythonState:
 
 
 def holds_arrays(owner: Any) -> bool:
-    """Whether a JAX array is among the object's attributes, at any depth."""
+    """Return whether a JAX array is among the object's attributes, at any depth."""
     held = (value for _, entries in _reachable([owner]) for value in entries.values())
     return any(isinstance(value, jax.Array) for value in held)
 
@@ -84,14 +85,17 @@ def _open_guards(reached: Iterable[tuple[Any, Any]]) -> list[Any]:
 
 
 def _holds_a_tracer(value: Any) -> bool:
-    """A tuple cannot be changed, so it is replaced whole."""
+    """Return whether the value is a tracer of the current trace, or a tuple that contains one.
+
+    A tuple cannot be changed in place, so it is replaced whole.
+    """
     if isinstance(value, tuple):
         return any(map(_holds_a_tracer, value))
     return private.is_of_the_current_trace(value)
 
 
 def _reachable(roots: list[Any]) -> Iterator[tuple[Any, dict[Any, Any]]]:
-    """Each object that holds others, with those others by their key."""
+    """Yield each reachable object that can hold others, with a dict of what it holds."""
     queue, seen = list(roots), set()
     for owner in queue:
         if isinstance(owner, _ATOMS) or id(owner) in seen:
@@ -126,7 +130,10 @@ def _entries(owner: Any) -> dict[Any, Any]:
 
 
 def _globals_named_by(function: types.FunctionType) -> Iterator[Any]:
-    """Functions of other modules are left out: their libraries would all be walked."""
+    """Yield the globals that a function's code names, unless the function is a library's.
+
+    Functions of other modules are left out, or their whole libraries would be walked.
+    """
     is_library = _package_of(function.__globals__.get("__name__")) in _NOT_ENTERED
     for name in () if is_library else function.__code__.co_names:
         found = function.__globals__.get(name)

@@ -1,4 +1,7 @@
-"""Keeping the scatters that a GPU or a TPU may compute differently the second time."""
+"""Finding ops, such as scatters, whose threads race on a GPU or a TPU, so that they are kept.
+
+Recomputing such an op may give a different result.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -14,7 +17,10 @@ from memsaver.machine.races import Race, must_be_kept
 
 
 def race_of(kind: str, params: Mapping[str, Any], operands: Sequence[Any]) -> Race | None:
-    """What the threads of a primitive race for, given the types of its operands."""
+    """Return what a race between a primitive's threads can change, or `None` if nothing.
+
+    `operands` are the types of its operands.
+    """
     if (race := primitives.RACES.get(kind)) is None or kind in primitives.CUDNN:
         return race
     if params["unique_indices"]:
@@ -26,7 +32,10 @@ def race_of(kind: str, params: Mapping[str, Any], operands: Sequence[Any]) -> Ra
 
 
 def with_races_kept(program: Program, on_accelerator: bool) -> Program:
-    """The program, with those of its own ops marked as kept that may not run twice there."""
+    """Return the program with each op marked as kept that a race makes unsafe to recompute.
+
+    Ops inside nested bodies are not examined. On a CPU the program is returned unchanged.
+    """
     if not on_accelerator:
         return program
     ranked: set[int] = set()  # the values that a sort, a `top_k` or the like depends on

@@ -1,4 +1,4 @@
-"""The ways in which each primitive can run on a part of its operands, written like an einsum."""
+"""Split rules, written like einsums: along which axes each primitive can run in chunks."""
 
 import math
 from collections.abc import Callable, Collection
@@ -21,7 +21,10 @@ _COMBINES = {
 
 
 def rule_of(program: Program, op: Op) -> Rule | None:
-    """With a label for each of the op's own operands."""
+    """Return the op's split rule, or `None` if it cannot be split.
+
+    The rule labels the op's own operands. `splittable.node_rule` extends it through fused ops.
+    """
     if op.run or op.has_effects or primitives.draws_unseen(op.kind, op.params):
         return None
     if op.kind in primitives.CUDNN_LSTM:
@@ -36,7 +39,7 @@ def rule_of(program: Program, op: Op) -> Rule | None:
 
 
 def params_for(op: Op, shape: Shape, axis: int) -> dict[str, Any]:
-    """The op's parameters, once an axis of its output has been cut to give this shape."""
+    """Return the op's parameters for one chunk, whose output is split along `axis` to `shape`."""
     changed: dict[str, Any] = {}
     if op.kind in ("broadcast_in_dim", "reshape", "dynamic_slice"):
         changed = {
@@ -49,11 +52,15 @@ def params_for(op: Op, shape: Shape, axis: int) -> dict[str, Any]:
 
 
 def _all_but(shape: Shape, touched: Collection[int] = ()) -> Labels:
+    """Label each axis with its index, except the `touched` ones, which cannot be split."""
     return tuple(None if axis in touched else axis for axis in range(len(shape)))
 
 
 def _along(touched: Callable[[Op, list[Shape], list[Shape]], Collection[int]]) -> Callable:
-    """For an op whose operands, scalars apart, have the axes of its outputs."""
+    """Make the rule for an op that can be split along any axis but those that `touched` returns.
+
+    The op's operands, scalars apart, must have the same axes as its outputs.
+    """
 
     def rule(op: Op, inputs: list[Shape], outputs: list[Shape]) -> Rule:
         labels = _all_but(outputs[0], touched(op, inputs, outputs))
@@ -132,8 +139,10 @@ def _stack(op: Op, inputs: list[Shape], outputs: list[Shape]) -> Rule:
 
 
 def _drops_digits(op: Op) -> bool:
-    """Whether a product's result is of a lower kind than an operand, as an integer is to a float.
-    Each term of a sum would then be cut off by itself."""
+    """Return whether a product's result is of a lower kind than an operand, as int is to float.
+
+    Such a product is not split, because each partial sum would be truncated separately.
+    """
     kinds = (jnp.number, jnp.inexact, jnp.complexfloating)
     *operands, result = (
         sum(jnp.issubdtype(dtype, kind) for kind in kinds) for dtype in _dtypes(op)
@@ -171,13 +180,14 @@ def _convolution(op: Op, inputs: list[Shape], outputs: list[Shape]) -> Rule | No
 
     images, kernel, result = op.params["dimension_numbers"]
     operands = labels(images, batch, summed), labels(kernel, features, summed)
-    # Integers may be convolved as floats, so that a sum saturates where its terms would wrap.
+    # Integers may be convolved as floats. The whole sum then saturates, while adding partial sums
+    # would wrap around, so an integer convolution is not split along the summed axis.
     combine = Combine.SUM if jnp.issubdtype(_dtypes(op)[-1], jnp.inexact) else None
     return Rule(operands, (labels(result, batch, features),), combine)
 
 
 def _indexed(operand: Shape, batched: Collection[tuple[int, int]]) -> Labels:
-    """The operand's axes that go along with an axis of the indices, which names them."""
+    """Label each batching axis of the operand with the axis of the indices that it matches."""
     return tuple(map(dict(batched).get, range(len(operand))))
 
 

@@ -1,8 +1,9 @@
-"""A scan and the scan that takes its gradient, rewritten to hold checkpoints and replay.
+"""Gradient checkpointing for a `scan` and the backward scan that computes its gradient.
 
-The forward scan stores its carry before each leaf of iterations, and at every iteration what
-cannot be computed again. The backward scan replays one leaf at a time. With a leaf of one
-iteration, as over the layers of a model, replay and gradient are one body, which is planned.
+A leaf is the run of iterations between two checkpoints. The forward scan stores its carry before
+each leaf, and at every iteration whatever cannot be recomputed. The backward scan replays one leaf
+at a time. With a leaf of one iteration, as in a scan over the layers of a model, the replay and the
+gradient form one body, which is planned like a step.
 """
 
 import functools
@@ -22,16 +23,23 @@ from memsaver.jax.races import with_races_kept
 from memsaver.machine.costs import Cost
 from memsaver.search.loop_spacing import Layout, square_root
 
-_PLANNED_BODY_IS_WORTH = 1.5  # times the memory of longer leaves, whose bodies are not planned
+# Leaves of one iteration are chosen if they hold at most this multiple of the memory of longer
+# leaves. They are preferred because only their bodies are planned.
+_PLANNED_BODY_IS_WORTH = 1.5
 
 
 @dataclass(frozen=True)
 class Pair:
+    """A forward scan, the backward scan that computes its gradient, and how to replay it."""
+
     forward: Op
     backward: Op
-    saved: tuple[int, ...]  # what the one stacks for the other alone
-    advance: Program  # the forward body: gives the carry, the other outputs, and what is stored
-    replay: Program  # takes what is stored too, and gives the carry and what was saved
+    saved: tuple[int, ...]  # activations that `forward` stacks and only `backward` reads
+    # The forward body. It returns the carry, the outputs other than `saved`, and the stored values:
+    # those that the replay needs and cannot recompute.
+    advance: Program
+    # The body that recomputes. It also takes the stored values, and returns the carry and `saved`.
+    replay: Program
     stored_count: int
     sizes: LoopSizes
 
@@ -98,7 +106,10 @@ def _pair(
 
 
 def leaf_of(pair: Pair) -> int:
-    """The iterations between two checkpoints. Each is replayed once, however tight the budget."""
+    """Return the number of iterations between two checkpoints.
+
+    Each iteration is replayed once, however tight the budget.
+    """
     sizes = pair.sizes
     layout, each = square_root(sizes), Layout(1, sizes.iterations)
     is_close = each.held_bytes(sizes) <= _PLANNED_BODY_IS_WORTH * layout.held_bytes(sizes)
@@ -112,6 +123,7 @@ PlanBody = Callable[[Program, Sequence[int]], tuple[Program, Cost]]
 def checkpoint(
     program: Program, context: CompileContext, pair: Pair, plan_body: PlanBody
 ) -> Program:
+    """Return the program with this pair of scans rewritten to store checkpoints and replay."""
     forward, backward, leaf, length = (
         pair.forward,
         pair.backward,
@@ -133,7 +145,7 @@ def checkpoint(
     own = [value for value in backward.inputs if value not in pair.saved]
     for_replay = [*constants, *checkpoints, *xs, *stored]
 
-    # Where the gradient's body finds each input: among the replay's results, or beside them.
+    # Maps each input of the gradient's body that the replay computes to that result's index.
     links = {
         inner: arity.carries + pair.saved.index(outer)
         for inner, outer in zip(gradient.inputs, backward.inputs, strict=True)
@@ -172,6 +184,7 @@ def checkpoint(
 
 
 def _advance(op: Op, body: Program, leaf: int, kinds: list[Any], *operands: Any) -> list[Any]:
+    """Run the forward scan, and also return its checkpoints."""
     arity = Arity.of(op)
     constants, carry, xs = arity.operands(operands)
 
@@ -196,6 +209,7 @@ def _advance(op: Op, body: Program, leaf: int, kinds: list[Any], *operands: Any)
 
 
 def _reverse_each(pair: Pair, body: Program, *operands: Any) -> list[Any]:
+    """Run the backward scan for leaves of one iteration. `body` replays and differentiates one."""
     split = len(pair.replay.inputs)
     first = Arity.of(pair.forward).constants
     arity = Arity.of(pair.backward)
@@ -211,6 +225,7 @@ def _reverse_each(pair: Pair, body: Program, *operands: Any) -> list[Any]:
 def _reverse_leaves(
     pair: Pair, gradient: Program, links: dict[int, int], leaf: int, *operands: Any
 ) -> list[Any]:
+    """Run the backward scan leaf by leaf: replay a leaf, then step back through its iterations."""
     length, split = pair.sizes.iterations, len(pair.replay.inputs)
     forward, backward = Arity.of(pair.forward), Arity.of(pair.backward)
     replay_constants, checkpoints, replay_xs = forward.operands(operands[:split])

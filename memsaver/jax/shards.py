@@ -1,7 +1,8 @@
-"""Which mesh axes each axis of each value is spread over.
+"""Estimating over which mesh axes each axis of each value is sharded.
 
-XLA decides that while it compiles. This follows the inputs' shardings along the axes that the
-rules tie together, so it errs towards calling an axis sharded. Such an axis is never cut.
+XLA decides that only while it compiles. This module propagates the inputs' shardings along the axes
+that the split rules tie together, so it errs towards calling an axis sharded. A sharded axis is
+never split into chunks.
 """
 
 import math
@@ -16,11 +17,13 @@ from memsaver.jax.bodies import bodies_of
 from memsaver.jax.program import Op, Program
 from memsaver.jax.rules import rule_of
 
-MeshAxes = frozenset[tuple[str, int]]  # names and sizes
-Spreads = Mapping[int, tuple[MeshAxes, ...]]  # by value; one that is missing is on every device
+MeshAxes = frozenset[tuple[str, int]]  # the name and the size of each mesh axis
+# For each value, the mesh axes that shard each of its axes. A missing value is replicated.
+Spreads = Mapping[int, tuple[MeshAxes, ...]]
 
 
 def spread_of(sharding: Any, shape: Sequence[int]) -> tuple[MeshAxes, ...]:
+    """Return the mesh axes that shard each axis of an array, or `()` if none does."""
     if not isinstance(sharding, jax.sharding.NamedSharding):
         return ()
     found = []
@@ -32,18 +35,18 @@ def spread_of(sharding: Any, shape: Sequence[int]) -> tuple[MeshAxes, ...]:
 
 
 def count(spread: Sequence[MeshAxes]) -> int:
-    """The parts that a value is cut into."""
+    """Return the number of shards that a value is divided into."""
     return math.prod(size for _, size in frozenset().union(*spread))
 
 
 def are_hidden(program: Program) -> bool:
-    """Whether an input is on a mesh with automatic axes, of which a trace shows no more."""
+    """Return whether an input is on a mesh with automatic axes, so a trace hides its sharding."""
     meshes = {program.types[v].sharding.mesh for v in program.inputs if program.is_array(v)}
     return any(mesh.shape[name] > 1 for mesh in meshes for name in mesh.auto_axes)
 
 
 def follow(program: Program, given: Spreads) -> Spreads:
-    """For all values, from that of some, and from the program's types and constraints."""
+    """Propagate shardings to all values, from `given` and the program's types and constraints."""
     known = [*given.items()]
     for value, kind in enumerate(program.types):
         if program.is_array(value) and not kind.sharding.mesh.empty:
@@ -82,7 +85,7 @@ def follow(program: Program, given: Spreads) -> Spreads:
 
 
 def into(body: Program, origins: Sequence[int], outside: Spreads) -> Spreads:
-    """For the last inputs of a body, which are these values or rows of them."""
+    """Return the shardings of a body's last inputs, which are `origins` or rows of them."""
     pairs = zip(reversed(body.inputs), reversed(origins), strict=False)
     return {
         value: outside[origin][-len(body.shape(value)) :]
@@ -92,14 +95,14 @@ def into(body: Program, origins: Sequence[int], outside: Spreads) -> Spreads:
 
 
 def _ties(program: Program, op: Op) -> Iterator[list[tuple[int, int]]]:
-    """Groups of a value and one of its axes."""
+    """Yield the groups of `(value, axis)` that the op ties together, and so are sharded alike."""
     values, rule, groups = op.inputs + op.outputs, rule_of(program, op), defaultdict(list)
     for slot, value in enumerate(values):
         for axis, size in enumerate(shape := program.shape(value)):
             label: Any
-            if rule is None:  # alike, if the shapes are: a loop's carry, a barrier's operand
+            if rule is None:  # tie equal shapes, as for a loop's carry or a barrier's operand
                 label = (shape, axis)
-            elif rule.reshapes:  # axes that start at one place in memory
+            elif rule.reshapes:  # tie axes that start at the same place in memory
                 label = math.prod(shape[:axis])
             else:
                 label = (rule.inputs + rule.outputs)[slot][axis]

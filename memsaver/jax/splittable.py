@@ -1,4 +1,4 @@
-"""The rules of a step's nodes, each with the ops that are fused into it, for the region search."""
+"""Describing a step to the region search: a split rule for each node, fused ops included."""
 
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -13,7 +13,7 @@ from memsaver.machine.splittable import Labels, Rule, Splittable
 
 @dataclass(frozen=True)
 class ShardedSplittable(Splittable):
-    """Its shapes are those of the whole mesh, and its bytes those of one device."""
+    """A `Splittable` whose shapes are global, while its byte counts are those of one device."""
 
     device_bytes: Mapping[int, int] = field(default_factory=dict)
 
@@ -25,11 +25,13 @@ def splittable_of(extracted: Extracted) -> ShardedSplittable:
     program, graph = extracted.program, extracted.step.graph
     rules, nodes = {}, list(graph.nodes)
     for index, op in enumerate(extracted.ops, start=1):
-        # `rnn_bwd` is kept for its reserve space, and in a loop each chunk has one of its own.
+        # `rnn_bwd` is kept because it overwrites its reserve space. It can still be split, since
+        # each chunk has a reserve space of its own.
         has_own_reserve = op.kind == "rnn_bwd" and op.kept_because is Reason.UNREPEATABLE
         if nodes[index].kept_because not in (None, Reason.RESULT) and not has_own_reserve:
             continue
-        nodes[index] = replace(nodes[index], after=())  # on donated inputs, found again afterwards
+        # These orderings only protect donated inputs, and are extracted again after the split.
+        nodes[index] = replace(nodes[index], after=())
         if found := node_rule(extracted, op):
             rules[index], nodes[index] = found[0], replace(nodes[index], inputs=found[1])
     results = {*graph.results, *extracted.fusion.stored_behind(program.results)}
@@ -46,7 +48,11 @@ def splittable_of(extracted: Extracted) -> ShardedSplittable:
 
 
 def node_rule(extracted: Extracted, op: Op) -> tuple[Rule, tuple[int, ...]] | None:
-    """The rule over the stored values that the op reads, and those. One may be there twice."""
+    """Return the op's rule in terms of the stored values that it reads, and those values.
+
+    A value appears twice if it is read with two different labelings. The result is `None` if the op
+    has no rule.
+    """
     program = extracted.program
     if (rule := rule_of(program, op)) is None:
         return None
@@ -67,7 +73,7 @@ def node_rule(extracted: Extracted, op: Op) -> tuple[Rule, tuple[int, ...]] | No
 
 
 def operand_labels(extracted: Extracted, op: Op, rule: Rule) -> tuple[Labels, ...]:
-    """A reshape's axes are labelled by their numbers."""
+    """Return the labels of the op's operands. A reshape has none, so its axes are numbered."""
     rank = len(extracted.program.shape(op.inputs[0])) if rule.reshapes else 0
     return (tuple(range(rank)),) if rule.reshapes else rule.inputs
 
@@ -75,7 +81,10 @@ def operand_labels(extracted: Extracted, op: Op, rule: Rule) -> tuple[Labels, ..
 def stored_labels(
     extracted: Extracted, op: Op, operands: tuple[Labels, ...], uncut: set[Hashable]
 ) -> Iterator[tuple[int, Labels]]:
-    """Follows labels through the fused ops. Those that a fused op cannot carry go in `uncut`."""
+    """Follow the operands' labels back through fused ops, and yield each stored value with them.
+
+    A label along which a fused op cannot be split is added to `uncut`.
+    """
     program = extracted.program
     found = list(dict.fromkeys(zip(op.inputs, operands, strict=True)))
     for value, labels in found:

@@ -1,4 +1,4 @@
-"""Carrying a split out: a program in which each loop over chunks is one op."""
+"""Applying a split: rewriting a program so that each loop over chunks is one op."""
 
 import functools
 import itertools
@@ -24,7 +24,7 @@ from memsaver.search.splitting import Chunking, schedule_body
 
 def with_loops(extracted: Extracted, layout: Layout, chunkings: Sequence[Chunking]) -> Program:
     program = extracted.program
-    # A loop stands where the last of its outputs was made.
+    # Each loop takes the place of the op that made the last of its outputs.
     instead: dict[Op, list[Op]] = {extracted.ops[node - 1]: [] for node in layout.replaced}
     for loop, chunking in zip(layout.loops, chunkings, strict=True):
         if outputs := tuple(v for v in loop.outputs if not cudnn.is_reserve(program, v)):
@@ -47,7 +47,10 @@ def with_loops(extracted: Extracted, layout: Layout, chunkings: Sequence[Chunkin
 
 
 def _for_its_reserve(forward: Op, types: list[Any]) -> Op:
-    """An LSTM's forward op, whose other outputs become new values that nothing reads."""
+    """Return a copy of an LSTM's forward op that is run only for its reserve space.
+
+    Its other outputs become new values that nothing reads, and their types are added to `types`.
+    """
     *others, reserve = forward.outputs
     unread = range(len(types), len(types) + len(others))
     types += [types[value] for value in others]

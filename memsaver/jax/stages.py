@@ -1,4 +1,4 @@
-"""Carrying a schedule out: a program with repeated ops, in stages that barriers hold apart."""
+"""Applying a schedule: repeating the recomputed ops, in stages with barriers between them."""
 
 import itertools
 from collections.abc import Iterable
@@ -13,6 +13,7 @@ from memsaver.planning import DeviceSchedule
 
 
 def enforce(extracted: Extracted, planned: DeviceSchedule) -> Program:
+    """Return the program, rewritten so that XLA follows the schedule."""
     if (schedule := planned.schedule) is None:
         return extracted.program
     graph = extracted.step.graph
@@ -29,11 +30,11 @@ def enforce(extracted: Extracted, planned: DeviceSchedule) -> Program:
 
 
 class _Writer:
-    """Gives each run of an op, and each value that has passed a barrier, a new number."""
+    """Writes the scheduled program. Each run of an op, and each barrier, makes new values."""
 
     def __init__(self, extracted: Extracted, small: int) -> None:
         self.extracted, self.program, self.small = extracted, extracted.program, small
-        self.original = list(range(len(self.program.types)))  # of each number
+        self.original = list(range(len(self.program.types)))  # maps a value to the one it copies
         self.latest: dict[int, int] = {}
 
     def stage(self, ops: Iterable[Op]) -> list[Op]:
@@ -48,7 +49,10 @@ class _Writer:
         return stage
 
     def read(self, value: int, stage: list[Op], made: dict[tuple, int]) -> int:
-        """The value's latest run. Fused ops and views are made in each stage that reads them."""
+        """Return the latest copy of a value.
+
+        Fused ops and views are not scheduled, so they are added to each stage that reads them.
+        """
         fusion, op = self.extracted.fusion, self.program.producer.get(value)
         behind = [op] if op and is_regrouping(self.program, op) else fusion.ops_behind([value])
         for op in behind:
@@ -65,8 +69,11 @@ class _Writer:
         return self.latest.get(value, value)
 
     def with_barriers(self, stages: list[list[Op]], results: list[int]) -> Program:
-        """A value passes the barrier after the stage that makes it, so that it is made in time,
-        and the one before each stage that reads it, so that its readers wait."""
+        """Join the stages into one program, with an optimization barrier before each.
+
+        A value passes the barrier after the stage that makes it, so that it is made in time, and
+        the barrier before each stage that reads it, so that its readers wait.
+        """
         last_stage = {v: at for at, stage in enumerate(stages) for op in stage for v in op.inputs}
         last_stage |= dict.fromkeys(results, len(stages))
         ops: list[Op] = []
@@ -91,7 +98,7 @@ class _Writer:
         )
 
     def _heavy(self, stage: list[Op]) -> Iterable[int]:
-        """The outputs that are large, or that hold something large until they are made."""
+        """Return the stage's outputs that are large, or keep a large value alive until made."""
         found: set[int] = set()
         for op in stage:
             if not found.isdisjoint(op.inputs) or any(map(self._is_large, op.inputs + op.outputs)):
@@ -99,14 +106,16 @@ class _Writer:
         return filter(self._may_pass, found)
 
     def _awaited(self, stage: list[Op], passing: set[int]) -> set[int]:
-        """The stage's large inputs, and a small one for each large op that reads none of those.
+        """Return the values that must pass the barrier before a stage, to hold its ops back.
 
-        Without it a random draw would run at the very start, and a copy merge with its original.
+        These are `passing`, the stage's large inputs, and one small input for each large op that
+        depends on none of those. Without that small input, a random draw would run at the very
+        start, and XLA would merge a recomputed op with its original.
         """
         made = {value for op in stage for value in op.outputs}
         given = {v for op in stage for v in op.inputs if v not in made and self._may_pass(v)}
         found = passing | set(filter(self._is_large, given))
-        source = {value: value for value in given}  # one that each value depends on
+        source = {value: value for value in given}  # for each value, an input that it depends on
         for op in stage:
             if sources := [source[value] for value in op.inputs if value in source]:
                 best = min(sources, key=lambda v: (v not in found, v in self.program.constants))

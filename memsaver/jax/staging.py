@@ -16,7 +16,7 @@ _TRACED = object()  # stands for a result of the jaxpr, whose tracer must not ou
 
 
 class CannotBeTraced(Exception):
-    """The call failed while it was traced. What it wrote has been undone."""
+    """The call failed while it was traced. Its writes to Python objects have been undone."""
 
 
 @dataclass
@@ -34,7 +34,7 @@ class Notices:
 
 @dataclass(frozen=True)
 class Staged:
-    """A call as a jaxpr, and the arrays that the call has read."""
+    """A traced call: its jaxpr, and the arrays that the call read, which are the jaxpr's inputs."""
 
     jaxpr: Any
     inputs: list[Any]
@@ -43,7 +43,10 @@ class Staged:
     _slots: list[Slot]
 
     def finish(self, results: Sequence[Any]) -> Any:
-        """What the call returns, given the jaxpr's results. Also stores what the call stored."""
+        """Rebuild the call's return value from the jaxpr's results.
+
+        Arrays that the call stored in Python objects are put back there too.
+        """
         arrays = map(_as_array, results)
         leaves = [next(arrays) if leaf is _TRACED else leaf for leaf in self._leaves]
         returned, stored = jax.tree.unflatten(self._structure, leaves)
@@ -53,8 +56,11 @@ class Staged:
 
 
 def stage(call: Callable[[], Any], roots: Iterable[Any] = ()) -> Staged:
-    """Run the Python of `call()` once. Unlike under `jit`, it may return any Python value, and
-    store arrays in the objects that can be reached from `roots`."""
+    """Trace `call()` into a jaxpr, running its Python once.
+
+    Unlike under `jit`, the call may return any Python value, and may store arrays in objects
+    reachable from `roots`. If it raises, this raises `CannotBeTraced`.
+    """
     state, found = PythonState(roots), []
 
     def traced_leaves() -> list[Any]:
@@ -77,7 +83,10 @@ def stage(call: Callable[[], Any], roots: Iterable[Any] = ()) -> Staged:
 
 
 def _is_rebuilt(value: Any, stored: list[Any]) -> bool:
-    """Other containers inside a stored tuple stay the same objects."""
+    """Return whether to flatten and rebuild this container. Only `stored` and tuples are.
+
+    Other containers inside a stored tuple stay the same objects.
+    """
     return value is stored or isinstance(value, tuple)
 
 
@@ -93,6 +102,6 @@ def _why(error: Exception) -> str:
 
 
 def _as_array(result: Any) -> Any:
-    """A constant result is a NumPy value or a Python number in the jaxpr."""
+    """Return a result as a JAX array. A constant one may be a NumPy value or a Python number."""
     is_literal = not isinstance(result, jax.Array) and jax.typeof(result).dtype != jax.dtypes.float0
     return jnp.asarray(result) if is_literal else result

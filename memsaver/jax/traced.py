@@ -1,4 +1,4 @@
-"""Planning a function that runs as a part of someone else's `jit`, or outside any."""
+"""Planning a function that is not compiled by itself: it runs in an outer `jit`, or in none."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,7 +16,8 @@ from memsaver.jax.staging import CannotBeTraced, Notices, stage
 from memsaver.planning import Plan, plan_and_apply
 from memsaver.planning.request import Request
 
-inside_a_plan = jax.make_user_context(False)  # part of the key of JAX's caches of traces
+# True while memsaver traces a function to plan it. JAX includes it in the key of its trace caches.
+inside_a_plan = jax.make_user_context(False)
 
 _JIT_IS_DISABLED = "jax.disable_jit is in force."
 SIZES_ARE_SYMBOLIC = (
@@ -31,7 +32,7 @@ _RULE_TAKES_A_REFERENCE = "a custom_vjp takes a jax.Ref. Make the outermost jit 
 
 @dataclass
 class Options:
-    """What a planned function has in its attribute `_memsaver_jax`, which wrappers of it share."""
+    """The state of a planned function, in its attribute `_memsaver_jax`. Wrappers share it."""
 
     request: Request
     latest_plan: Plan | None = None
@@ -39,9 +40,10 @@ class Options:
 
 
 def call_planned(call: Callable[[], Any], options: Options, roots: Iterable[Any] = ()) -> Any:
-    """What `call()` returns, computed under a plan. Inside a planned step, that one's will do.
+    """Compute `call()` under a plan, and return its result.
 
-    The call may store arrays in what can be reached from `roots`.
+    Inside a step that is already being planned, a call with no goal of its own is left to that
+    step's plan. The call may store arrays in objects reachable from `roots`.
     """
     if inside_a_plan.value and not options.request.has_goal:
         return call()
@@ -53,7 +55,7 @@ def call_planned(call: Callable[[], Any], options: Options, roots: Iterable[Any]
             because = str(failure)
         else:
             return staged.finish(_run_planned(options, staged.jaxpr, staged.inputs))
-    returned = call()  # an error that is the function's own is raised again here
+    returned = call()  # if the function itself is at fault, it raises its error again here
     options.notices.runs_plain(because)
     return returned
 
@@ -89,7 +91,7 @@ def _run_planned(options: Options, jaxpr: Any, inputs: Sequence[Any]) -> Sequenc
 
 
 def _devices_under(program: Program, device: str) -> Sequence[Any]:
-    """A trace does not say which devices it runs on, only how many its mesh has."""
+    """Guess the devices that the program runs on. A trace only says how many its mesh has."""
     meshes = [program.types[v].sharding.mesh for v in filter(program.is_array, program.inputs)]
     count = max(mesh.size for mesh in [jax.sharding.get_abstract_mesh(), *meshes])
     is_one = count <= 1 and not private.has_named_axes()
@@ -97,7 +99,7 @@ def _devices_under(program: Program, device: str) -> Sequence[Any]:
 
 
 def _stands_alone(program: Program) -> bool:
-    """Whether it can be compiled without the mesh, the mapped axes or the references around it."""
+    """Return whether the program can be compiled alone: it has no mesh, named axis or reference."""
     return not private.has_named_axes() and all(
         program.is_array(value) and program.types[value].sharding.mesh.empty
         for value in program.inputs

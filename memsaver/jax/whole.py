@@ -1,4 +1,4 @@
-"""Planning a whole step: one that is compiled and run by itself."""
+"""Planning a whole step, which is compiled into an executable of its own: `memsaver.jax.jit`."""
 
 import functools
 import types
@@ -24,7 +24,7 @@ from memsaver.planning.request import Request
 @jax.tree_util.register_static
 @dataclass(frozen=True, eq=False)
 class _Label:
-    """Comes back from a call beside its results, and says which plan that call has run."""
+    """Says which plan a call has run. The router returns it beside the call's results."""
 
     plan: Plan | None
 
@@ -55,7 +55,7 @@ class PlannedJit:
         return results
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PlannedJit":
-        """A copy of a `jax.jit` calls the very same function too, and shares its executables."""
+        """Return `self`. A copy of a `jax.jit` also shares its function and its executables."""
         return self
 
     def __reduce__(self) -> tuple:
@@ -88,7 +88,10 @@ class PlannedJit:
             return self._plain.trace(*args, **kwargs)
 
     def plan(self, args: tuple, request: Request, device: str | None = None) -> Plan:
-        """A plan that is not applied. Only a device that is here has a compiler to check it."""
+        """Return a plan for these arguments, without applying it.
+
+        XLA checks the plan only if `device` is on the platform that the step would run on here.
+        """
         traced = self.trace_plain(*args)
         if (program := flatten(traced.jaxpr)).has_symbolic_sizes:
             raise ValueError("JAX plans for known sizes: give a number for each symbolic one")
@@ -108,7 +111,11 @@ class PlannedJit:
         return self._planned[key]
 
     def _plan_and_jit(self, traced: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, _Label]:
-        """A short last batch is planned on the terms of the full one, whose plan stands for it."""
+        """Plan a new trace, and return the `jax.jit` that runs it, with its label.
+
+        A short last batch is planned with the full batch's budget, if there is one, and its label
+        reports the plan of the full batch.
+        """
         if (program := flatten(traced.jaxpr)).has_symbolic_sizes:
             self._memsaver_jax.notices.runs_plain(SIZES_ARE_SYMBOLIC)
             return self._jit_of(traced, jaxpr_as_fun(traced.jaxpr)), _Label(None)
@@ -124,7 +131,7 @@ class PlannedJit:
         return jitted(backend.planned), _Label(full or plan)
 
     def _jit_of(self, traced: Any, function: Function, **keywords: Any) -> Any:
-        """A `jax.jit` with the user's signature around a function of the trace's arrays."""
+        """Wrap a function of the trace's flat arrays in a `jax.jit` with the user's signature."""
         fn, out_tree = self.fn, traced.out_tree
 
         @functools.wraps(fn)  # for the names of static and donated arguments
@@ -146,6 +153,7 @@ class PlannedJit:
         request: Request,
         device: str | None = None,
     ) -> tuple[ProgramBackend, Callable[[Program], Any]]:
+        """Return the planner's backend for a trace, and a function that jits a planned program."""
         shardings = private.input_shardings(traced)
         runs_on = _devices_of([*shardings, *jax.tree.leaves(self.keywords.get("out_shardings"))])
         here = compiler.name_of(runs_on[0].platform)
@@ -177,14 +185,17 @@ class PlannedJit:
 
 
 def _run(program: Program, jaxpr: Any, *inputs: Any) -> Sequence[Any]:
-    """A whole step can still be differentiated once `jax.export` has it, unless it has a `Ref`."""
+    """Run the planned program, with the derivatives of the original jaxpr unless it has a `Ref`.
+
+    A whole step needs derivatives because it can still be differentiated after `jax.export`.
+    """
     if any(map(is_reference, [*jaxpr.consts, *inputs])):
         return program(*inputs)
     return run_with_plain_derivatives(program.__call__, jaxpr_as_fun(jaxpr), jaxpr.jaxpr, inputs)
 
 
 def _devices_of(shardings: Sequence[Any]) -> list[Any]:
-    """The devices that a step runs on, by the shardings of its arguments and results."""
+    """Return the devices that a step runs on, from the shardings of its arguments and results."""
     real = [
         sharding.device_set
         for sharding in shardings
