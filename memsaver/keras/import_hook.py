@@ -1,4 +1,4 @@
-"""Calling back when a package is imported: the only thing that `import memsaver` sets up."""
+"""Running a callback when a package is imported. This is all that `import memsaver` sets up."""
 
 import importlib.abc
 import importlib.util

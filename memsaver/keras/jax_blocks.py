@@ -1,7 +1,7 @@
-"""A `checkpointed` block that calls Keras layers, on JAX.
+"""`checkpointed` on JAX, for a block that calls Keras layers.
 
-A layer leaves its new state, its losses and its outputs' masks beside what it returns. None of
-them may leave a `jax.checkpoint` that way, so they are returned too, and put back outside.
+Besides its outputs, a layer produces state updates, losses and masks as side effects. Arrays cannot
+leave a `jax.checkpoint` that way, so the block returns them too, and they are put back outside it.
 """
 
 import functools
@@ -18,7 +18,10 @@ from memsaver.keras import private
 
 
 def as_block(fn: Callable[..., Any], *, like: Callable[..., Any]) -> Callable[..., Any]:
-    """For the method of a layer. Its weights have gradients only in a `StatelessScope`."""
+    """Wrap a layer's method so that its activations are recomputed.
+
+    It recomputes only in a `StatelessScope`, since the layer's weights have gradients only there.
+    """
     notices = Notices()
 
     def block(*args: Any, **kwargs: Any) -> Any:
@@ -30,6 +33,7 @@ def as_block(fn: Callable[..., Any], *, like: Callable[..., Any]) -> Callable[..
 
 
 def recomputed(call: Callable[[], Any], notices: Notices, roots: Iterable[Any] = ()) -> Any:
+    """Run `blocks.recomputed`, and carry Keras' state updates, losses and masks out of it."""
     if not (scope := private.stateless_scope()):
         return blocks.recomputed(call, notices, roots)
     old_state, old_losses = dict(scope.state_mapping), {id(loss): loss for loss in scope.losses}

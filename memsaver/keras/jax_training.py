@@ -30,7 +30,10 @@ def planned_step(model: Any, request: Request) -> PlannedJit:
 
 
 def one_step(model: Any, request: Request) -> PlannedJit:
-    """From the state and one batch to the logs and the new state, jitted as Keras does it."""
+    """Return the planned training step, jitted with the options that Keras would use.
+
+    The step takes the state and one batch, and returns the logs and the new state.
+    """
     keywords: dict[str, Any] = {"donate_argnums": 0}
     if keras.distribution.distribution() is not None:
         shardings = tuple([value.sharding for value in part] for part in state_of(model))
@@ -47,7 +50,8 @@ def train_function(model: Any, step: PlannedJit) -> Callable[[Any, Iterator[Any]
         try:
             return step(state, data)
         except BaseException:
-            # `fit` has emptied the variables, and fills them only from a step that has ended.
+            # `fit` has emptied the model's variables, and refills them only after a step that
+            # succeeds. So they are restored here, unless the step has consumed the donated state.
             if not any(value.is_deleted() for value in jax.tree.leaves(state)):
                 private.give_state_back(model, state)
             raise
@@ -63,7 +67,7 @@ def plan(model: Any, batch: Any, request: Request, device: str | None) -> Plan:
 def measure_train_on_batch(
     model: Any, training: Any, args: tuple[Any, ...], runs: int
 ) -> Measurement:
-    """`training` is the model's `Training`, if it has one."""
+    """Measure `model.train_on_batch(*args)`. `training` is the model's `Training`, or `None`."""
     seconds = measuring.median_seconds(lambda: functools.partial(model.train_on_batch, *args), runs)
     jitted = training.step if training else plain_step(model)
     peak_bytes = measuring.peak_bytes(jitted, arguments_for(model, (*args, None, None)[:3]))
@@ -76,7 +80,10 @@ def plain_step(model: Any) -> Any:
 
 
 def arguments_for(model: Any, batch: Any) -> tuple[Any, Any]:
-    """The state, and the shapes that this batch has in the step. Builds the model as `fit` does."""
+    """Return the step's arguments: the model's state, and the batch as `ShapeDtypeStruct`s.
+
+    This also builds the model, as `fit` would.
+    """
     data = keras.tree.map_structure(lambda x: x if x is None else _as_keras_feeds_it(x), batch)
     private.build_for(model, data)
     return state_of(model), data

@@ -79,7 +79,10 @@ def checkpoint_model(
 
 
 class Training:
-    """Stands in for one model's `make_train_function`, which `compile` leaves in place."""
+    """Replaces one model's `make_train_function`, so that Keras trains it under a plan.
+
+    It is set on the instance, where it survives a later `compile`.
+    """
 
     def __init__(self, model: Any, request: Request) -> None:
         self.model, self.request = model, request
@@ -108,7 +111,10 @@ class Training:
         return [f"{kind}_function" for kind in self._makers]
 
     def _stand_ins(self) -> dict[str, Any]:
-        """`copy` and `pickle` look their methods up on the instance."""
+        """Return the attributes that `install` sets on the model, by name.
+
+        They include the methods for `copy` and `pickle`, which look those up on the instance.
+        """
         return {
             **{f"make_{kind}_function": maker for kind, maker in self._makers.items()},
             "__deepcopy__": self._copy,
@@ -137,7 +143,10 @@ class Training:
         return twin
 
     def _pickle(self, protocol: int) -> Any:
-        """Like a saved model, a pickled one must open where memsaver is not installed."""
+        """Pickle the model without memsaver, and warn that the copy will train plainly.
+
+        Like a saved model, a pickled one must load where memsaver is not installed.
+        """
         warnings.warn(
             f"a pickle or a shallow copy of {self.model.name!r} holds nothing of memsaver, so it "
             "trains in the plain amount of memory. Call memsaver.checkpoint_model on it, or use "
@@ -160,7 +169,7 @@ def check_is_compiled(model: Any) -> None:
 
 
 def batch_of(model: Any, args: tuple[Any, ...]) -> Any:
-    """What `train_step` gets for the `x`, `y` and sample weights that were passed to `plan`."""
+    """Turn the `x`, `y` and sample weights passed to `plan` into the batch for `train_step`."""
     if not args or hasattr(args[0], "element_spec"):
         raise ValueError(
             f"planning {model.name!r} needs one batch, as arrays or their specs: "
@@ -168,7 +177,7 @@ def batch_of(model: Any, args: tuple[Any, ...]) -> Any:
         )
     if len(args) == 1 and isinstance(args[0], list | tuple):
         inputs = len(getattr(model, "inputs", None) or ())
-        if len(args[0]) != inputs or inputs == 1:  # not the inputs, so a whole batch
+        if len(args[0]) != inputs or inputs == 1:  # a whole batch, not a list of inputs
             args = tuple(args[0])
     if (len(args) == 1 or args[1] is None) and _needs_targets(model):
         raise ValueError(
@@ -179,14 +188,17 @@ def batch_of(model: Any, args: tuple[Any, ...]) -> Any:
 
 
 def _needs_targets(model: Any) -> bool:
-    """A model with a step or a loss of its own may find them in `x`."""
+    """Return whether the batch must include `y`.
+
+    A model with its own `train_step` or `compute_loss` may find its targets in `x`.
+    """
     stock = versions.keras_of(model).Model
     methods = ("train_step", "compute_loss")
     return bool(model.loss) and all(getattr(type(model), m) is getattr(stock, m) for m in methods)
 
 
 def _backend(model: Any) -> Any:
-    """The module with `check_can_be_planned`, `planned_step` and `train_function` for a model."""
+    """Return the module that trains a model on its Keras backend."""
     return frameworks.load(versions.framework_of(model).keras_training)
 
 

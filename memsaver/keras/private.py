@@ -8,45 +8,48 @@ from memsaver.keras.versions import KERAS_2, is_keras_2, keras_of
 
 
 def is_compiled(model: Any) -> bool:
-    """With an optimizer, so that it can train."""
+    """Return whether the model is compiled with an optimizer, so that it can train."""
     compiled = model._is_compiled if is_keras_2(model) else model.compiled
     return compiled and model.optimizer is not None
 
 
 def compile_arguments(model: Any) -> dict[str, Any]:
-    """What was passed to `compile`. Unlike `get_compile_config`, it serializes nothing."""
+    """Return what was passed to `compile`. Unlike `get_compile_config`, this serializes nothing."""
     config = getattr(model, "_compile_config", None)
     return dict(config.config) if config else {}
 
 
 def has_call(model: Any) -> bool:
-    """A model that has only its own `train_step` has none."""
+    """Return whether the model defines `call`. One with its own `train_step` need not."""
     return "call" in vars(model) or type(model).call is not keras_of(model).Model.call
 
 
 def optimizer_variables(model: Any) -> list[Any]:
     if not is_keras_2(model):
         return model.optimizer.variables
-    # Its list leaves out the state of a loss scale.
+    # In Keras 2, `optimizer.variables()` leaves out the state of a loss scale.
     tracked = model.optimizer._trackable_children().get("loss_scale")
     return [*model.optimizer.variables(), *(tracked._weights.values() if tracked else ())]
 
 
 def runs_eagerly(model: Any) -> bool:
-    """By the model's own setting. In Keras 2, `run_eagerly` also follows TensorFlow's switch."""
+    """Return whether the model itself is set to run eagerly.
+
+    Keras 2's `run_eagerly` will not do, because it also follows `tf.config.run_functions_eagerly`.
+    """
     if is_keras_2(model):
         return bool(model._run_eagerly or model.dynamic)
     return getattr(model, "run_eagerly", False)
 
 
 def has_strategy(model: Any) -> bool:
-    """Whether the model was made in the scope of a `tf.distribute` strategy."""
+    """Return whether the model was made in the scope of a `tf.distribute` strategy."""
     name = "_distribution_strategy" if is_keras_2(model) else "_distribute_strategy"
     return getattr(model, name) is not None
 
 
 def supports_xla(model: Any) -> bool:
-    """By a Keras 3 model's layers, and by whether ops must be deterministic."""
+    """Return whether Keras 3 would allow XLA, given the model's layers and op determinism."""
     from keras.src.trainers.trainer import model_supports_jit
 
     return model_supports_jit(model)
@@ -61,7 +64,10 @@ def all_layers(model: Any) -> list[Any]:
 
 
 def bare_function(model: Any, kind: str) -> Any:
-    """Keras' own function for one step of "train", "test" or "predict", less its `tf.function`."""
+    """Return Keras' own function for one step, without its `tf.function`.
+
+    `kind` is "train", "test" or "predict".
+    """
     settings = {"_run_eagerly": True, (name := f"{kind}_function"): None}
     if is_keras_2(model):
         settings["_steps_per_execution"] = None
@@ -71,16 +77,17 @@ def bare_function(model: Any, kind: str) -> Any:
 
 
 def without_optionals(model: Any, batch: Any) -> Any:
-    """The batch with `None` for each `tf.experimental.Optional`, if this Keras reads them so.
+    """Replace each `tf.experimental.Optional` in the batch by `None`, if this Keras does so.
 
-    A dataset cannot hold `None`. Keras converts outside its compiled step, as XLA refuses them.
+    A dataset cannot hold `None`, so an `Optional` stands for it. Keras converts these outside its
+    compiled step, because XLA refuses them.
     """
     converting = getattr(model, "_autoconvert_optionals", None)
     return converting(lambda converted: converted)(batch) if converting else batch
 
 
 def concatenated(model: Any, tensors: list[Any]) -> Any:
-    """As `predict` joins the batches of one execution."""
+    """Concatenate the outputs of several batches, as `predict` does within one execution."""
     if is_keras_2(model):
         from tf_keras.src.engine.training import concat
     else:
@@ -90,23 +97,29 @@ def concatenated(model: Any, tensors: list[Any]) -> Any:
 
 
 def compiling_each_replica(model: Any, jit_compile: bool) -> contextlib.AbstractContextManager:
-    """Keras 2 reads this setting as its step is traced."""
+    """Return a context that sets whether Keras 2 compiles each replica's step with XLA.
+
+    Keras 2 reads this setting while its step is traced.
+    """
     return _holding(model, {"_jit_compile": jit_compile})
 
 
 def over_batches(model: Any, step: Callable[[Any, Any], Any]) -> Any:
-    """On JAX, Keras' own function from the state and an iterator, with no `jit` around `step`."""
+    """Return Keras' own JAX function that feeds `step` from an iterator, without adding a `jit`.
+
+    The function takes the state and the iterator.
+    """
     with _holding(model, {"_jit_compile": False}):
         return model._make_function(step)
 
 
 def build_for(model: Any, batch: Any) -> None:
-    """Makes the variables that the model, its loss, its metrics and its optimizer lack."""
+    """Create the variables that the model, its loss, its metrics and its optimizer still lack."""
     model._symbolic_build(data_batch=batch)
 
 
 def give_state_back(model: Any, state: Any) -> None:
-    """On JAX, to the variables that `fit` took it from."""
+    """Write `state` back into the model's variables, which `fit` empties on JAX."""
     parts = ("trainable", "non_trainable", "optimizer", "metrics")
     model._jax_state = {f"{name}_variables": part for name, part in zip(parts, state, strict=True)}
     model._jax_state_synced = False
@@ -138,7 +151,10 @@ def set_mask(x: Any, mask: Any) -> None:
 
 
 def replace_loss(scope: Any, index: int, loss: Any) -> None:
-    """A layer knows its losses by their ids. One whose layer is not found stays as it is."""
+    """Replace one of a `StatelessScope`'s losses, and update the layer that added it.
+
+    A layer knows its losses by their `id`. A loss whose layer is not found is left as it is.
+    """
     from keras.src.backend.common.global_state import get_global_attribute
 
     context, old = get_global_attribute("current_call_ctx"), id(scope.losses[index])
@@ -150,7 +166,7 @@ def replace_loss(scope: Any, index: int, loss: Any) -> None:
 
 
 def class_entry(keras: Any, cls: type) -> dict[str, str | None]:
-    """The keys by which a saved config names this class."""
+    """Return the entries by which a saved Keras config names this class."""
     if keras.__name__ == KERAS_2:
         from tf_keras.src.saving import serialization_lib
     else:
@@ -165,7 +181,7 @@ def layer_from_entry(keras: Any, entry: dict[str, Any]) -> Any:
     if keras.__name__ == KERAS_2:
         from tf_keras.src.saving.legacy.saved_model.utils import in_tf_saved_model_scope
 
-        if in_tf_saved_model_scope():  # there it goes by `class_name` alone
+        if in_tf_saved_model_scope():  # a SavedModel finds a class by `class_name` alone
             name = entry["registered_name"] or entry["class_name"]
             return keras.layers.deserialize({**entry, "class_name": name}, use_legacy_format=True)
     return keras.saving.deserialize_keras_object(entry)
@@ -173,7 +189,10 @@ def layer_from_entry(keras: Any, entry: dict[str, Any]) -> Any:
 
 @contextlib.contextmanager
 def _holding(model: Any, settings: dict[str, Any]) -> Iterator[None]:
-    """Goes around the setters, which track variables and drop the model's traces."""
+    """Set attributes of the model for the length of a `with` block.
+
+    This bypasses Keras' setters, which track variables and drop the model's traces.
+    """
     before = {name: getattr(model, name, None) for name in settings}
     vars(model).update(settings)
     try:

@@ -1,4 +1,4 @@
-"""How a checkpointed layer is stored, and the name under which Keras finds its way back here.
+"""How a checkpointed layer is saved, and how Keras loads it as a checkpointed layer again.
 
 The stored format, which every release must open, is the layer's own entry with two changes:
 its `registered_name` is "memsaver>Checkpointed", and its config has one more key,
@@ -27,14 +27,16 @@ def unmarked(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def register(keras: Any, checkpoint: Callable[[Any], Any], *classes: type) -> None:
-    """Have Keras save these classes under memsaver's name, and `checkpoint` what it loads by it."""
-    for cls in (*classes, _loader(keras, checkpoint)):  # the last under a name is what loads it
+    """Have Keras save `classes` under memsaver's name, and `checkpoint` each layer loaded by it."""
+    # Keras loads with the class that was registered last under a name.
+    for cls in (*classes, _loader(keras, checkpoint)):
         keras.saving.register_keras_serializable(_PACKAGE, _NAME)(cls)
 
 
 @functools.cache
 def _loader(keras: Any, checkpoint: Callable[[Any], Any]) -> type:
-    class Checkpointed(keras.layers.Layer):  # Keras builds the result in its turn only for a layer
+    # The loader is a `Layer` because only then does Keras build what `from_config` returns.
+    class Checkpointed(keras.layers.Layer):
         @classmethod
         def from_config(cls, config: dict[str, Any]) -> Any:
             entry = {**config[_CLASS_KEY], "config": unmarked(config)}

@@ -18,10 +18,11 @@ def planned_step(model: Any, request: Request) -> PlannedFunction:
 
 
 class _Runner:
-    """Runs each batch in a trace that is as general as Keras' own would be.
+    """Runs each batch in a trace whose input shapes are as general as Keras' own would be.
 
-    Where Keras draws the batches inside its graph, one trace serves a whole dataset. Another trace
-    would run the layers' Python again, and Keras 2's dropout takes new seeds each time.
+    Where Keras draws the batches inside its graph, one trace serves a whole dataset, whose `spec`
+    is then passed here. A second trace would run the layers' Python again, and Keras 2's dropout
+    takes new seeds each time.
     """
 
     def __init__(self, model: Any, step: PlannedFunction) -> None:
@@ -31,7 +32,9 @@ class _Runner:
     def __call__(self, batch: Any, spec: Any) -> Any:
         batch, step = private.without_optionals(self.model, batch), self.step
         if spec is not None and step.request.saved and not self._saved_plan_is_general:
-            try:  # a plan from `plan` is for the shapes of one batch, and one from `fit` is not
+            # A saved plan from `memsaver.plan` is for the exact shapes of one batch, while one from
+            # `fit` is for the general trace. Try the exact shapes first.
+            try:
                 return step(batch)
             except PlanMismatch:
                 if step.latest_plan:
@@ -42,7 +45,10 @@ class _Runner:
 
 
 def train_function(model: Any, step: PlannedFunction) -> Callable[[Iterator[Any]], Any]:
-    """Batches are drawn here and not inside the graph, so that their real sizes are known."""
+    """Return the function that Keras calls with an iterator, to run `steps_per_execution` steps.
+
+    Batches are drawn in Python and not inside the graph, so that their real sizes are known.
+    """
     run = _Runner(model, step)
 
     def keras_3(batches: Iterator[Any]) -> Any:
@@ -52,7 +58,8 @@ def train_function(model: Any, step: PlannedFunction) -> Callable[[Iterator[Any]
             logs = run(batch, spec)
         return logs
 
-    def keras_2(batches: Any) -> Any:  # its `fit` expects an error where the data ends
+    # Keras 2's `fit` expects an error when the data ends, so this uses `get_next`.
+    def keras_2(batches: Any) -> Any:
         for _ in range(model.steps_per_execution.numpy()):
             logs = run(batches.get_next(), batches.element_spec)
         return logs
@@ -61,13 +68,16 @@ def train_function(model: Any, step: PlannedFunction) -> Callable[[Iterator[Any]
 
 
 def validation_function(model: Any, kind: str, request: Callable[[], Request]) -> Any:
-    """For `evaluate` or `predict`. Each trace is planned for what `request` then gives."""
+    """Return the function that Keras calls in `evaluate` or `predict`.
+
+    Each trace is planned with whatever `request()` returns at that time.
+    """
     planned = planned_function(_one_step(model, kind), request())
     run = _Runner(model, planned)
 
     def predict(batches: Any) -> Any:
         spec = None
-        if versions.is_keras_2(model):  # it has no `steps_per_execution` until it is compiled
+        if versions.is_keras_2(model):  # `steps_per_execution` is `None` until `compile`
             count = 1 if model.steps_per_execution is None else model.steps_per_execution.numpy()
             spec = batches.element_spec
             batches = map(type(batches).get_next, [batches] * count)
@@ -86,14 +96,15 @@ def validation_function(model: Any, kind: str, request: Callable[[], Request]) -
 
 
 def one_step(model: Any) -> Any:
-    """An untraced `tf.function` of one batch that does what Keras does for a training step."""
+    """Return an untraced `tf.function` that trains on one batch, as Keras' own step does."""
     check_can_be_planned(model)
     return _one_step(model, "train")
 
 
 def _one_step(model: Any, kind: str) -> Any:
     untraced = private.bare_function(model, kind)
-    # Where Keras compiles each replica's step, that is the whole step only without a strategy.
+    # Keras 2, and `predict` in Keras 3, compile each replica's step with XLA. That equals compiling
+    # the whole step only if there is no strategy.
     by_replica = versions.is_keras_2(model) or kind == "predict"
     each_replica = bool(model.jit_compile) and by_replica and private.has_strategy(model)
 
@@ -130,10 +141,14 @@ def check_can_be_planned(model: Any, request: Request | None = None) -> None:
 
 
 def uses_xla(model: Any, device: str) -> bool:
-    """Keras' own choice (`_resolve_auto_jit_compile`), on the device that is planned for."""
-    if versions.is_keras_2(model):  # which compiles only when asked
+    """Return whether Keras would compile the step with XLA on `device`, which may be absent here.
+
+    This follows Keras' `_resolve_auto_jit_compile`.
+    """
+    if versions.is_keras_2(model):  # Keras 2 compiles only when asked
         return bool(model.jit_compile)
-    # `compile` turns "auto" into `False` on a machine with no GPU, which says nothing about one.
+    # On a machine with no GPU, `compile` turns "auto" into `False`. That does not say what Keras
+    # would choose on a GPU.
     if model.compiled and (model.jit_compile or tf.config.get_visible_devices("GPU")):
         return bool(model.jit_compile)
     return (
@@ -144,7 +159,10 @@ def uses_xla(model: Any, device: str) -> bool:
 
 
 def warn_of_cudnn(model: Any, device: str) -> None:
-    """Keras picks cuDNN only where it sees a GPU, so a trace made without one shows a loop."""
+    """Warn if a plan for an absent GPU has a recurrent layer that may use cuDNN there.
+
+    Keras picks cuDNN only if it sees a GPU, so a trace made without one has a loop in its place.
+    """
     if not device.startswith("GPU") or tf.config.get_visible_devices("GPU"):
         return
     if layer := next(filter(private.may_use_cudnn, private.all_layers(model)), None):

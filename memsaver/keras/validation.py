@@ -1,4 +1,4 @@
-"""`evaluate` and `predict` of a model whose training is planned, so that they fit where it does."""
+"""Planning a model's `evaluate` and `predict`, so that they fit wherever its training does."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +12,7 @@ KINDS = ("test", "predict")  # as in the names of Keras' `make_..._function`
 
 
 class Validation:
-    """Stands in for `make_test_function` or `make_predict_function`."""
+    """Replaces one model's `make_test_function` or `make_predict_function`."""
 
     def __init__(self, training: Any, kind: str) -> None:
         self.training, self.kind = training, kind
@@ -29,7 +29,11 @@ class Validation:
         return getattr(model, name)
 
     def _request(self) -> Request:
-        """A budget in bytes holds here too. Else a step within the training peak is left alone."""
+        """Return the request for `evaluate` or `predict`, derived from that for training.
+
+        A training budget in bytes applies here too. Without one, a step that stays within the
+        training peak is left unchanged.
+        """
         asked, step = self.training.request, self.training.step
         trained = (step and step.latest_plan) or asked.saved
         budget, enough_bytes = asked.budget if asked.has_absolute_budget else None, LEAST_PEAK_BYTES
@@ -42,6 +46,6 @@ class Validation:
             budget=budget,
             max_overhead=asked.max_overhead,
             profile=asked.profile,
-            may_miss_budget=True,  # it ran before there was a plan, and may still
+            may_miss_budget=True,  # the step ran without memsaver, and may still fit
             enough_bytes=enough_bytes,
         )

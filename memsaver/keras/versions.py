@@ -1,4 +1,7 @@
-"""Telling Keras 3 from Keras 2 (`tf_keras`). Imports neither: whoever has a layer has done that."""
+"""Telling Keras 3 from Keras 2 (`tf_keras`).
+
+This imports neither: a caller that has a layer has imported its Keras already.
+"""
 
 import sys
 from types import ModuleType
@@ -14,7 +17,7 @@ def imported() -> list[ModuleType]:
 
 
 def keras_of(layer: Any) -> Any:
-    """The Keras package that a layer or a model belongs to, and `None` for anything else."""
+    """Return the Keras package that a layer or a model belongs to, or `None` for anything else."""
     return next((keras for keras in imported() if isinstance(layer, keras.layers.Layer)), None)
 
 
