@@ -1,1 +1,1 @@
-"""The work behind the command: model sources, sweep and max-batch."""
+"""The work behind the `memsaver` command: loading a model, `sweep` and `max-batch`."""

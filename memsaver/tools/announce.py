@@ -4,6 +4,9 @@ import sys
 
 
 def announce(stage: str) -> None:
-    """Only on a terminal, like the planner's bar, which it leaves room for."""
+    """Print the current stage of the work to stderr, if that is a terminal.
+
+    The planner's progress bar also shows only there. The line is ended, to leave room for the bar.
+    """
     if sys.stderr.isatty():
         print(f"{stage}...", file=sys.stderr, flush=True)

@@ -15,13 +15,14 @@ from memsaver.tools.options import InputShape
 
 OR_A_BATCH = "To train on another batch, name a function that ends in `return model, batch`."
 
+# The batch size at which a model is traced for its output shapes, unless it fixes its own.
 _SOME_BATCH = 2
 _DTYPE_ALIASES = {"half": "float16", "float": "float32", "double": "float64"}
 
 
 @dataclass(frozen=True)
 class Spec:
-    """A tensor of any framework. A size that is left open is `None`."""
+    """The shape and dtype of a tensor of any framework. An unknown size is `None`."""
 
     shape: tuple[Any, ...]
     dtype: str
@@ -32,7 +33,10 @@ class Spec:
 
 
 def input_specs(model: Any, given: Sequence[InputShape]) -> Any:
-    """A nest of `Spec`s, whose first size is `None` unless the model fixes it."""
+    """Return the model's inputs as a nest of `Spec`s, with any `given` shapes filled in.
+
+    The batch size is `None`, unless the model fixes it.
+    """
     declared = _declared_inputs(model)
     if declared is None:
         if not given:
@@ -66,7 +70,7 @@ def input_specs(model: Any, given: Sequence[InputShape]) -> Any:
 
 
 def specs_of(batch: Any) -> Any:
-    """Of the user's own batch, as `fit` would hand it to `train_step`."""
+    """Return the `Spec`s of the user's own batch, as `fit` would hand it to `train_step`."""
     leaves = tree.flatten(batch)
     sizes = {tuple(getattr(leaf, "shape", ()))[:1] for leaf in leaves}
     if len(sizes) != 1 or not all(sizes):
@@ -84,7 +88,7 @@ def specs_of(batch: Any) -> Any:
 
 
 def output_specs(model: Any, inputs: Any) -> Any:
-    """What the model returns for those inputs. Builds it if need be, and runs nothing."""
+    """Return the `Spec`s of the model's outputs. This may build the model, but does not run it."""
     try:
         outputs = _symbolic_outputs(model, inputs)
     except Exception as error:
@@ -96,7 +100,7 @@ def output_specs(model: Any, inputs: Any) -> Any:
 
 
 def default_loss(model: Any, inputs: Any, outputs: Any) -> Any:
-    """The loss that each output's activation suggests."""
+    """Return a loss for each output, guessed from the output's last activation."""
     takes_tokens = all(keras.backend.is_int_dtype(spec.dtype) for spec in tree.flatten(inputs))
     specs = tree.flatten(outputs)
     names = getattr(model, "output_names", None) or ()
@@ -117,7 +121,10 @@ def default_loss(model: Any, inputs: Any, outputs: Any) -> Any:
 
 
 def target_specs(model: Any, outputs: Any) -> Any:
-    """Class numbers for a sparse loss, and else what the model returns. `None` with no loss."""
+    """Return the `Spec`s of the targets, or `None` if the model has no loss.
+
+    A sparse loss takes class indices, and any other loss takes targets shaped like the output.
+    """
     if not model.loss:
         return None
     specs, losses = tree.flatten(outputs), tree.flatten(model.loss)
@@ -129,7 +136,8 @@ def target_specs(model: Any, outputs: Any) -> Any:
     targets = []
     for spec, loss in zip(specs, losses, strict=True):
         name = name_of(loss).lower()
-        if name == "crossentropy":  # Keras chooses by the target's shape
+        # Keras picks the variant by the target's shape.
+        if name == "crossentropy":
             name = "sparse" if spec.shape[-1] > 1 else name
         if name == "scce" or "sparse" in name.replace("sparsemax", ""):
             targets.append(Spec(spec.shape[:-1], "int64"))
@@ -143,7 +151,7 @@ def with_batch(specs: Any, batch: int | None) -> Any:
 
 
 def made_up(specs: Any) -> Any:
-    """Arrays to measure with. Zero is a valid token and a valid class."""
+    """Return made-up arrays to measure with. Integers are zero, a valid token and class."""
 
     def array(spec: Spec) -> np.ndarray:
         if keras.backend.is_float_dtype(spec.dtype):
@@ -160,7 +168,7 @@ def describe(specs: Any) -> str:
 
 
 def name_of(item: Any) -> str:
-    """Of a loss or a metric, in any of the forms that `compile` takes."""
+    """Return the name of a loss or a metric, given in any of the forms that `compile` takes."""
     if item is None or isinstance(item, str):
         return item or "none"
     if any(isinstance(item, each.losses.Loss | each.metrics.Metric) for each in imported()):

@@ -23,7 +23,7 @@ class ModelSteps:
             raise ValueError("Keras is using JAX, where XLA compiles every step that is planned")
         self.model, self.here = model, compiler.name_of(jax.default_backend())
         self.device = device or self.here
-        self._step: Any = None  # JAX keeps its trace for each batch size
+        self._step: Any = None  # reused, so that JAX keeps its trace for each batch size
 
     def plan(self, batch: Any, request: Request) -> Plan:
         args = jax_training.arguments_for(self.model, batch)

@@ -1,4 +1,4 @@
-"""The largest batch that fits in a given memory, plain and under a plan."""
+"""Finding the largest batch that fits in a given memory, with and without memsaver."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,32 +19,39 @@ from memsaver.tools.announce import announce
 if TYPE_CHECKING:
     from memsaver.tools.workload import Workload
 
+# The batch size at which the search starts without memsaver, and the largest that it ever tries.
 _FIRST_BATCH, _MOST_BATCH = 32, 2**31 - 1
-# Times the plain batch. A batch that runs in chunks is bounded only by its data, of which the input
-# pipeline holds more than a plan can see.
+# The search stops at this multiple of the largest plain batch. A batch that runs in chunks is
+# bounded only by the size of its data, and the input pipeline holds more of that than a plan sees.
 _MOST_GAIN = 64
-_SPARE_SHARE = 0.05  # of the memory: at tight budgets a measured peak can pass the predicted one
-_MOST_GROWTH = 64  # of one guess over the last, where the peak barely grows with the batch
-_INTERPOLATIONS = 6  # guesses before the search falls back on bisection
+# The share of memory to leave free. At tight budgets a measured peak can pass the predicted one.
+_SPARE_SHARE = 0.05
+# The most that one guess may be, as a multiple of the last. It matters where the peak barely grows
+# with the batch.
+_MOST_GROWTH = 64
+_INTERPOLATIONS = 6  # interpolated guesses before the search falls back on bisection
 _PLANNER_NOISE = 0.02  # two searches for nearly the same graph differ by about this share
 
 
 @dataclass(frozen=True, repr=False)
 class MaxBatch:
-    """Totals count the step's peak, the weights, the optimizer state and the batch itself."""
+    """The largest batch that fits with memsaver, and the largest that fits without it.
+
+    A total counts the step's peak, the weights, the optimizer state and the batch itself.
+    """
 
     batch: int
     total_bytes: int
-    budget_bytes: int  # for `checkpoint_model` at that batch
+    budget_bytes: int  # the budget to pass to `checkpoint_model` at that batch size
     plan: Plan
     plain_batch: int  # 0 if not even one example fits
-    plain_total_bytes: int  # at that batch, or else at a batch of one
+    plain_total_bytes: int  # at `plain_batch`, or at a batch of one if that is 0
     memory_bytes: int
     settings: Settings
-    note: str = ""  # on a GPU that is not here
+    note: str = ""  # a caveat, if the plan is for a GPU that this machine lacks
 
     def report(self) -> str:
-        """The two batch sizes, and how to train with the larger."""
+        """Return a table of the two batch sizes, and how to train with the larger."""
         rows = [
             ["plain", str(self.plain_batch or "none"), format_bytes(self.plain_total_bytes), ""],
             [
@@ -92,7 +99,7 @@ def max_batch(workload: "Workload", memory_bytes: int, max_overhead: float) -> M
         )
     usable_bytes = _usable(memory_bytes, workload.device)
     plain_totals: dict[int, int] = {}
-    holes: dict[int, int] = {}  # the bytes that fragmentation leaves unused, by the batch
+    holes: dict[int, int] = {}  # for each batch size, the bytes lost to fragmentation
 
     def plain_total(batch: int) -> int:
         plan = workload.estimate(batch, AS_WRITTEN)
@@ -135,9 +142,10 @@ def largest_within(
     tolerance: float = 0.0,
     most: int = _MOST_BATCH,
 ) -> int:
-    """The largest batch whose total fits, or one within `tolerance` of it; 0 if none does.
+    """Return the largest batch whose total fits, or one within `tolerance` of it; 0 if none fits.
 
-    A total is nearly linear in the batch, so the line through the last two finds it in a few tries.
+    The total is nearly linear in the batch size, so each guess follows the line through the last
+    two, and a few tries are enough.
     """
     fits, fails = 0, most + 1
     tried = [(0, 0)]
@@ -165,7 +173,10 @@ def _most_batch(plain_batch: int) -> int:
 def _confirm(
     workload: "Workload", batch: int, memory_bytes: int, hole_bytes: int, max_overhead: float
 ) -> tuple[Plan, int]:
-    """Plan the very step that `fit` will run, and lower the batch until that succeeds."""
+    """Plan the exact step that `fit` will run, and return the plan and its batch size.
+
+    The search used estimates, so the batch is lowered until the plan fits.
+    """
     while True:
         resident_bytes = _resident(workload.plan(batch, AS_WRITTEN))
         budget_bytes = max(_usable(memory_bytes, workload.device) - hole_bytes - resident_bytes, 1)

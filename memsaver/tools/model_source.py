@@ -1,4 +1,4 @@
-"""From what the user named (a file, an application or `module:function`) to a Keras model."""
+"""Loading the Keras model that the user named: a file, an application or `module:function`."""
 
 import contextlib
 import importlib
@@ -19,12 +19,16 @@ from memsaver.keras import versions
 from memsaver.tools.options import Options, find_name
 
 _FORMS = "a .keras file, a keras.applications name or module:function"
+# The input shape for a `keras.applications` model that leaves its image size open.
 _USUAL_IMAGE = (224, 224, 3)
 _AFTER_THE_CAUSE = re.compile(r"^\s*(?:Call a|A)rguments received", re.MULTILINE)
 
 
 def load_model(source: str | os.PathLike[str], options: Options) -> tuple[Any, Any]:
-    """A new model, and the batch that a function returned with it. Nothing is downloaded."""
+    """Load or build the named model, and return it with its batch. Nothing is downloaded.
+
+    The batch is `None` unless `source` is a function that returns one.
+    """
     text = os.fspath(source).strip()
     if text.lower().endswith(".keras") or os.path.isfile(text):
         return _from_file(Path(text).expanduser(), options.precision), None
@@ -36,7 +40,7 @@ def load_model(source: str | os.PathLike[str], options: Options) -> tuple[Any, A
 
 
 def cause_of(error: BaseException) -> str:
-    """The innermost message on one line, which Keras wraps in pages of context."""
+    """Return an error's root cause on one line, without the pages of context that Keras adds."""
     while error.__cause__ or (error.__context__ and not error.__suppress_context__):
         error = error.__cause__ or error.__context__  # type: ignore[assignment]
     text = str(error).replace("\x1b[1m", "").replace("\x1b[0m", "")
@@ -70,7 +74,7 @@ def _from_file(path: Path, precision: str | None) -> keras.Model:
         with warnings.catch_warnings():  # a model saved before training has no optimizer state
             warnings.filterwarnings("ignore", "Skipping variable loading for optimizer")
             model = keras.saving.load_model(path, safe_mode=True)
-    except Exception as error:  # Keras, zipfile and h5py each have their own
+    except Exception as error:  # Keras, zipfile and h5py each raise their own types
         cause = cause_of(error)
         if _is_of_keras_2(path):
             reason = "is a Keras 2 file, whose own loader may run code that the file names"
@@ -87,7 +91,8 @@ def _from_file(path: Path, precision: str | None) -> keras.Model:
     if not isinstance(model, keras.Model):
         raise ValueError(f"{str(path)!r} holds a {type(model).__name__}, not a model")
     if precision:
-        # The layers were saved with their own policies. A plan needs none of their weights.
+        # The layers were saved with their own dtype policies, so the model is rebuilt from its
+        # config. That loses the weights, which a plan does not need.
         config = _with_policy(keras.saving.serialize_keras_object(model), precision)
         model = keras.saving.deserialize_keras_object(config, safe_mode=True)
     return model
@@ -146,7 +151,8 @@ def _built(build: Callable[[], Any], precision: str | None) -> Any:
     before = versions.imported()
     with precision_of_new_layers(precision):
         model = build()
-    if precision and versions.imported() != before:  # it imported Keras 2 with the default policy
+    # If `build` imported Keras 2, that still had the default policy, so build again.
+    if precision and versions.imported() != before:
         return _built(build, precision)
     return model
 

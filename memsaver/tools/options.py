@@ -1,4 +1,4 @@
-"""The options of the commands, read as people type them. Imports no TensorFlow."""
+"""Parsing the options of the commands, in the forms that people type. Imports no TensorFlow."""
 
 import difflib
 import numbers
@@ -70,7 +70,7 @@ def read_options(
 
 
 def find_name(typed: str, names: Iterable[str], what: str) -> str:
-    """The one of `names` that was meant, whatever its letter case and separators."""
+    """Return the one of `names` that `typed` means, ignoring letter case and separators."""
     known: dict[str, str] = {}
     for name in names:
         known.setdefault(_bare(name), name)
@@ -95,7 +95,7 @@ def read_memory(memory: Any) -> int:
 
 
 def read_overhead(overhead: Any) -> Any:
-    """`max_overhead` as a number, if it was typed as "20%" or "0.2"."""
+    """Parse a `max_overhead` such as "20%" or "0.2". Anything but a string is returned as it is."""
     if not isinstance(overhead, str):
         return overhead
     found = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*(%?)", overhead.strip())

@@ -1,4 +1,4 @@
-"""The files that a command is asked to write, checked now and not after a minute of planning."""
+"""Checking a command's output files up front, so that it does not fail after planning."""
 
 import os
 from pathlib import Path
@@ -6,7 +6,9 @@ from pathlib import Path
 from memsaver.records.file import FORMAT
 
 _MODEL_SUFFIXES = (".keras", ".h5", ".hdf5")
-_END_BYTES = 2**16  # a file names its maker near its start or, as a PDF does, near its end
+# How much of each end of a file is searched for the mark of the program that wrote it. The mark is
+# near the start or, as in a PDF, near the end.
+_END_BYTES = 2**16
 
 
 def check_outputs(save: str | None, plot: str | None) -> None:
@@ -31,7 +33,10 @@ def check_outputs(save: str | None, plot: str | None) -> None:
 
 
 def _check_can_replace(path: str, mark: str, kind: str) -> None:
-    """An earlier answer may be replaced, and so may an empty file. Anything else is the user's."""
+    """Raise `FileExistsError` unless the file is missing, is empty, or contains `mark`.
+
+    The mark identifies earlier output, which may be replaced. Any other file is the user's.
+    """
     if not os.path.isfile(path) or not (size := os.path.getsize(path)):
         return
     with Path(path).open("rb") as file:

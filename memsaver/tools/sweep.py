@@ -19,13 +19,15 @@ from memsaver.tools.announce import announce
 if TYPE_CHECKING:
     from memsaver.tools.workload import Workload
 
+# The range of `max_overhead` that a sweep plans for: 5% to 100% more time.
 _LEAST_OVERHEAD, _MOST_OVERHEAD = 0.05, 1.0
-_WORTH_LISTING_SHARE = 0.98  # of the peak of the point before
+# A plan is listed only if its peak is below this share of the previous point's peak.
+_WORTH_LISTING_SHARE = 0.98
 
 
 @dataclass(frozen=True)
 class Point:
-    """One choice of memory against time. The plain step has no `plan`."""
+    """One trade-off between memory and time. `plan` is `None` for the plain step."""
 
     peak_bytes: int
     overhead: float
@@ -36,15 +38,15 @@ class Point:
 
 @dataclass(frozen=True, repr=False)
 class Sweep:
-    """The plain step, and then ever slower and smaller plans."""
+    """The points of a sweep: the plain step, and then plans with ever more time and less memory."""
 
     points: list[Point]
     resident_bytes: int
     settings: Settings
-    note: str = ""  # on a GPU that is not here
+    note: str = ""  # a caveat, if the plans are for a GPU that this machine lacks
 
     def report(self) -> str:
-        """The curve as a table."""
+        """Return the curve as a table."""
         plain = self.points[0]
         headings = [
             "Peak",

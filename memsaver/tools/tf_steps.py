@@ -25,11 +25,14 @@ class ModelSteps:
         self.model, self.here = model, devices.default_device()
         self.device = device or self.here
         self.xla = uses_xla(model, self.device) if xla is None else xla
-        self._traced: dict[str, tf.Graph] = {}  # the latest trace, by its batch
+        self._traced: dict[str, tf.Graph] = {}  # only the latest trace, keyed by its batch
         warn_of_cudnn(model, self.device)
 
     def plan(self, batch: Any, request: Request) -> Plan:
-        """A dry run leaves the trace as it was, so one serves every request."""
+        """Plan the step for this batch, without applying the plan.
+
+        That leaves the trace unchanged, so one trace serves every request for the same batch.
+        """
         if request.max_shapes is not None:
             request = replace(request, max_shapes=_tensor_specs(request.max_shapes))
         if (graph := self._traced.get(key := batches.describe(batch))) is not None:

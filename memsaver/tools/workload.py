@@ -20,6 +20,7 @@ from memsaver.tools.announce import announce
 from memsaver.tools.model_source import cause_of, load_model, precision_of_new_layers
 from memsaver.tools.options import Options, find_name
 
+# The default batch size, unless the user's function returns a batch.
 _USUAL_BATCH = 32
 
 
@@ -27,14 +28,14 @@ class Steps(Protocol):
     """A model's training step in one framework. A batch is a nest of `batches.Spec`s."""
 
     device: str
-    here: str  # where steps run on this machine
+    here: str  # the device that steps run on here; `device` is the one planned for
     xla: bool
     takes_any_batch: bool  # whether a trace may leave the batch size open
 
     def plan(self, batch: Any, request: Request) -> Plan: ...
 
     def measure(self, batch: Any, plan: Plan | None) -> Measurement:
-        """Train on made-up data, under the plan or plainly. The weights end as they were."""
+        """Measure training on made-up data, under `plan` if given. The weights end unchanged."""
 
 
 class Workload:
@@ -44,7 +45,8 @@ class Workload:
             model, given = _model_of(source, options)
         versions.check_backend(model)
         was_compiled, self.model = private.is_compiled(model), model
-        # Building may make more layers, and only now is it known whether Keras 2 is imported.
+        # The policy is set again: building may make more layers, and loading may have imported
+        # Keras 2.
         with precision_of_new_layers(options.precision):
             specs, outputs = _specs_of(model, given, options)
         self._steps = _steps_of(model, device, options.xla)
@@ -58,12 +60,12 @@ class Workload:
         if given is None:
             if (targets := batches.target_specs(model, outputs)) is not None:
                 specs = (*specs, targets)
-            if not getattr(model.optimizer, "built", True):  # or the step is traced twice
+            if not getattr(model.optimizer, "built", True):  # else the step is traced twice
                 model.optimizer.build(model.trainable_variables)
 
         self._specs, first = specs, tree.flatten(specs)[0].shape[0]
         self.usual_batch: int = _USUAL_BATCH if given is None else first or _USUAL_BATCH
-        # Keras takes any batch, whatever an `Input` says, unless a layer has a state for each row.
+        # Keras takes any batch size, whatever an `Input` says, unless a layer is stateful.
         is_stateful = any(getattr(layer, "stateful", False) for layer in private.all_layers(model))
         self.fixed_batch: int | None = first if is_stateful else None
         self._takes_any_batch, self._split = self._steps.takes_any_batch, options.split
@@ -88,7 +90,7 @@ class Workload:
         )
 
     def plan(self, batch: int, request: Request) -> Plan:
-        """The plan for exactly the step that `fit` runs at this batch size."""
+        """Return the plan for exactly the step that `fit` runs at this batch size."""
         if self.fixed_batch not in (None, batch):
             raise ValueError(
                 f"{self.model.name!r} fixes its batch size at {self.fixed_batch}, not {batch}"
@@ -97,7 +99,7 @@ class Workload:
         return planning.with_settings(plan, self.settings(batch))
 
     def estimate(self, batch: int, request: Request) -> Plan:
-        """Nearly the same figures, from one trace that serves all batch sizes."""
+        """Return nearly the figures of `plan`, from one trace for all batch sizes if possible."""
         if self._takes_any_batch:
             sized = replace(request, max_shapes=tree.flatten(self._batch(batch)))
             try:
@@ -141,7 +143,11 @@ def _steps_of(model: Any, device: str | None, xla: bool | None) -> Steps:
 
 
 def _specs_of(model: Any, given: Any, options: Options) -> tuple[Any, Any]:
-    """Of the given batch or else of the inputs, and of the outputs if a loss may need them."""
+    """Return the specs of the batch, and those of the model's outputs or `None`.
+
+    With no `given` batch, the first has only the inputs. The outputs are worked out only if they
+    may be needed to choose a loss or the targets.
+    """
     if given is None:
         if not private.has_call(model):
             raise ValueError(
@@ -176,7 +182,10 @@ def _model_of(source: Any, options: Options) -> tuple[Any, Any]:
 
 
 def _check_is_ready(model: Any, options: Options) -> None:
-    """The caller's own model is never compiled or rebuilt behind their back."""
+    """Raise unless a model object can be planned as it is.
+
+    The caller's own model is never compiled or rebuilt behind their back.
+    """
     check_is_compiled(model)
     for name in ("loss", "optimizer", "metrics", "precision"):
         if getattr(options, name) is not None:
@@ -185,7 +194,8 @@ def _check_is_ready(model: Any, options: Options) -> None:
 
 def _compile(model: Any, options: Options, loss: Any) -> None:
     keras = versions.keras_of(model)
-    arguments = private.compile_arguments(model) | {"jit_compile": False}  # see `Steps.xla`
+    # Whether the step is planned under XLA is decided by `Steps.xla`, not by this setting.
+    arguments = private.compile_arguments(model) | {"jit_compile": False}
     if options.optimizer or arguments.get("optimizer") is None:
         arguments["optimizer"] = _optimizer(keras, options.optimizer or "adam")
     arguments["loss"] = _loss(keras, options.loss) if options.loss else loss
@@ -221,7 +231,10 @@ def _functions(module: Any) -> list[str]:
 
 
 def _metric_names(model: Any) -> list[str]:
-    """Those of `compile`, or else those that the model holds, less the means of its losses."""
+    """Return the names of the metrics passed to `compile`, or else of those that the model holds.
+
+    The metrics with which Keras tracks the mean of each loss are left out.
+    """
     arguments = private.compile_arguments(model)
     given = tree.flatten([arguments.get("metrics"), arguments.get("weighted_metrics")])
     held = (m.name for m in model.metrics if not m.name.endswith(("loss", "compile_metrics")))
