@@ -1,4 +1,4 @@
-"""The `memsaver` command. `--help` imports nothing heavy, so each job imports what it needs."""
+"""The `memsaver` command. Heavy imports are inside the functions, so that `--help` is fast."""
 
 import argparse
 import contextlib
@@ -12,13 +12,14 @@ from typing import Any, NoReturn
 from memsaver import frameworks
 
 _UNIT = r"[kmgt]?i?b|bytes?|%"
-# What may follow an option's value as a separate word and still belong to it.
+# For each option, the words that still belong to its value when they follow it, like "GiB".
 _CONTINUATIONS = {
     "--budget": _UNIT,
     "--memory": _UNIT,
     "--max-overhead": "%",
     "--input-shape": r"[\d,x)\]]+(:\w+)?",
 }
+# Matches a Python keyword argument in an error message, to be reworded as a command-line option.
 _KEYWORDS = re.compile(
     r'(?<![(\w])(budget|input_shape|max_overhead|checkpoints|device)=["\']([^"\']*)["\']'
 )
@@ -130,7 +131,7 @@ def _add_model_options(group: Any) -> None:
 
 
 def _joined(argv: Sequence[str]) -> list[str]:
-    """Mend values that the shell split, as in `--budget 8 GiB` and `--input-shape 32, 32, 3`."""
+    """Rejoin values that the shell split, as in `--budget 8 GiB` and `--input-shape 32, 32, 3`."""
     words: list[str] = []
     for word in argv:
         continuation = _CONTINUATIONS.get(words[-2]) if len(words) > 1 else None
@@ -145,7 +146,8 @@ def _joined(argv: Sequence[str]) -> list[str]:
 def _quiet_tensorflow(quiet: bool) -> Iterator[None]:
     """Keep TensorFlow's C++ logs, some of which no setting turns off, out of the output."""
     os.environ.setdefault("KERAS_BACKEND", frameworks.first_installed("the command").package)
-    os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")  # or `--measure` reads nothing
+    # `--measure` can read a CPU's peak only from this allocator.
+    os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")
     stderr = sys.__stderr__
     if not quiet or stderr is None or stderr is not sys.stderr:
         yield
@@ -178,7 +180,7 @@ def _show(answer: Any, as_json: bool) -> None:
 
 
 def _as_data(answer: Any) -> dict[str, Any]:
-    """The fields that docs/cli.md lists."""
+    """Convert a command's result into a dict for `--json`, with the fields in docs/cli.md."""
     from memsaver import planning
     from memsaver.report.advice import note_on_absent_device
 

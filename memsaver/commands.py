@@ -1,6 +1,6 @@
 """The three commands as Python functions. None runs the model, unless asked to measure.
 
-Options are read before TensorFlow is imported, so that a slip is reported at once.
+Options are parsed before TensorFlow is imported, so that a mistake is reported at once.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -27,7 +27,7 @@ def plan(
     max_overhead: float | str | None = None,
     **options: Any,
 ) -> Plan:
-    """The plan for the model's training step, which `checkpoint_model` takes at that batch size.
+    """Plan the model's training step. `checkpoint_model` accepts the result at that batch size.
 
     Args:
         model: A compiled Keras model, a `.keras` file, a `keras.applications` name, or
@@ -58,7 +58,7 @@ def plan(
 def sweep(
     model: Any, *, batch: int | None = None, points: int = 5, measure: bool = False, **options: Any
 ) -> _sweep.Sweep:
-    """Memory against time: the plain step, and up to `points` plans, from one trace.
+    """Compare memory and time for the plain step and up to `points` plans, from one trace.
 
     Args:
         model: As in `plan`, and so are `batch` and `options`.
@@ -85,7 +85,7 @@ def sweep(
 def max_batch(
     model: Any, *, memory: int | str, max_overhead: float | str = 0.5, **options: Any
 ) -> _max_batch.MaxBatch:
-    """The largest batch that fits in `memory`, weights and optimizer state included.
+    """Find the largest batch that fits in `memory`, weights and optimizer state included.
 
     Args:
         model: As in `plan`, and so are `options`.

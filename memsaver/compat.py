@@ -15,7 +15,7 @@ __all__ = ["gradients", "gradients_collection", "gradients_memory", "gradients_s
 def gradients(
     ys: Any, xs: Any, grad_ys: Any = None, checkpoints: Any = "collection", **kwargs: Any
 ) -> list[Any]:
-    """`memsaver.gradients`, with the graph collection "checkpoints" as the default."""
+    """Call `memsaver.gradients`, by default keeping the graph collection "checkpoints"."""
     return _frontend.gradients(ys, xs, grad_ys, checkpoints, **kwargs)
 
 
@@ -25,7 +25,7 @@ def gradients_speed(ys: Any, xs: Any, grad_ys: Any = None, **kwargs: Any) -> lis
 
 
 def gradients_memory(ys: Any, xs: Any, grad_ys: Any = None, **kwargs: Any) -> list[Any]:
-    """Take the lowest peak for up to about twice the time."""
+    """Aim for the lowest peak memory, at up to about twice the time."""
     return gradients(ys, xs, grad_ys, "memory", **kwargs)
 
 

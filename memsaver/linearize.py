@@ -44,7 +44,7 @@ class _OrderedSet(set):
 def get_graph(
     graph: tf.Graph | None = None, restrict_to: Targets | None = None
 ) -> dict[tf.Operation, set[tf.Operation]]:
-    """Each op with the set of its consumers, control edges included, both in order of name.
+    """Map each op to the set of its consumers, control edges included, both in order of name.
 
     The default is the graph being built or traced. `toposort.toposort` takes the result as it
     is, and yields the sinks first.
@@ -60,7 +60,7 @@ def get_graph(
 
 @tracing.unconverted
 def prune_graph(graph: Edges, targets: Targets) -> dict[Any, set[Any]]:
-    """Only the targets, which are ops or tensors, and what they depend on."""
+    """Return the graph with only the targets, which are ops or tensors, and what they depend on."""
     producers = reversed_graph(graph)
     pending = _ops(targets)
     if missing := [op for op in pending if op not in producers]:
@@ -75,10 +75,11 @@ def prune_graph(graph: Edges, targets: Targets) -> dict[Any, set[Any]]:
 
 @tracing.unconverted
 def reversed_graph(graph: Edges, deterministic: bool = False) -> dict[Any, set[Any]]:
-    """Each op with the set of its producers.
+    """Reverse the edges, so that each op maps to the set of its producers.
 
-    With `deterministic`, keys come as a walk over the edges first meets them (consumer, then
-    producer), ops with no edge last, and each op's producers are in order of name.
+    With `deterministic`, the keys are in the order in which a walk over the edges first meets them
+    (consumer, then producer), ops with no edge come last, and each op's producers are in order of
+    name.
     """
     new_set = _OrderedSet if deterministic else set
     found: dict[Any, set[Any]] = {}
@@ -105,7 +106,7 @@ def print_graph(graph: Edges) -> None:
 
 @tracing.unconverted
 def get_execution_order(targets: Targets) -> list[tf.Operation]:
-    """The targets and all that they depend on, in an order with a low peak."""
+    """Return the targets' ops and all that they depend on, in an order with low peak memory."""
     return [op for op, _ in _order(targets)]
 
 
@@ -126,7 +127,7 @@ def linearize(targets: Targets) -> int:
 
 @tracing.unconverted
 def sorted_articulation_points(targets: Targets) -> list[tf.Operation]:
-    """The ops without which the graph behind the targets falls apart, in running order."""
+    """Return the ops whose removal disconnects the graph behind the targets, in running order."""
     graph = get_graph(restrict_to=edit.ancestors(_ops(targets)))
     cuts = set(nx.articulation_points(nx.Graph({op: list(graph[op]) for op in graph})))
     producers = {op: set(data_producers(op)) | set(op.control_inputs) for op in graph}
@@ -134,7 +135,7 @@ def sorted_articulation_points(targets: Targets) -> list[tf.Operation]:
 
 
 def _order(targets: Targets) -> list[tuple[tf.Operation, bool]]:
-    """The ops in order, each with whether a control edge may touch it."""
+    """Return the ops in a low-peak order, each with whether it may be given a control edge."""
     items = _flat(targets)
     wanted = edit.ancestors(map(edit.as_op, items))
     if not wanted:
@@ -143,7 +144,7 @@ def _order(targets: Targets) -> list[tuple[tf.Operation, bool]]:
     if any(op.graph is not graph for op in wanted):
         raise ValueError("the targets belong to different graphs")
     results = [item for item in items if isinstance(item, tf.Tensor)]
-    # Side effects that the targets do not need still bind the order of those that they do.
+    # Side effects that the targets do not need still constrain the order of those that they need.
     joint = joint_graph(wanted | ops_behind([], graph), results)
     (whole,) = extract(
         joint, Shapes(joint.ops), default_device=devices.default_device(), as_one_device=True
@@ -157,7 +158,10 @@ def _order(targets: Targets) -> list[tuple[tf.Operation, bool]]:
 
 
 def _needed_to_initialize(graph: tf.Graph) -> set[tf.Operation]:
-    """The inputs, and what a `Session` runs to set or save a variable before anything else."""
+    """Return the placeholders, and the ops that a `Session` runs to initialize or save a variable.
+
+    These may run before anything else, so they must get no control edges.
+    """
     found = [op for op in graph.get_operations() if op.type.startswith("Placeholder")]
     if not graph.building_function:
         for op in graph.get_operations():
