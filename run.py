@@ -12,7 +12,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 ENVIRONMENT = ROOT / ".venv"
 PYTHON = ENVIRONMENT / ("Scripts" if sys.platform == "win32" else "bin") / "python"
-JOBS = {"demo": ["benchmarks/demo.py"], "test": ["-m", "pytest", "--numprocesses=2"]}
+JOBS = {"demo": ["-m", "benchmarks", "demo"], "test": ["-m", "pytest", "--numprocesses=2"]}
 
 
 def main() -> int:

@@ -1,33 +1,41 @@
-"""Every script of benchmarks/ at a small size on the CPU, judged by what it reports."""
+"""Every job of benchmarks/ at a small size on the CPU, judged by what it reports."""
 
 import os
 import platform
+import re
 import subprocess
 import sys
 from pathlib import Path
 
-import compare
-import demo
-import export
-import gpu
-import models
 import numpy as np
-import plot
 import pytest
-import results
 import tensorflow as tf
-from results import OUT_OF_MEMORY, Result, Row
-from sizes import SIZES
 
-BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
+from benchmarks.__main__ import JOBS, main
+from benchmarks.common import results
+from benchmarks.common.results import OUT_OF_MEMORY, Result, Row
+from benchmarks.models import tf_workloads
+from benchmarks.models.tf_sizes import SIZES
+from benchmarks.runners import demo, plot, tf_compare, tf_export, tf_gpu
+from tests.helpers import ROOT
 
 
 def run_in(variable: str, *command: object, saved: Path) -> list[Result]:
-    """Run a script with the interpreter that an environment variable names."""
+    """Run a job with the interpreter that an environment variable names."""
     if not (python := os.environ.get(variable)):
         pytest.skip(f"{variable} names no interpreter")
-    subprocess.run([python, *map(str, command), "--json", saved], cwd=BENCHMARKS, check=True)
+    arguments = map(str, (*command, "--json", saved))
+    subprocess.run([python, "-m", "benchmarks", *arguments], cwd=ROOT, check=True)
     return results.load(saved)
+
+
+def test_the_help_lists_every_runner_and_imports_no_framework():
+    command = [sys.executable, "-X", "importtime", "-m", "benchmarks", "--help"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
+    assert not re.search(r"\| +(tensorflow|keras|jax|torch|numpy|memsaver)$", done.stderr, re.M)
+    assert all(f"\n  {job} " in done.stdout for job in JOBS)
+    runners = {path.stem.replace("_", "-") for path in ROOT.glob("benchmarks/runners/[a-z]*.py")}
+    assert {name for name in runners if not name.endswith("-worker")} == set(JOBS)
 
 
 @pytest.mark.slow
@@ -44,7 +52,7 @@ def test_demo_learns_the_same_in_less_memory(tmp_path, capsys):
 def test_sweep_is_saved_and_plotted(tmp_path):
     saved, picture = tmp_path / "sweep.json", tmp_path / "sweep.svg"
     arguments = "resnet110 --size small --sweep --points 1 --groups 1 --rounds 2 --json"
-    compare.main([*arguments.split(), str(saved)])
+    tf_compare.main([*arguments.split(), str(saved)])
     (sweep,) = results.load(saved)
     plain, auto = sweep.row("plain"), sweep.row("auto")
     families = {row.method.partition("=")[0] for row in sweep.rows if not row.failure}
@@ -55,7 +63,7 @@ def test_sweep_is_saved_and_plotted(tmp_path):
     assert auto.gradient_error < 1e-4 and auto.state_error < 1e-6
     assert sweep.row("recompute_grad=1").state_error > 1e-4  # it writes the statistics twice
     assert "on a CPU" in sweep.route and sweep.machine["versions"]["tensorflow"] == tf.__version__
-    for private in (f'"{platform.node()}"', sys.prefix, str(BENCHMARKS)):
+    for private in (f'"{platform.node()}"', sys.prefix, str(ROOT)):
         assert private not in saved.read_text()
 
     plot.main([str(saved), "--output", str(picture)])
@@ -68,7 +76,7 @@ def test_the_methods_by_hand_equal_plain_in_less_memory(tmp_path):
     chunked = "chunked_loss=32+chunked_attention=32"
     by_hand = ["accumulate=1", chunked, f"{chunked}+recompute_grad+accumulate=1"]
     arguments = ["llm", "--size", "small", "--rounds", "1", "--json", str(tmp_path / "llm.json")]
-    compare.main([*arguments, "--methods", *by_hand])
+    tf_compare.main([*arguments, "--methods", *by_hand])
     plain, *rows = results.load(tmp_path / "llm.json")[0].rows
     assert [row.method for row in rows] == by_hand
     assert all(r.gradient_error < 1e-5 and r.peak_bytes < 0.8 * plain.peak_bytes for r in rows)
@@ -76,7 +84,7 @@ def test_the_methods_by_hand_equal_plain_in_less_memory(tmp_path):
 
 def test_a_method_that_cannot_run_is_a_row(capsys):
     arguments = "lstm --size small --xla --rounds 1 --methods blocks budget=1KiB"
-    compare.main(arguments.split())
+    tf_compare.main(arguments.split())
     printed = capsys.readouterr().out
     assert "no blocks to wrap" in printed and "no schedule within the budget" in printed
     assert "buffer assignment" in printed
@@ -84,8 +92,9 @@ def test_a_method_that_cannot_run_is_a_row(capsys):
 
 def test_an_unknown_method_is_refused_before_anything_runs(capsys):
     with pytest.raises(SystemExit):
-        compare.main(["gpt", "--methods", "auot"])
-    assert "unknown method 'auot'" in capsys.readouterr().err
+        main(["tf-compare", "gpt", "--methods", "auot"])
+    printed = capsys.readouterr().err
+    assert "unknown method 'auot'" in printed and "python -m benchmarks tf-compare" in printed
 
 
 @pytest.mark.parametrize(
@@ -97,7 +106,7 @@ def test_an_unknown_method_is_refused_before_anything_runs(capsys):
     ],
 )
 def test_the_blocks_make_up_the_whole_model(name):
-    work = models.build(name, SIZES[name]["small"])
+    work = tf_workloads.build(name, SIZES[name]["small"])
     with tf.GradientTape() as tape:
         loss = work.loss(work.x, work.y)
     assert len(tape.watched_variables()) == len(work.trainable)
@@ -107,7 +116,7 @@ def test_the_blocks_make_up_the_whole_model(name):
 @pytest.mark.slow
 def test_a_step_is_measured_in_a_process_of_its_own(tmp_path):
     arguments = "step lstm --size small --cpu --xla off --rounds 2 --methods plain"
-    gpu.main([*arguments.split(), "--json", str(tmp_path / "step.json")])
+    tf_gpu.main([*arguments.split(), "--json", str(tmp_path / "step.json")])
     (result,) = results.load(tmp_path / "step.json")
     (plain,) = result.rows
     assert plain.peak_bytes > plain.resident_bytes > 0 and len(plain.round_seconds) == 2
@@ -117,7 +126,7 @@ def test_a_step_is_measured_in_a_process_of_its_own(tmp_path):
 @pytest.mark.slow  # the allocator waits ten seconds before each op gives up
 def test_running_out_of_memory_is_a_row(tmp_path):
     arguments = "step gpt --size small --batch 32 --cpu --memory-limit 60 --xla off --rounds 1"
-    gpu.main([*arguments.split(), "--methods", "auto", "--json", str(tmp_path / "step.json")])
+    tf_gpu.main([*arguments.split(), "--methods", "auto", "--json", str(tmp_path / "step.json")])
     (result,) = results.load(tmp_path / "step.json")
     assert result.row("plain").failure == OUT_OF_MEMORY
     assert 0 < result.row("auto").peak_bytes < 60 * results.MIB
@@ -128,7 +137,7 @@ def test_running_out_of_memory_is_a_row(tmp_path):
 @pytest.mark.parametrize("question", ["batch", "depth"])
 def test_search_runs_real_trials(question, tmp_path):
     arguments = "gpt --size small --cpu --memory-limit 500 --xla on --rounds 1 --most 5"
-    gpu.main([question, *arguments.split(), "--methods", "plain", "--json", str(tmp_path / "j")])
+    tf_gpu.main([question, *arguments.split(), "--methods", "plain", "--json", str(tmp_path / "j")])
     (row,) = results.load(tmp_path / "j")[0].rows
     assert row.largest == 5 and row.failure.startswith("or more")
 
@@ -138,19 +147,20 @@ def test_search_finds_the_largest_size_that_fits(limit, largest):
     def run(size):
         return Row("plain", OUT_OF_MEMORY if size > limit else None)
 
-    assert gpu.find_largest(run, start=8, most=100, tolerance=0).largest == largest
+    assert tf_gpu.find_largest(run, start=8, most=100, tolerance=0).largest == largest
 
 
 def test_exported_files_hold_no_weights(tmp_path):
-    export.main(["lstm", "--size", "medium", "--methods", "plain", "--output", str(tmp_path)])
-    weights_bytes = models.bytes_of(models.build("lstm", SIZES["lstm"]["medium"]).variables)
+    tf_export.main(["lstm", "--size", "medium", "--methods", "plain", "--output", str(tmp_path)])
+    work = tf_workloads.build("lstm", SIZES["lstm"]["medium"])
+    weights_bytes = tf_workloads.bytes_of(work.variables)
     assert 0 < sum(path.stat().st_size for path in tmp_path.iterdir()) < weights_bytes / 10
 
 
 @pytest.mark.slow
 def test_exported_steps_run_under_jax(tmp_path):
-    export.main(["gpt", "--size", "small", "--methods", "auto", "--output", str(tmp_path)])
-    command = ["run_exported.py", tmp_path, "--platform", "cpu", "--rounds", 2]
+    tf_export.main(["gpt", "--size", "small", "--methods", "auto", "--output", str(tmp_path)])
+    command = ["tf-run-exported", tmp_path, "--platform", "cpu", "--rounds", 2]
     (result,) = run_in("MEMSAVER_JAX_PYTHON", *command, saved=tmp_path / "run.json")
     plain, auto = result.rows
     assert plain.peak_bytes > plain.temporary_bytes > 0  # the saving is held by the H100 test
@@ -160,7 +170,7 @@ def test_exported_steps_run_under_jax(tmp_path):
 
 @pytest.mark.slow
 def test_steps_compile_for_an_h100(tmp_path):
-    command = ["compile_h100.py", "gpt", "--size", "small", "--methods", "auto"]
+    command = ["tf-h100", "gpt", "--size", "small", "--methods", "auto"]
     (result,) = run_in("MEMSAVER_JAX_PYTHON", *command, saved=tmp_path / "h100.json")
     plain, auto = result.rows
     assert auto.temporary_bytes < 0.7 * plain.temporary_bytes
@@ -169,7 +179,7 @@ def test_steps_compile_for_an_h100(tmp_path):
 
 @pytest.mark.slow
 def test_jax_steps_compile_for_an_h100(tmp_path):
-    command = "gpu_jax.py --on h100 --size small --models llama --methods memsaver --largest"
+    command = "jax-gpu --on h100 --size small --models llama --methods memsaver --largest"
     (result,) = run_in("MEMSAVER_JAX_PYTHON", *command.split(), saved=tmp_path / "h100.json")
     plain, planned = result.rows
     assert planned.peak_bytes < 0.7 * plain.peak_bytes
@@ -178,7 +188,7 @@ def test_jax_steps_compile_for_an_h100(tmp_path):
 
 @pytest.mark.slow
 def test_finetuning_without_accuracy_holds_no_metric(tmp_path):
-    command = ["finetune.py", "lora", "--tiny", "--length", 32, "--steps", 2, "--only", "memsaver"]
+    command = ["finetune", "lora", "--tiny", "--length", 32, "--steps", 2, "--only", "memsaver"]
     graphs = tmp_path / "graphs"
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MEMSAVER_DUMP_GRAPHS", str(graphs))
@@ -190,7 +200,7 @@ def test_finetuning_without_accuracy_holds_no_metric(tmp_path):
 @pytest.mark.slow
 def test_finetuning_on_jax_keeps_the_loss_in_less_memory(tmp_path, monkeypatch):
     monkeypatch.setenv("KERAS_BACKEND", "jax")
-    command = ["finetune.py", "lora", "--tiny", "--length", 128, "--steps", 2]
+    command = ["finetune", "lora", "--tiny", "--length", 128, "--steps", 2]
     (result,) = run_in("MEMSAVER_FINETUNE_PYTHON", *command, saved=tmp_path / "finetune.json")
     plain, saving = result.rows
     np.testing.assert_allclose(saving.losses, plain.losses, rtol=1e-4)
@@ -199,7 +209,7 @@ def test_finetuning_on_jax_keeps_the_loss_in_less_memory(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_finetuning_keeps_the_loss_in_less_memory(tmp_path):
-    command = ["finetune.py", "full", "lora", "--tiny", "--length", 128, "--steps", 3]
+    command = ["finetune", "full", "lora", "--tiny", "--length", 128, "--steps", 3]
     full, lora = run_in("MEMSAVER_FINETUNE_PYTHON", *command, saved=tmp_path / "finetune.json")
     for result in (full, lora):
         plain, saving = result.rows

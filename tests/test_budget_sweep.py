@@ -1,21 +1,21 @@
-"""The scripts of benchmarks/ that check the model of memory, and fit its constants."""
+"""The jobs of benchmarks/ that check the model of memory, and fit its constants."""
 
 import itertools
 import json
 import statistics
 
-import budgets
 import pytest
-import refit
-from model_kinds import KINDS
+
+from benchmarks.models.tf_kinds import KINDS
+from benchmarks.runners import tf_budgets, tf_refit
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kind", "entry"), list(zip(KINDS, itertools.cycle(budgets.ENTRIES))))
+@pytest.mark.parametrize(("kind", "entry"), list(zip(KINDS, itertools.cycle(tf_budgets.ENTRIES))))
 def test_a_budget_holds_or_memsaver_says_so_on_a_kind_of_model(kind, entry, tmp_path):
     """The script also fails a miss with a warning. Those are a matter of the allocator's luck."""
-    budgets.main([kind, "--entries", entry, "--json", str(saved := tmp_path / "trials.json")])
-    trials = [budgets.Trial(**fields) for fields in json.loads(saved.read_bytes())]
+    tf_budgets.main([kind, "--entries", entry, "--json", str(saved := tmp_path / "trials.json")])
+    trials = [tf_budgets.Trial(**fields) for fields in json.loads(saved.read_bytes())]
     for trial in trials:
         first, *later = trial.peaks
         assert trial.warned or max(first - trial.left_bytes, *later) <= trial.budget_bytes, trial
@@ -35,14 +35,13 @@ def test_a_budget_holds_or_memsaver_says_so_on_a_kind_of_model(kind, entry, tmp_
     ],
 )
 def test_the_sweep_names_each_kind_of_miss(peaks, warned, misses):
-    trial = budgets.Trial("", budget_bytes=100, plain_bytes=200, peaks=peaks, warned=warned)
+    trial = tf_budgets.Trial("", budget_bytes=100, plain_bytes=200, peaks=peaks, warned=warned)
     assert trial.misses == misses
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("constants", "name"), [("rates", "PRODUCT"), ("compiler", "_SHARE")])
-def test_constants_can_be_fitted_again(constants, name, capsys, monkeypatch, tmp_path):
-    monkeypatch.setenv("MEMSAVER_CACHE_DIR", str(tmp_path))
-    refit.main([constants, "--workloads", "gpt", "--size", "small"])
+def test_constants_can_be_fitted_again(constants, name, capsys):
+    tf_refit.main([constants, "--workloads", "gpt", "--size", "small"])
     printed = capsys.readouterr().out
     assert name in printed and "nan" not in printed.split()

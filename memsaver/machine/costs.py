@@ -61,7 +61,7 @@ class Target:
 
 
 # Only the ratios between these rates matter. The CPU's are fitted to a transformer, a ResNet and a
-# U-Net, and benchmarks/refit.py fits them again.
+# U-Net, and `python -m benchmarks tf-refit rates` fits them again.
 _CPU_LAUNCH_SECONDS, _CPU_BYTES_PER_SECOND = 1.5e-5, 4e10
 _CPU_NANOSECONDS = {  # for each unit of `Work.amount`, on top of the time to move the bytes
     Kind.COPY: 0.25,

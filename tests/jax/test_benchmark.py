@@ -1,4 +1,4 @@
-"""benchmarks/gpu_jax.py at a small size on the CPU, judged by what it reports."""
+"""The job jax-gpu at a small size on the CPU, judged by what it reports."""
 
 import math
 import os
@@ -7,22 +7,22 @@ import subprocess
 import sys
 
 import jax
-import jax_models
 import numpy as np
 import pytest
-import results
 
+from benchmarks.common import results
+from benchmarks.models import jax_workloads
 from tests.helpers import ROOT
 
 
 def start(line, tmp_path):
-    """With JAX alone: in the script and in its trials, the other packages fail to import."""
+    """With JAX alone: in the job and in its trials, the other packages fail to import."""
     for package in ("tensorflow", "keras", "flax", "optax", "toposort"):
         (tmp_path / f"{package}.py").write_text("raise ImportError")
-    arguments = shlex.split(f"--on cpu --size small --rounds 2 {line} --json")
-    command = [sys.executable, ROOT / "benchmarks/gpu_jax.py", *arguments, tmp_path / "run.json"]
+    arguments = shlex.split(f"jax-gpu --on cpu --size small --rounds 2 {line} --json")
+    command = [sys.executable, "-m", "benchmarks", *arguments, tmp_path / "run.json"]
     environment = os.environ | {"PYTHONPATH": str(tmp_path)}
-    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
+    return subprocess.Popen(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, text=True)
 
 
 def benchmark(line, tmp_path):
@@ -34,7 +34,7 @@ def benchmark(line, tmp_path):
 
 @pytest.mark.parametrize(("name", "millions"), [("gpt2", 124.4), ("resnet50", 25.6)])
 def test_a_model_has_the_parameters_of_its_namesake(name, millions):
-    weights = jax_models.build(name, jax_models.SIZES[name]["large"]).weights
+    weights = jax_workloads.build(name, jax_workloads.SIZES[name]["large"]).weights
     shapes = jax.tree.leaves(weights, is_leaf=lambda leaf: isinstance(leaf, tuple))
     assert round(sum(map(math.prod, shapes)) / 1e6, 1) == millions
 
@@ -58,7 +58,7 @@ def test_each_row_is_saved_as_it_comes_and_an_error_stays_in_its_row(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", jax_models.SIZES)
+@pytest.mark.parametrize("name", jax_workloads.SIZES)
 def test_every_method_trains_alike_and_memsaver_in_less_memory(name, tmp_path):
     methods = "" if name == "gpt2" else "--methods memsaver"
     (result,) = benchmark(f"--models {name} {methods} --largest", tmp_path)

@@ -1,4 +1,4 @@
-"""One method on one JAX model, in a process of its own. gpu_jax.py starts it, and may end it.
+"""One method on one JAX model, in a process of its own. jax-gpu starts it, and may end it.
 
 It writes its row to a file whenever it knows more, so that a deadline loses nothing that was found.
 """
@@ -13,23 +13,16 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-sys.path.append(str(Path(__file__).parents[1]))
-
-import h100
 import jax
-import jax_models
-from results import OUT_OF_MEMORY, Row
 
 import memsaver
+from benchmarks.common import h100
+from benchmarks.common.results import OUT_OF_MEMORY, Row
+from benchmarks.methods.jax_names import POLICIES, WITH_CUDNN
+from benchmarks.models import jax_workloads
 from memsaver.jax import compiler, devices
 from memsaver.tools.max_batch import largest_within
 
-POLICIES = {  # of a `jax.checkpoint` around each block
-    "checkpoint": None,
-    "checkpoint, dots": jax.checkpoint_policies.dots_saveable,
-    "checkpoint, unbatched dots": jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
-}
-WITH_CUDNN = ", cuDNN attention"  # ends the name of a method
 MOST_GROWTH = {"batch": 32, "length": 8}  # beyond it, one step takes too long
 TOLERANCE = 0.1
 
@@ -114,22 +107,22 @@ class Runner:
             _, loss = self._compile(model, arguments, self.row, tuned=False)(*arguments)
             self.row.losses.append(float(loss))
 
-    def _model(self, sizes: dict[str, int]) -> jax_models.Model:
+    def _model(self, sizes: dict[str, int]) -> jax_workloads.Model:
         attention = "cudnn" if self.trial.method.endswith(WITH_CUDNN) else None
-        return jax_models.build(self.trial.model, sizes, attention)
+        return jax_workloads.build(self.trial.model, sizes, attention)
 
-    def _shapes(self, model: jax_models.Model) -> tuple:
+    def _shapes(self, model: jax_workloads.Model) -> tuple:
         sharding = jax.sharding.SingleDeviceSharding(self.device)
         return jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
             jax.eval_shape(model.arguments),
         )
 
-    def _arguments(self, model: jax_models.Model) -> tuple:
+    def _arguments(self, model: jax_workloads.Model) -> tuple:
         """Committed to the device as a step's results are, so that no later call compiles again."""
         return jax.block_until_ready(jax.device_put(model.arguments(), self.device))
 
-    def _compile(self, model: jax_models.Model, arguments: tuple, row: Row, tuned: bool) -> Any:
+    def _compile(self, model: jax_workloads.Model, arguments: tuple, row: Row, tuned: bool) -> Any:
         """Return the jitted step, and put what the compiler says of it in the row."""
         method = self.trial.method.removesuffix(WITH_CUDNN)
 
@@ -150,8 +143,7 @@ class Runner:
         if self.trial.on != "cpu":
             row.ops_recomputed_by_xla = len(_COPY_BY_XLA.findall(compiled.as_text()))
         if method == "memsaver":
-            plan = memsaver.plan_of(step)
-            row.predicted_peak_bytes, row.predicted_time_ratio = plan.peak_bytes, 1 + plan.overhead
+            row.set_prediction(memsaver.plan_of(step))
         return step
 
     @contextlib.contextmanager

@@ -1,17 +1,17 @@
-"""One step of a workload by each method of `method_names`."""
+"""One step of a workload by each method of `tf_names`."""
 
 import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import by_hand
 import keras
 import tensorflow as tf
-from models import Block, LongSequence, Workload
-from results import OVER_BUDGET
 
 import memsaver
+from benchmarks.common.results import OVER_BUDGET
+from benchmarks.methods import tf_by_hand
+from benchmarks.models.tf_workloads import Block, LongSequence, Workload
 
 _WRAPPERS = {
     "plain": lambda block: block,
@@ -53,7 +53,9 @@ def _gradients_by(work: Workload, method: str) -> Callable[[tf.Tensor, tf.Tensor
         *next(iter(parts.items()), ("plain", "")),
     )
     shapes = [variable.shape for variable in work.trainable]
-    return partial(by_hand.accumulated, gradients, shapes=shapes, size=size) if size else gradients
+    return (
+        partial(tf_by_hand.accumulated, gradients, shapes=shapes, size=size) if size else gradients
+    )
 
 
 def _whole_batch_by(

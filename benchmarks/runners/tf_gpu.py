@@ -1,9 +1,9 @@
 """Train with Adam on a GPU, at the sizes that people use, with and without XLA.
 
-    python benchmarks/gpu.py step gpt resnet50 unet     # peak and step time
-    python benchmarks/gpu.py batch gpt resnet50 unet    # the largest batch that fits the card
-    python benchmarks/gpu.py depth gpt unet             # the largest depth, at a fixed batch
-    python benchmarks/gpu.py length llm                 # the longest sequence
+    python -m benchmarks tf-gpu step gpt resnet50 unet     # peak and step time
+    python -m benchmarks tf-gpu batch gpt resnet50 unet    # the largest batch that fits the card
+    python -m benchmarks tf-gpu depth gpt unet             # the largest depth, at a fixed batch
+    python -m benchmarks tf-gpu length llm                 # the longest sequence
 
 Every run has its own process, so one that runs out of memory is a row of the table.
 """
@@ -11,20 +11,18 @@ Every run has its own process, so one that runs out of memory is a row of the ta
 import json
 import os
 import signal
-import subprocess
 import sys
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
 from typing import Any
 
-import options
-import results
-from method_names import with_plain_first
-from results import OUT_OF_MEMORY, OVER_BUDGET, Row
-from sizes import SIZES
+from benchmarks.common import options, processes, results, tf_options
+from benchmarks.common.results import OUT_OF_MEMORY, OVER_BUDGET, Row
+from benchmarks.methods.tf_names import with_plain_first
+from benchmarks.models.tf_sizes import SIZES
 
-NO_GPU = 3  # the exit status of trial.py
+_WORKER = "benchmarks.runners.tf_gpu_worker"  # by name, since it imports TensorFlow
+NO_GPU = 3  # the worker's exit status
 
 
 @dataclass(frozen=True)
@@ -47,10 +45,12 @@ class Runner:
         self.machine: dict[str, Any] = {}
 
     def run(self, trial: Trial) -> Row:
-        command = [sys.executable, Path(__file__).with_name("trial.py"), json.dumps(asdict(trial))]
-        done = subprocess.run(command, env=_environment(trial), capture_output=True, text=True)
+        command = _WORKER, json.dumps(asdict(trial))
+        done = processes.run_worker(
+            *command, env=_environment(trial), capture_output=True, text=True
+        )
         if done.returncode == NO_GPU:
-            sys.exit("TensorFlow sees no GPU. Pass --cpu --size small to try this script on a CPU.")
+            sys.exit("TensorFlow sees no GPU. Pass --cpu --size small to try this job on a CPU.")
         said: dict[str, Any] = {}
         for line in done.stdout.splitlines():
             said |= json.loads(line) if line.startswith('{"') else {}
@@ -107,12 +107,12 @@ def search(runner: Runner, trial: Trial, dimension: str, most: int, tolerance: f
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = options.new_parser(__doc__)
+    parser = options.new_parser(__name__, __doc__)
     parser.add_argument("question", choices=["step", "batch", "depth", "length"])
-    options.add_workloads(parser, "large", ["recompute_grad", "auto"])
+    tf_options.add_workloads(parser, "large", ["recompute_grad", "auto"])
     parser.add_argument("--xla", choices=["off", "on", "both"], default="both")
     parser.add_argument("--precision", choices=["float32", "mixed_bfloat16"], default="float32")
-    parser.add_argument("--cpu", action="store_true", help="try the script without a GPU")
+    parser.add_argument("--cpu", action="store_true", help="try the job without a GPU")
     parser.add_argument(
         "--memory-limit", type=options.positive, metavar="MIB", help="limit the allocator"
     )
@@ -130,7 +130,7 @@ def main(argv: list[str] | None = None) -> None:
     found = []
     for workload in args.workloads:
         for xla in {"off": [False], "on": [True], "both": [False, True]}[args.xla]:
-            runner, sizes = Runner(), options.sizes_of(workload, args)
+            runner, sizes = Runner(), tf_options.sizes_of(workload, args)
             setting = args.precision, args.rounds, args.cpu, args.memory_limit
             trials = [
                 Trial(workload, sizes, method, xla, *setting)
@@ -149,7 +149,3 @@ def main(argv: list[str] | None = None) -> None:
             found.append(results.Result(workload, sizes, xla, route, runner.machine, rows))
             print(results.table(found[-1]), flush=True)
             results.save(found, args.json)
-
-
-if __name__ == "__main__":
-    main()

@@ -1,4 +1,4 @@
-"""The names that the scripts take for the ways of computing a gradient."""
+"""The names that the jobs take for the ways of computing a gradient on TensorFlow."""
 
 import argparse
 import re

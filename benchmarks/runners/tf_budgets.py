@@ -9,7 +9,6 @@ Run it with TF_ENABLE_ONEDNN_OPTS=0 and =1.
 import gc
 import json
 import statistics
-import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
@@ -17,14 +16,13 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import keras
-import measuring
 import numpy as np
-import options
 import tensorflow as tf
-from model_kinds import KINDS
-from results import MIB
 
 import memsaver
+from benchmarks.common import options, tf_measuring
+from benchmarks.common.results import MIB
+from benchmarks.models.tf_kinds import KINDS
 
 STEPS, BUDGETS = 4, 5
 PLAIN_NOISE = 1.03  # two runs of one plain step differ, as its ops run in any order
@@ -92,7 +90,7 @@ class Measured(NamedTuple):
 
 
 def measured(step: Callable[[], object]) -> Measured:
-    meter, resident = measuring.Meter(), []
+    meter, resident = tf_measuring.Meter(), []
     gc.collect()  # or an earlier trial's constants would be freed in the first step
     for _ in range(STEPS):
         meter.start()
@@ -133,7 +131,7 @@ def trials(kind: str, precision: str, entry: str) -> Iterator[Trial]:
 
 def summary(found: Sequence[Trial]) -> Iterator[str]:
     ran = [trial for trial in found if trial.peaks]
-    yield measuring.route()
+    yield tf_measuring.route()
     yield f"{len(found)} budgets, {sum(t.warned for t in ran)} of them with a warning"
     ratios: dict[str, Callable[[Trial], float]] = {
         "measured / budget, in any step": lambda t: max(t.peaks) / t.budget_bytes,
@@ -150,7 +148,7 @@ def summary(found: Sequence[Trial]) -> Iterator[str]:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = options.new_parser(__doc__)
+    parser = options.new_parser(__name__, __doc__)
     parser.add_argument("kinds", nargs="*", help=f"default: all of {', '.join(KINDS)}")
     precisions = ["float32", "mixed_bfloat16", "mixed_float16"]
     parser.add_argument("--precisions", nargs="+", choices=precisions, default=precisions[:2])
@@ -169,7 +167,3 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if args.json:
         args.json.write_text(json.dumps([asdict(trial) for trial in found], indent=1))
     return int(any(trial.misses for trial in found))
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -1,6 +1,6 @@
-"""Run and time the steps that export.py wrote. Needs JAX, and neither TensorFlow nor memsaver.
+"""Run and time the steps that tf-export wrote. Needs JAX, and neither TensorFlow nor memsaver.
 
-    python benchmarks/run_exported.py exported --json gpu.json
+    python -m benchmarks tf-run-exported exported --json gpu.json
 
 The weights and the data are random, and the same for every method. `--platform cpu` only
 checks the files: JAX 0.10's CPU compiler gave the right gradients, but next to none of the saving.
@@ -15,11 +15,11 @@ from typing import Any
 
 import jax
 import numpy as np
-import options
-import results
 from jax.extend import backend
 from jaxlib import xla_client
-from results import OUT_OF_MEMORY, Row
+
+from benchmarks.common import options, results
+from benchmarks.common.results import OUT_OF_MEMORY, Row
 
 
 def draw(argument: dict[str, Any], random: np.random.Generator) -> np.ndarray:
@@ -94,8 +94,8 @@ def run_programs(manifest: dict[str, Any], folder: Path, rounds: int) -> list[Ro
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = options.new_parser(__doc__)
-    parser.add_argument("folder", type=Path, help="what export.py wrote")
+    parser = options.new_parser(__name__, __doc__)
+    parser.add_argument("folder", type=Path, help="what tf-export wrote")
     parser.add_argument("--platform", choices=["cuda", "cpu"], default="cuda")
     options.add_rounds(parser)
     options.add_json(parser)
@@ -103,7 +103,7 @@ def main(argv: list[str] | None = None) -> None:
     manifests = [json.loads(path.read_text()) for path in sorted(args.folder.glob("*.json"))]
     manifests = [manifest for manifest in manifests if "programs" in manifest]
     if not manifests:
-        sys.exit(f"{args.folder} holds no exported steps. Write them with export.py.")
+        sys.exit(f"{args.folder} holds no exported steps. Write them with tf-export.")
 
     jax.config.update("jax_platforms", args.platform)
     jax.config.update("jax_enable_x64", True)  # TensorFlow's seeds have 64 bits
@@ -122,7 +122,3 @@ def main(argv: list[str] | None = None) -> None:
         found[-1].details["exported_on"] = manifest["exported_on"]
         print(results.table(found[-1]), flush=True)
         results.save(found, args.json)
-
-
-if __name__ == "__main__":
-    main()

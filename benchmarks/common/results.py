@@ -48,6 +48,12 @@ class Row:
         if plain and plain.round_seconds:
             self.time_ratio = float(np.median(np.divide(seconds, plain.round_seconds)))
 
+    def set_prediction(self, plan: Any) -> None:
+        """Take what a `memsaver.Plan` predicts, if the method has one."""
+        if plan:
+            self.predicted_peak_bytes = plan.peak_bytes
+            self.predicted_time_ratio = 1 + plan.overhead
+
 
 @dataclass
 class Result:

@@ -7,15 +7,15 @@ import time
 from typing import Any
 
 import keras
-import methods
 import numpy as np
-import results
 import tensorflow as tf
-from models import Workload
-from results import Row
 from tensorflow.compiler.xla.service import hlo_pb2
 
 import memsaver
+from benchmarks.common import results
+from benchmarks.common.results import Row
+from benchmarks.methods import tf_steps
+from benchmarks.models.tf_workloads import Workload
 
 # Without oneDNN only this allocator keeps statistics. TensorFlow reads it at its first op.
 os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")
@@ -86,13 +86,8 @@ class FitMeter(keras.callbacks.Callback):
     def row(self, method: str, plain: Row | None = None) -> Row:
         row = Row(method, losses=self.losses)
         self.meter.fill(row, row if method == "plain" else plain)
-        add_prediction(row, methods.plan_of(self.model))
+        row.set_prediction(tf_steps.plan_of(self.model))
         return row
-
-
-def add_prediction(row: Row, plan: memsaver.Plan | None) -> None:
-    if plan:
-        row.predicted_peak_bytes, row.predicted_time_ratio = plan.peak_bytes, 1 + plan.overhead
 
 
 def lower_bound_bytes(plan: memsaver.Plan) -> int:
@@ -130,7 +125,7 @@ class Variant:
     def fill(self, row: Row, plain: Row | None) -> None:
         self.meter.fill(row, plain)
         row.peak_bytes = self.peak_bytes()
-        add_prediction(row, methods.plan_of(self.step))
+        row.set_prediction(tf_steps.plan_of(self.step))
 
 
 class Comparison:
@@ -153,10 +148,10 @@ class Comparison:
         for variable, value in zip(self.work.state, self._initial_state, strict=True):
             variable.assign(value)
         try:
-            variant = Variant(self.work, methods.make_step(self.work, method, self.xla), self.xla)
+            variant = Variant(self.work, tf_steps.make_step(self.work, method, self.xla), self.xla)
             gradients, state = _arrays(variant.run()), _arrays(self.work.state)
-        except (methods.NotApplicable, memsaver.BudgetError) as error:
-            row.failure = methods.refusal(error)
+        except (tf_steps.NotApplicable, memsaver.BudgetError) as error:
+            row.failure = tf_steps.refusal(error)
             return
         self.variants[method] = variant
         if self._plain is None:
@@ -176,7 +171,7 @@ class Comparison:
         return list(self.rows.values())
 
     def lower_bound_bytes(self) -> int | None:
-        plans = filter(None, (methods.plan_of(v.step) for v in self.variants.values()))
+        plans = filter(None, (tf_steps.plan_of(v.step) for v in self.variants.values()))
         return min(map(lower_bound_bytes, plans), default=None)
 
 

@@ -1,10 +1,10 @@
 """Compare ways of computing one gradient: peak memory, time and exactness.
 
-    python benchmarks/compare.py gpt resnet110 --json compare.json
-    python benchmarks/compare.py gpt --xla --methods recompute_grad auto budget=0.25
-    python benchmarks/compare.py gpt --sweep --json gpt.json
+    python -m benchmarks tf-compare gpt resnet110 --json compare.json
+    python -m benchmarks tf-compare gpt --xla --methods recompute_grad auto budget=0.25
+    python -m benchmarks tf-compare gpt --sweep --json gpt.json
 
-Runs on the GPU if there is one, else on the CPU. plot.py draws a saved sweep.
+Runs on the GPU if there is one, else on the CPU. The job plot draws a saved sweep.
 """
 
 import os
@@ -13,13 +13,12 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 import argparse
 
-import measuring
-import methods
-import models
 import numpy as np
-import options
-import results
-from measuring import Comparison
+
+from benchmarks.common import options, results, tf_measuring, tf_options
+from benchmarks.common.tf_measuring import Comparison
+from benchmarks.methods import tf_steps
+from benchmarks.models import tf_workloads
 
 _ROWS = 128  # of a chunk that is written by hand
 
@@ -28,7 +27,7 @@ def add_sweep(comparison: Comparison, points: int, groups: list[int]) -> None:
     """memsaver from the plain peak down to its lowest, and the other tools at their best."""
     comparison.add("auto")
     comparison.add("memory")
-    lowest = methods.plan_of(comparison.variants["memory"].step)
+    lowest = tf_steps.plan_of(comparison.variants["memory"].step)
     assert lowest
     for share in np.geomspace(1, lowest.peak_bytes / lowest.baseline_bytes, points + 2)[1:-1]:
         comparison.add(f"budget={share:.2g}")
@@ -41,7 +40,7 @@ def add_sweep(comparison: Comparison, points: int, groups: list[int]) -> None:
     # On TensorFlow, keras.remat calls tf.recompute_grad, so the two share their best placement.
     best = min(groups, key=lambda n: comparison.variants[f"recompute_grad={n}"].peak_bytes())
     comparison.add(f"remat={best}")
-    if isinstance(comparison.work, models.LongSequence):
+    if isinstance(comparison.work, tf_workloads.LongSequence):
         comparison.add(f"chunked_loss={_ROWS}")
         comparison.add(f"chunked_loss={_ROWS}+chunked_attention={_ROWS}")
         comparison.add(f"chunked_loss={_ROWS}+chunked_attention={_ROWS}+recompute_grad")
@@ -51,21 +50,21 @@ def add_sweep(comparison: Comparison, points: int, groups: list[int]) -> None:
 
 
 def compare(workload: str, args: argparse.Namespace) -> results.Result:
-    sizes = options.sizes_of(workload, args)
-    comparison = Comparison(models.build(workload, sizes), args.xla)
+    sizes = tf_options.sizes_of(workload, args)
+    comparison = Comparison(tf_workloads.build(workload, sizes), args.xla)
     if args.sweep:
         add_sweep(comparison, args.points, args.groups)
     else:
         for method in args.methods:
             comparison.add(method)
     rows = comparison.measure(args.rounds)
-    route, bound = measuring.route(args.xla, args.note), comparison.lower_bound_bytes()
-    return results.Result(workload, sizes, args.xla, route, measuring.machine(), rows, bound)
+    route, bound = tf_measuring.route(args.xla, args.note), comparison.lower_bound_bytes()
+    return results.Result(workload, sizes, args.xla, route, tf_measuring.machine(), rows, bound)
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = options.new_parser(__doc__)
-    options.add_workloads(parser, "medium", ["recompute_grad", "blocks", "auto", "memory"])
+    parser = options.new_parser(__name__, __doc__)
+    tf_options.add_workloads(parser, "medium", ["recompute_grad", "blocks", "auto", "memory"])
     parser.add_argument("--xla", action="store_true", help="compile with jit_compile=True")
     options.add_rounds(parser)
     options.add_note(parser)
@@ -88,7 +87,3 @@ def main(argv: list[str] | None = None) -> None:
         found.append(compare(workload, args))
         print(results.table(found[-1]), flush=True)
         results.save(found, args.json)
-
-
-if __name__ == "__main__":
-    main()

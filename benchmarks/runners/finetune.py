@@ -1,8 +1,8 @@
 """Fine-tune pretrained distilgpt2 through KerasHub and `fit`, plain and with memsaver.
 
-    python benchmarks/finetune.py full lora --json finetune.json
-    python benchmarks/finetune.py full lora --tiny    # a random backbone; downloads nothing
-    KERAS_BACKEND=jax python benchmarks/finetune.py lora
+    python -m benchmarks finetune full lora --json finetune.json
+    python -m benchmarks finetune full lora --tiny    # a random backbone; downloads nothing
+    KERAS_BACKEND=jax python -m benchmarks finetune lora
 
 Needs requirements-finetune.txt. The text is the language reference that ships with Python.
 """
@@ -18,15 +18,13 @@ from typing import Any
 
 import keras
 import keras_hub
-import measuring
-import methods
-import models
 import numpy as np
-import options
-import results
-from results import MIB, Result, Row
 
 import memsaver
+from benchmarks.common import options, results, tf_measuring
+from benchmarks.common.results import MIB, Result, Row
+from benchmarks.methods import tf_steps
+from benchmarks.models import tf_workloads
 
 PRESET = "hf://distilbert/distilgpt2"
 LORA_RANK = 8
@@ -49,7 +47,7 @@ class JaxMeter(keras.callbacks.Callback):
         found = memsaver.measure(self.model.train_on_batch, *self.batch, runs=1)
         row = Row(method, peak_bytes=found.peak_bytes, losses=self.losses)
         row.set_times([found.seconds], plain)
-        measuring.add_prediction(row, methods.plan_of(self.model))
+        row.set_prediction(tf_steps.plan_of(self.model))
         return row
 
 
@@ -93,21 +91,21 @@ def finetune(mode: str, tokens: np.ndarray, args: argparse.Namespace) -> Result:
         keras.backend.clear_session()
         gc.collect()
         model = new_model(mode, args.length, args.tiny, not args.no_accuracy)
-        meter = JaxMeter(x, tokens[:, 1:], args.batch) if ON_JAX else measuring.FitMeter()
+        meter = JaxMeter(x, tokens[:, 1:], args.batch) if ON_JAX else tf_measuring.FitMeter()
         if method == "memsaver":
             memsaver.checkpoint_model(model, checkpoints=args.checkpoints)
         model.fit(x, tokens[:, 1:], args.batch, shuffle=False, verbose=0, callbacks=[meter])
         rows.append(meter.row(method, rows[0] if rows else None))
-        rows[-1].resident_bytes = models.bytes_of(model.variables + model.optimizer.variables)
+        rows[-1].resident_bytes = tf_workloads.bytes_of(model.variables + model.optimizer.variables)
 
     name = f"{'a tiny random GPT-2' if args.tiny else 'distilgpt2'}, {mode}"
     name += ", no accuracy metric" if args.no_accuracy else ""
     sizes = {"batch": args.batch, "length": args.length, "steps": args.steps}
-    route = measuring.route(ON_JAX, args.note)
+    route = tf_measuring.route(ON_JAX, args.note)
     route = route.replace("by TensorFlow", "by JAX") if ON_JAX else route
-    result = Result(name, sizes, bool(model.jit_compile), route, measuring.machine(), rows)
-    if plan := methods.plan_of(model):
-        result.lower_bound_bytes = measuring.lower_bound_bytes(plan)
+    result = Result(name, sizes, bool(model.jit_compile), route, tf_measuring.machine(), rows)
+    if plan := tf_steps.plan_of(model):
+        result.lower_bound_bytes = tf_measuring.lower_bound_bytes(plan)
         result.details = what_sets_the_peak(model, plan, args.batch * args.length)
     return result
 
@@ -115,7 +113,7 @@ def finetune(mode: str, tokens: np.ndarray, args: argparse.Namespace) -> Result:
 def what_sets_the_peak(model: keras.Model, plan: memsaver.Plan, tokens: int) -> dict[str, Any]:
     summary = plan._record.summary
     logits_bytes = 4 * tokens * model.backbone.vocabulary_size
-    gradients_bytes = models.bytes_of(model.trainable_variables)
+    gradients_bytes = tf_workloads.bytes_of(model.trainable_variables)
     return {
         "logits_bytes": logits_bytes,
         "gradients_bytes": gradients_bytes,
@@ -145,7 +143,7 @@ def explanation(result: Result) -> str:
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = options.new_parser(__doc__)
+    parser = options.new_parser(__name__, __doc__)
     parser.add_argument("modes", nargs="+", choices=["full", "lora"])
     parser.add_argument("--tiny", action="store_true", help="a small random backbone over bytes")
     parser.add_argument("--batch", type=options.positive, default=4, help="default: 4")
@@ -168,7 +166,3 @@ def main(argv: list[str] | None = None) -> None:
         found.append(finetune(mode, tokens, args))
         print(results.table(found[-1]) + explanation(found[-1]), flush=True)
         results.save(found, args.json)
-
-
-if __name__ == "__main__":
-    main()

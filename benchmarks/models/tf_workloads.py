@@ -1,4 +1,4 @@
-"""The benchmarks' models. Each is cut into blocks, so that tools placed by hand can compete."""
+"""TensorFlow's models. Each is cut into blocks, so that tools placed by hand can compete."""
 
 import itertools
 import math
@@ -7,10 +7,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-import by_hand
 import keras
 import tensorflow as tf
 from keras import layers
+
+from benchmarks.methods import tf_by_hand
 
 Block = Callable[..., tf.Tensor]
 Wrap = Callable[[Block], Block]
@@ -89,11 +90,11 @@ class LongSequence(Workload):
         if not self.loss_rows:
             return super().head_loss(h, y)
         norm, dense = self.head.layers
-        return by_hand.chunked_loss(norm(h), dense.kernel, y, self.loss_rows)
+        return tf_by_hand.chunked_loss(norm(h), dense.kernel, y, self.loss_rows)
 
     def chunked(self, loss_rows: int | None, attention_rows: int | None) -> "LongSequence":
         """The same model, with its loss or its attention in chunks of so many positions."""
-        attend = attention_rows and partial(by_hand.chunked_attention, rows=attention_rows)
+        attend = attention_rows and partial(tf_by_hand.chunked_attention, rows=attention_rows)
         blocks = [partial(block, attend=attend) for block in self.blocks]
         return replace(self, blocks=blocks, loss_rows=loss_rows)
 
@@ -263,7 +264,7 @@ _BUILDERS: dict[str, Callable[..., Workload]] = {
 
 
 def build(name: str, sizes: dict[str, int]) -> Workload:
-    """The workload at one of its `sizes.SIZES`, with the same weights and data every time."""
+    """The workload at one of its `tf_sizes.SIZES`, with the same weights and data every time."""
     keras.utils.set_random_seed(0)
     return _BUILDERS[name](**sizes)
 

@@ -1,18 +1,18 @@
-"""Draw peak memory against time from sweeps that compare.py saved, one panel a workload.
+"""Draw peak memory against time from sweeps that tf-compare saved, one panel a workload.
 
-python benchmarks/plot.py gpt.json resnet110.json --output sweep.png
+python -m benchmarks plot gpt.json resnet110.json --output sweep.png
 """
 
 import math
 import textwrap
 from pathlib import Path
 
-import options
-import results
 from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from results import MIB, Result, Row
+
+from benchmarks.common import options, results
+from benchmarks.common.results import MIB, Result, Row
 
 _BLUE, _ORANGE, _GREEN, _INK, _GREY = "#0b62c4", "#d9600f", "#1b8a6b", "#22262b", "#767e87"
 _PURPLE = "#8a4fb0"
@@ -124,14 +124,10 @@ def _label(
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = options.new_parser(__doc__)
+    parser = options.new_parser(__name__, __doc__)
     parser.add_argument("files", nargs="+", type=Path)
     parser.add_argument("--output", type=Path, required=True, help="a .png, .svg or .pdf file")
     parser.add_argument("--columns", type=options.positive, default=3, help="default: 3")
     args = parser.parse_args(argv)
     sweeps = [sweep for file in args.files for sweep in results.load(file)]
     draw(sweeps, args.columns).savefig(args.output, dpi=160)
-
-
-if __name__ == "__main__":
-    main()

@@ -1,6 +1,6 @@
 """Train a deep ResNet on scikit-learn's digits twice from one seed: plain, and with memsaver.
 
-python benchmarks/demo.py
+python -m benchmarks demo
 """
 
 import os
@@ -8,15 +8,13 @@ import os
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # that no GPU was found counts as an error
 
 import keras
-import measuring
-import models
 import numpy as np
-import options
-import results
 from keras import layers
 from sklearn.datasets import load_digits
 
 import memsaver
+from benchmarks.common import options, results, tf_measuring
+from benchmarks.models import tf_workloads
 
 BATCH = 128
 CHANNELS = 24
@@ -34,7 +32,7 @@ def new_model(blocks: int) -> keras.Model:
     image = keras.Input((8, 8, 1))
     h = layers.Conv2D(CHANNELS, 3, padding="same")(image)
     for _ in range(blocks):
-        h = models.residual_block(h, CHANNELS)(h)
+        h = tf_workloads.residual_block(h, CHANNELS)(h)
     h = layers.Dropout(0.1)(layers.ReLU()(layers.BatchNormalization()(h)))
     model = keras.Model(image, layers.Dense(10)(layers.Flatten()(h)))
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
@@ -43,7 +41,7 @@ def new_model(blocks: int) -> keras.Model:
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = options.new_parser(__doc__)
+    parser = options.new_parser(__name__, __doc__)
     parser.add_argument("--blocks", type=options.positive, default=14, help="default: 14")
     parser.add_argument("--epochs", type=options.positive, default=2, help="default: 2")
     options.add_json(parser)
@@ -54,7 +52,7 @@ def main(argv: list[str] | None = None) -> None:
         "plain": new_model(args.blocks),
         "memsaver": memsaver.checkpoint_model(new_model(args.blocks)),  # the only difference
     }
-    meters = {name: measuring.FitMeter() for name in runs}
+    meters = {name: tf_measuring.FitMeter() for name in runs}
 
     print(f"A ResNet of {2 * args.blocks + 2} layers learns {len(x)} handwritten digits.")
     print("memsaver's first step makes the plan, and after an install compiles the planner too.\n")
@@ -78,16 +76,14 @@ def main(argv: list[str] | None = None) -> None:
         f"\n{plain.peak_bytes / saving.peak_bytes:.1f}x less memory "
         f"in {saving.time_ratio:.2f}x the time.\n"
         "The losses start equal, and may drift apart as training amplifies rounding.\n"
-        f"{measuring.route()}"
+        f"{tf_measuring.route()}"
     )
     sizes, xla = {"batch": BATCH, "blocks": args.blocks}, bool(runs["plain"].jit_compile)
-    result = results.Result("digits", sizes, xla, measuring.route(), measuring.machine(), rows)
+    result = results.Result(
+        "digits", sizes, xla, tf_measuring.route(), tf_measuring.machine(), rows
+    )
     results.save([result], args.json)
 
 
 def show(title: str, cells: list[str]) -> None:
     print(f"{title:26}" + "".join(f"{cell:>12}" for cell in cells), flush=True)
-
-
-if __name__ == "__main__":
-    main()

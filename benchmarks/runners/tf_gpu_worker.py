@@ -1,4 +1,4 @@
-"""One training run of gpu.py, in a process that may die. Takes a `Trial` as JSON."""
+"""One training run of tf-gpu, in a process that may die. Takes a `Trial` as JSON."""
 
 import os
 
@@ -9,31 +9,31 @@ import sys
 from dataclasses import asdict
 
 import keras
-import measuring
-import methods
-import models
 import tensorflow as tf
-from gpu import NO_GPU, Trial
-from results import OUT_OF_MEMORY, Row
 
 import memsaver
+from benchmarks.common import tf_measuring
+from benchmarks.common.results import OUT_OF_MEMORY, Row
+from benchmarks.methods import tf_steps
+from benchmarks.models import tf_workloads
+from benchmarks.runners.tf_gpu import NO_GPU, Trial
 
 
 def train(trial: Trial) -> Row:
     row = Row(trial.method)
     keras.mixed_precision.set_global_policy(trial.precision)
     try:
-        work = models.build(trial.workload, trial.sizes)
+        work = tf_workloads.build(trial.workload, trial.sizes)
         optimizer = keras.optimizers.Adam(1e-4)
         optimizer.build(work.trainable)
-        step = methods.make_step(work, trial.method, trial.xla, optimizer)
-        variant = measuring.Variant(work, step, trial.xla)
+        step = tf_steps.make_step(work, trial.method, trial.xla, optimizer)
+        variant = tf_measuring.Variant(work, step, trial.xla)
         for _ in range(1 + trial.rounds):
             variant.run()
         variant.fill(row, plain=None)
         row.resident_bytes = variant.meter.resident_bytes
-    except (methods.NotApplicable, memsaver.BudgetError) as error:
-        row.failure = methods.refusal(error)
+    except (tf_steps.NotApplicable, memsaver.BudgetError) as error:
+        row.failure = tf_steps.refusal(error)
     except tf.errors.ResourceExhaustedError:
         row.failure = OUT_OF_MEMORY
     return row
@@ -48,7 +48,7 @@ def main() -> None:
         limit = tf.config.LogicalDeviceConfiguration(memory_limit=trial.memory_limit_mib)
         tf.config.set_logical_device_configuration(gpus[0], [limit])
     # First, so that even a run that is killed says what it ran on.
-    print(json.dumps({"route": measuring.route(trial.xla), "machine": measuring.machine()}))
+    print(json.dumps({"route": tf_measuring.route(trial.xla), "machine": tf_measuring.machine()}))
     sys.stdout.flush()
     print(json.dumps({"row": asdict(train(trial))}))
 

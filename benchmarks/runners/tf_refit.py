@@ -5,21 +5,19 @@ machine, with TF_ENABLE_ONEDNN_OPTS=0 and =1. `compiler` compiles their schedule
 allowance in memsaver/machine/allocator.py.
 """
 
-import os
 import statistics
-import tempfile
 import timeit
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-import methods
-import models
 import numpy as np
-import options
 import tensorflow as tf
-from sizes import SIZE_NAMES, SIZES
 
+from benchmarks.common import options, processes
+from benchmarks.methods import tf_steps
+from benchmarks.models import tf_workloads
+from benchmarks.models.tf_sizes import SIZE_NAMES, SIZES
 from memsaver.machine.costs import Kind, Work, estimate
 from memsaver.planning import DeviceSchedule
 from memsaver.search.choose import Mode, choose_schedule
@@ -36,11 +34,11 @@ LEAST_BYTES, CHAIN = 2**16, 500  # a smaller op's time is Python's
 MOST_CHUNKS = 4
 
 
-def traced(work: models.Workload, xla: bool) -> tf.Graph:
-    return methods.make_step(work, "plain", xla).get_concrete_function(work.x, work.y).graph
+def traced(work: tf_workloads.Workload, xla: bool) -> tf.Graph:
+    return tf_steps.make_step(work, "plain", xla).get_concrete_function(work.x, work.y).graph
 
 
-def timed_ops(work: models.Workload, profiler: Profiler) -> Iterator[tuple[Work, float]]:
+def timed_ops(work: tf_workloads.Workload, profiler: Profiler) -> Iterator[tuple[Work, float]]:
     ops = finished_joint(traced(work, xla=False)).ops
     shapes = Shapes(ops)
     for op in ops:
@@ -63,7 +61,7 @@ def seconds_in_a_chain() -> float:
     return min(timeit.repeat(lambda: chain(x), number=1, repeat=6)) / CHAIN
 
 
-def fit_rates(works: Sequence[models.Workload]) -> Iterator[str]:
+def fit_rates(works: Sequence[tf_workloads.Workload]) -> Iterator[str]:
     """Only ratios matter, so the unit is what an elementwise op takes for the bytes it moves."""
     target, profiler = devices.target_of(DEVICE), Profiler(DEVICE)
     by_kind: dict[Kind, list[tuple[float, int, float]]] = defaultdict(list)
@@ -84,7 +82,7 @@ def fit_rates(works: Sequence[models.Workload]) -> Iterator[str]:
         yield f"  {kind.name}: {max(1e9 * fitted, 0):.3f}, now {now[1] - now[0]:.3f}"
 
 
-def compiled_schedules(work: models.Workload) -> Iterator[tuple[int, int, int]]:
+def compiled_schedules(work: tf_workloads.Workload) -> Iterator[tuple[int, int, int]]:
     """For a few schedules: the simulated peak, the largest tensor and the compiler's peak."""
     graph = traced(work, xla=True)
     joint = finished_joint(graph)
@@ -96,7 +94,7 @@ def compiled_schedules(work: models.Workload) -> Iterator[tuple[int, int, int]]:
             yield planned.timeline.peak_bytes, max(v.bytes for v in step.graph.values), assigned
 
 
-def fit_compiler(works: Sequence[models.Workload]) -> Iterator[str]:
+def fit_compiler(works: Sequence[tf_workloads.Workload]) -> Iterator[str]:
     """For each count of chunks, the least share with which the allowance covers every schedule."""
     points = [point for work in works for point in compiled_schedules(work)]
     yield f"Of these, take the pair that allows least for the {len(points)} schedules:"
@@ -111,17 +109,13 @@ def fit_compiler(works: Sequence[models.Workload]) -> Iterator[str]:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     fits = {"rates": fit_rates, "compiler": fit_compiler}
-    parser = options.new_parser(__doc__)
+    parser = options.new_parser(__name__, __doc__)
     parser.add_argument("constants", choices=fits)
     parser.add_argument(
         "--workloads", nargs="+", choices=SIZES, default=["gpt", "resnet110", "unet"]
     )
     parser.add_argument("--size", choices=SIZE_NAMES, default="medium", help="default: medium")
     args = parser.parse_args(arguments)
-    works = [models.build(name, SIZES[name][args.size]) for name in args.workloads]
-    print(*fits[args.constants](works), sep="\n")
-
-
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as os.environ["MEMSAVER_CACHE_DIR"]:  # no earlier times
-        main()
+    works = [tf_workloads.build(name, SIZES[name][args.size]) for name in args.workloads]
+    with processes.empty_cache():
+        print(*fits[args.constants](works), sep="\n")

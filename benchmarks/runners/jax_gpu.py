@@ -1,8 +1,8 @@
 """Train in bfloat16 with Adam on JAX: plain, under `jax.checkpoint` and under `memsaver.jax.jit`.
 
-    python benchmarks/gpu_jax.py --json gpu.json      # on a GPU, for nine minutes at most
-    python benchmarks/gpu_jax.py --on h100            # compiled and not run: requirements-jax.txt
-    python benchmarks/gpu_jax.py --on cpu --size small --memory 64MiB
+    python -m benchmarks jax-gpu --json gpu.json    # on a GPU, for nine minutes at most
+    python -m benchmarks jax-gpu --on h100          # compiled and not run: requirements-jax.txt
+    python -m benchmarks jax-gpu --on cpu --size small --memory 64MiB
 
 It takes the peak and the step time of each method, and the largest batch and length that fit. Each
 method has a process and a deadline of its own, and each result is printed and saved as it comes.
@@ -28,20 +28,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, replace
 from pathlib import Path
 
-sys.path.append(str(Path(__file__).parents[1]))
-
-import h100
-import jax_trial
-import options
-import results
-from jax_models import SIZES, WITH_ATTENTION
-from jax_trial import MOST_GROWTH, POLICIES, TOLERANCE, WITH_CUDNN, Trial
-from results import Result, Row
-
+from benchmarks.common import h100, options, processes, results
+from benchmarks.common.results import Result, Row
+from benchmarks.methods.jax_names import METHODS, WITH_CUDNN
+from benchmarks.models.jax_workloads import SIZES, WITH_ATTENTION
+from benchmarks.runners import jax_gpu_worker
+from benchmarks.runners.jax_gpu_worker import MOST_GROWTH, TOLERANCE, Trial
 from memsaver.core.units import format_bytes, parse_bytes
 
-# In the order in which they are tried, since the time may run out.
-METHODS = ("plain", "memsaver", f"plain{WITH_CUDNN}", f"memsaver{WITH_CUDNN}", *POLICIES)
 _FIRST = METHODS[:2]
 _SEARCHED = (*_FIRST, "checkpoint")  # a policy only keeps more
 _DEADLINES_OF_A_SEARCH = 2  # it compiles several times
@@ -71,10 +65,10 @@ class Bench:
         if (seconds := min(seconds, self.ends_at - time.monotonic())) <= 0:
             return {}, _TIME_WAS_UP
         path = Path(tempfile.mkdtemp(dir=self.folder), "found.json")
-        command = [sys.executable, jax_trial.__file__, json.dumps(asdict(trial)), path]
+        command = jax_gpu_worker.__name__, json.dumps(asdict(trial)), path
         try:
-            done = subprocess.run(
-                command, env=self._environment(trial), stderr=subprocess.PIPE, timeout=seconds
+            done = processes.run_worker(
+                *command, env=self._environment(trial), stderr=subprocess.PIPE, timeout=seconds
             )
             failure = _failure_of(done)
         except subprocess.TimeoutExpired:
@@ -182,7 +176,7 @@ def trials_of(args: argparse.Namespace, memory_bytes: int) -> tuple[list[Trial],
 
 
 def read_arguments(argv: list[str] | None) -> argparse.Namespace:
-    parser = options.new_parser(__doc__)
+    parser = options.new_parser(__name__, __doc__)
     add = parser.add_argument
     add("--models", nargs="+", choices=SIZES, default=list(SIZES))
     add(
@@ -227,7 +221,3 @@ def main(argv: list[str] | None = None) -> None:
             if row.largest and args.on != "h100":
                 bench.run_largest(trial, row)
     print("", *map(results.table, bench.tables()), sep="\n")
-
-
-if __name__ == "__main__":
-    main()

@@ -1,6 +1,6 @@
-"""Export each method's gradient step as StableHLO, for run_exported.py. Runs no step.
+"""Export each method's gradient step as StableHLO, for tf-run-exported. Runs no step.
 
-    python benchmarks/export.py gpt resnet50 unet --output exported
+    python -m benchmarks tf-export gpt resnet50 unet --output exported
 
 Weights are arguments, and only their shapes and statistics are saved, so the files are small.
 """
@@ -14,15 +14,14 @@ import json
 from pathlib import Path
 from typing import Any
 
-import measuring
-import methods
-import models
 import numpy as np
-import options
-from method_names import with_plain_first
-from models import Workload
 
 import memsaver
+from benchmarks.common import options, tf_measuring, tf_options
+from benchmarks.methods import tf_steps
+from benchmarks.methods.tf_names import with_plain_first
+from benchmarks.models import tf_workloads
+from benchmarks.models.tf_workloads import Workload
 
 
 def to_stablehlo(step: Any, work: Workload) -> str:
@@ -41,16 +40,16 @@ def describe(value: Any) -> dict[str, Any]:
 
 
 def export(workload: str, sizes: dict[str, int], names: list[str], folder: Path) -> dict[str, Any]:
-    work = models.build(workload, sizes)
+    work = tf_workloads.build(workload, sizes)
     # A program takes x, y and then the variables that it captured, in its own order.
     numbers = {id(variable.value.handle): n for n, variable in enumerate(work.variables, 2)}
     programs = []
     for method in with_plain_first(names):
         try:
-            step = methods.make_step(work, method, xla=True)
+            step = tf_steps.make_step(work, method, xla=True)
             text = to_stablehlo(step, work)
-        except (methods.NotApplicable, memsaver.BudgetError) as error:
-            programs.append({"method": method, "failure": methods.refusal(error)})
+        except (tf_steps.NotApplicable, memsaver.BudgetError) as error:
+            programs.append({"method": method, "failure": tf_steps.refusal(error)})
             continue
         path = folder / f"{workload}-{len(programs)}.mlir.gz"
         path.write_bytes(gzip.compress(text.encode()))
@@ -64,22 +63,18 @@ def export(workload: str, sizes: dict[str, int], names: list[str], folder: Path)
     return {
         "workload": workload,
         "sizes": sizes,
-        "exported_on": measuring.machine(),
+        "exported_on": tf_measuring.machine(),
         "arguments": [describe(value) for value in (work.x, work.y, *work.variables)],
         "programs": programs,
     }
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = options.new_parser(__doc__)
-    options.add_workloads(parser, "large", ["recompute_grad", "auto"])
+    parser = options.new_parser(__name__, __doc__)
+    tf_options.add_workloads(parser, "large", ["recompute_grad", "auto"])
     parser.add_argument("--output", type=Path, required=True, metavar="FOLDER")
     args = parser.parse_args(argv)
     args.output.mkdir(parents=True, exist_ok=True)
     for workload in args.workloads:
-        manifest = export(workload, options.sizes_of(workload, args), args.methods, args.output)
+        manifest = export(workload, tf_options.sizes_of(workload, args), args.methods, args.output)
         (args.output / f"{workload}.json").write_text(json.dumps(manifest))
-
-
-if __name__ == "__main__":
-    main()

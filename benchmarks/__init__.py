@@ -1,0 +1,1 @@
+"""Measure what memsaver saves and what it costs. Run a job from the root of the checkout."""

@@ -1,0 +1,1 @@
+"""What several jobs share: options, results, worker processes and ways to measure."""

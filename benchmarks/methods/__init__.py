@@ -1,0 +1,1 @@
+"""The ways of computing a gradient that are compared."""
