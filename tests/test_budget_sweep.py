@@ -9,16 +9,24 @@ import pytest
 from benchmarks.models.tf_kinds import KINDS
 from benchmarks.runners import tf_budgets, tf_refit
 
+# docs/benchmarks.md gives 15% both for how far the lowest budget on offer has been passed, and for
+# how far a peak moves between runs. The first is only the worst seen, so its bound leaves room.
+MOST_WITH_A_WARNING, MOST_BY_NOISE = 1.25, 1.15
+
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("kind", "entry"), list(zip(KINDS, itertools.cycle(tf_budgets.ENTRIES))))
 def test_a_budget_holds_or_memsaver_says_so_on_a_kind_of_model(kind, entry, tmp_path):
-    """The script also fails a miss with a warning. Those are a matter of the allocator's luck."""
+    """The job fails any miss. Here a small one with a warning passes, as the allocator's luck."""
     tf_budgets.main([kind, "--entries", entry, "--json", str(saved := tmp_path / "trials.json")])
     trials = [tf_budgets.Trial(**fields) for fields in json.loads(saved.read_bytes())]
     for trial in trials:
         first, *later = trial.peaks
-        assert trial.warned or max(first - trial.left_bytes, *later) <= trial.budget_bytes, trial
+        peak_bytes = max(first - trial.left_bytes, *later)
+        allowed = MOST_WITH_A_WARNING if trial.warned else 1
+        assert peak_bytes <= allowed * trial.budget_bytes, trial
+        assert peak_bytes <= MOST_BY_NOISE * trial.plain_bytes, trial
+        assert "more than plain" not in trial.misses, trial  # tighter, once the plan has settled
         assert trial.left_bytes < trial.plain_bytes / 10, trial  # or the peaks would hide it
     assert statistics.median(trial.settled_bytes / trial.budget_bytes for trial in trials) <= 1
 
