@@ -10,8 +10,10 @@ from typing import Any, TypeVar
 
 import jax
 from jax.ad_checkpoint import checkpoint_name
+from jax.extend.core import jaxprs_in_params
 
 from memsaver.jax import primitives, private
+from memsaver.jax.derivatives import equations
 from memsaver.jax.program import KEEP, Op, Program, flatten
 from memsaver.jax.races import race_of
 from memsaver.jax.staging import CannotBeTraced, Notices, stage
@@ -69,10 +71,27 @@ def _is_saved(primitive: Any, *operands: Any, **params: Any) -> bool:
     """Return whether a result is kept for the backward pass. This is `jax.checkpoint`'s policy."""
     if primitive.name == "name":
         return params["name"] == KEEP
-    if primitive.name in _RUN_ONCE or primitives.draws_unseen(primitive.name, params):
+    if _runs_once(primitive, params):
         return True
     race, on_cpu = race_of(primitive.name, params, operands), jax.default_backend() == "cpu"
     return must_be_kept(race, on_accelerator=not on_cpu, steers_choices=True)
+
+
+def _runs_once(primitive: Any, params: dict[str, Any]) -> bool:
+    """Whether the primitive, or one inside it as in a custom rule, may not run a second time."""
+    inside = ((eqn.primitive, eqn.params) for eqn in equations(*jaxprs_in_params(params)))
+    return any(
+        each.name in _RUN_ONCE or primitives.draws_unseen(each.name, own)
+        for each, own in [(primitive, params), *inside]
+    )
+
+
+def _runs_outside(eqn: Any) -> bool:
+    """Whether it counts as an effect. JAX recomputes all of a `while`, whatever the policy says."""
+    return private.has_side_effects(eqn) or any(
+        each.primitive.name == "while" and _runs_once(each.primitive, each.params)
+        for each in [eqn, *equations(*jaxprs_in_params(eqn.params))]
+    )
 
 
 def _run_in_segments(program: Program, inputs: Sequence[Any]) -> list[Any]:
@@ -109,7 +128,7 @@ def _segments(program: Program) -> list[list[Op]]:
     last_effect = 1
     for op in program.ops:
         made_in = (earliest[program.producer[v]] for v in op.inputs if v in program.producer)
-        if private.has_side_effects(op.eqn):
+        if _runs_outside(op.eqn):
             earliest[op] = last_effect = max([last_effect, *made_in]) | 1
         else:
             earliest[op] = (max(made_in, default=0) + 1) & ~1

@@ -24,10 +24,11 @@ def run_with_plain_derivatives(
     """Return `planned(*inputs)`, but with the derivatives of `plain`. Both compute `jaxpr`."""
     if any(map(is_reference, inputs)):
         return _run_on_contents(planned, plain, jaxpr, inputs)
-    names = {eqn.primitive.name for eqn in _equations(jaxpr)}
-    # `_planned_call` cannot hold references or `checkify`'s checks, because JAX rewrites those only
-    # inside the primitives that it knows.
-    if "custom_vjp_call" in names and names.isdisjoint({"get", "swap", "addupdate", "check"}):
+    names = {eqn.primitive.name for eqn in equations(jaxpr)}
+    # JAX rewrites references and `checkify`'s checks only inside the primitives that it knows.
+    if _uses_references(jaxpr):
+        planned = jaxpr_as_fun(private.without_references(jax.make_jaxpr(planned)(*inputs)))
+    elif "custom_vjp_call" in names and "check" not in names:
         closed = (jax.make_jaxpr(function)(*inputs) for function in (planned, plain))
         return _planned_call.bind(*inputs, jaxpr=next(closed), plain=next(closed))
 
@@ -52,14 +53,20 @@ def has_a_rule_on_a_reference(jaxpr: Any) -> bool:
     """
     return any(
         isinstance(atom.aval, jax.ref.AbstractRef)
-        for eqn in _equations(jaxpr)
+        for eqn in equations(jaxpr)
         if eqn.primitive.name == "custom_vjp_call"
         for atom in eqn.invars
     )
 
 
-def _equations(jaxpr: Any) -> Iterator[Any]:
-    pending = [jaxpr]
+def _uses_references(jaxpr: Any) -> bool:
+    atoms = (atom for eqn in equations(jaxpr) for atom in (*eqn.invars, *eqn.outvars))
+    return any(isinstance(atom.aval, jax.ref.AbstractRef) for atom in atoms)
+
+
+def equations(*jaxprs: Any) -> Iterator[Any]:
+    """The equations of the jaxprs, and of all those inside them."""
+    pending = list(jaxprs)
     while pending:
         yield from (current := pending.pop()).eqns
         pending += subjaxprs(current)
@@ -74,6 +81,8 @@ def _jvp(
     `zero` makes for its type, so that the ops which read it need not be differentiable.
     """
     both, has_tangent = private.jvp_of(jaxpr, [tangent is not None for tangent in tangents])
+    if _uses_references(both.jaxpr):  # JAX cannot transpose a custom rule that makes one
+        both = private.without_references(both)
     found = jaxpr_as_fun(both)(*primals, *(t for t in tangents if t is not None))
     results, moving = list(found[: len(has_tangent)]), iter(found[len(has_tangent) :])
     return results, [
@@ -100,7 +109,8 @@ def _run_on_contents(
     functions = (functools.partial(on_contents, function) for function in (planned, plain))
     found = run_with_plain_derivatives(next(functions), next(functions), jaxpr, contents)
     for index, after in zip(references, found, strict=False):
-        inputs[index][...] = after
+        if private.may_write_to(jaxpr, index):
+            inputs[index][...] = after
     return found[len(references) :]
 
 
@@ -132,3 +142,4 @@ _planned_call.def_effectful_abstract_eval(lambda *_, jaxpr, plain: (jaxpr.out_av
 mlir.register_lowering(_planned_call, mlir.lower_fun(_run))
 ad.primitive_jvps[_planned_call] = _differentiate
 batching.fancy_primitive_batchers[_planned_call] = _batch
+private.open_for_checkify_and_transposition(_planned_call, "plain")

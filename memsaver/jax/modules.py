@@ -7,9 +7,11 @@ import sys
 from typing import Any
 
 import jax
+import numpy as np
 
 from memsaver.core.subclass import inherited, is_derived, set_class, subclass
 from memsaver.core.wrapping import named_like
+from memsaver.jax import private
 from memsaver.jax.blocks import as_block
 from memsaver.jax.python_state import holds_arrays
 
@@ -17,17 +19,16 @@ _call_as_a_block = as_block(lambda block, /, *args, **kwargs: block(*args, **kwa
 
 
 def holds_weights(block: Any) -> bool:
-    """Return whether `block` is an object that owns weights.
-
-    Functions and methods do not count. They only use weights, which their owner goes on holding.
-    """
+    """Functions and methods only use weights: their owner goes on holding them."""
+    if any(_is_module(block, library) for library in ("equinox", "flax.linen", "flax.nnx")):
+        return True  # first, as `isroutine` takes a module with `__get__` for a method
     if inspect.isroutine(block) or isinstance(block, jax.stages.Wrapped):
         return False
-    if any(_is_module(block, library) for library in ("equinox", "flax.linen", "flax.nnx")):
-        return True
     if _is_pytree(block):
         return bool(jax.tree.leaves(block))
-    return not isinstance(block, functools.partial) and holds_arrays(block)
+    # An object that has only NumPy arrays may be TensorFlow's, if that is imported.
+    kinds = (jax.Array,) if "tensorflow" in sys.modules else (jax.Array, np.ndarray)
+    return not isinstance(block, functools.partial) and holds_arrays(block, kinds)
 
 
 def checkpoint_module(module: Any) -> Any:
@@ -42,8 +43,9 @@ def checkpoint_module(module: Any) -> Any:
     if _is_module(module, "equinox"):
         module = copy.copy(module)
     elif _is_module(module, "flax.linen"):
-        # A module made inside a parent's method is registered there already, so it is not cloned.
-        module = module.clone() if module.parent is None and module.scope is None else module
+        # Inside a parent's method it has been registered under that parent already.
+        if module.parent is None and module.scope is None:
+            module = private.linen_twin(module)
     elif _is_module(module, "flax.nnx"):
         derive = _checkpointed_class if _is_pytree(module) else _checkpointed_graph_class
     elif _is_pytree(module):  # a subclass would not be registered as a pytree
@@ -64,7 +66,7 @@ class CheckpointedTree:
     """Checkpoints a callable pytree. It has the leaves and the attributes of the original."""
 
     def __init__(self, block: Any) -> None:
-        self.block = block
+        vars(self)["block"] = block
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return _call_as_a_block(self.block, *args, **kwargs)
@@ -73,6 +75,9 @@ class CheckpointedTree:
         if name == "block" or name.startswith("__"):  # `block` is unset during a copy
             raise AttributeError(name)
         return getattr(self.block, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.block, name, value)
 
     def tree_flatten_with_keys(self) -> tuple[list[Any], None]:
         return [(jax.tree_util.GetAttrKey("block"), self.block)], None

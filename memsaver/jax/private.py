@@ -84,6 +84,44 @@ def has_side_effects(eqn: Any) -> bool:
     return not all(isinstance(effect, core.NamedAxisEffect) for effect in eqn.effects)
 
 
+def without_references(jaxpr: Any) -> Any:
+    """The jaxpr with plain arrays in place of the references that it makes for itself."""
+    from jax._src.state.discharge import discharge_state
+
+    return discharge_state(jaxpr)
+
+
+def may_write_to(jaxpr: Any, index: int) -> bool:
+    """Whether an equation that writes to a reference takes this input of the jaxpr."""
+    from jax._src.state.types import AccumEffect, WriteEffect
+
+    return any(
+        isinstance(effect, AccumEffect | WriteEffect)
+        for eqn in jaxpr.eqns
+        if any(atom is jaxpr.invars[index] for atom in eqn.invars)
+        for effect in eqn.effects
+    )
+
+
+def open_for_checkify_and_transposition(primitive: Any, param: str) -> None:
+    """Make both put the jaxpr that is this parameter of the primitive in the primitive's place."""
+    from jax._src import checkify
+
+    def checked(*args: Any, **params: Any) -> Any:
+        first = len(args) - len(params[param].in_avals)
+        *context, error, enabled = args[:first]  # JAX 0.10 passes no context
+        return checkify.checkify_jaxpr(*context, params[param], enabled, error, *args[first:])
+
+    def partly_evaluated(trace: Any, *args: Any, **params: Any) -> Any:
+        if all(trace.to_jaxpr_tracer(arg).is_known() for arg in args):
+            return trace.default_process_primitive(primitive, args, params)
+        with core.set_current_trace(trace):
+            return core.jaxpr_as_fun(params[param])(*args)
+
+    checkify.error_checks[primitive] = checked
+    partial_eval.custom_partial_eval_rules[primitive] = partly_evaluated
+
+
 def with_constants_as_inputs(jaxpr: Any) -> tuple[Any, list[Any]]:
     """Turn a closed jaxpr's constants into inputs, and return the new jaxpr and those constants."""
     return partial_eval.separate_consts(jaxpr)
@@ -130,6 +168,13 @@ def linen_modules_in_use() -> list[Any]:
     """Return the Flax Linen modules whose methods are running."""
     module = sys.modules.get("flax.linen.module")
     return list(module._context.module_stack) if module else []
+
+
+def linen_twin(module: Any) -> Any:
+    """A copy of an unbound Linen module that shares its variables, if a parent is given both."""
+    twin = module.clone()
+    object.__setattr__(twin, "_id", module._id)
+    return twin
 
 
 def is_nnx_trace_guard(value: Any) -> bool:

@@ -8,12 +8,15 @@ them, so that they can be returned from the trace and put back as real values.
 import contextlib
 import functools
 import inspect
+import random
 import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
+import numpy as np
 
 from memsaver.jax import private
 
@@ -23,7 +26,12 @@ from memsaver.jax import private
 _MOST_OBJECTS, _MOST_ITEMS = 100_000, 10_000
 _LIBRARIES = frozenset({"jax", "jaxlib", "memsaver", "numpy", "tensorflow", "torch"})
 _NOT_ENTERED = _LIBRARIES | sys.stdlib_module_names
-_ATOMS = (str, bytes, int, float, complex, type(None), type, types.ModuleType)
+_ATOMS = (str, bytes, int, float, complex, type(None), types.ModuleType)
+_CONTAINERS = (dict, list, deque, set)
+
+
+class _Global(str):
+    """The name of a global variable, as a key of a function that uses it."""
 
 
 class Slot:
@@ -33,10 +41,17 @@ class Slot:
         self._owner, self._key = owner, key
 
     def set(self, value: Any) -> None:
-        if isinstance(self._owner, dict | list):
-            self._owner[self._key] = value
-        else:  # a frozen object refuses `setattr`
-            object.__setattr__(self._owner, self._key, value)
+        """Write to the place directly, since a frozen owner refuses the usual way."""
+        owner, key = self._owner, self._key
+        if isinstance(key, _Global):
+            owner.__globals__[str(key)] = value
+        elif isinstance(owner, functools.partial):
+            func, _, *rest = functools.partial.__reduce__(owner)[2]
+            functools.partial.__setstate__(owner, (func, value or (), *rest))
+        elif container := next((c for c in (dict, list, deque) if isinstance(owner, c)), None):
+            container.__setitem__(owner, key, value)
+        else:
+            (type if isinstance(owner, type) else object).__setattr__(owner, key, value)
 
 
 class PythonState:
@@ -46,73 +61,97 @@ class PythonState:
         self._roots = list(roots)
         self._before = list(_reachable(self._roots))
         self._guards = _open_guards(self._before)
+        generators = [random, np.random, *(owner for owner, _ in self._before)]
+        self._rewinds = list(filter(None, map(_rewinder, generators)))
+
+    @property
+    def has_an_iterator(self) -> bool:
+        """Whether an iterator can be reached. `restore` cannot put its items back."""
+        return any(issubclass(type(owner), Iterator) for owner, _ in self._before)
 
     def enter_trace(self) -> None:
         """Let the current trace write to the Flax NNX objects that were writable before it."""
         for guard in self._guards:
             private.move_nnx_guard_here(guard)
 
-    def take_tracers(self) -> tuple[list[Slot], list[Any]]:
-        """Empty the places that hold tracers of the current trace, and return what they held."""
-        reached = list(_reachable(self._roots))
-        self._guards = _open_guards(reached)  # the call may have made new NNX objects
+    def take_tracers(self, returned: list[Any]) -> tuple[list[Slot], list[Any], Any]:
+        """Empty the places that hold tracers of the current trace, also those inside `returned`.
+
+        Returns the places, and what they held as the leaves and the structure of a pytree. Only
+        what cannot be changed in place, such as a tuple, is taken apart. So dicts keep their order,
+        and an object that the function both changes and returns stays one object.
+        """
+        reached = list(_reachable([returned, *self._roots]))
+        self._guards = _open_guards(reached)  # the call may have made more
+        mutable = {id(owner) for owner, entries in reached if _is_mutable(owner, entries)}
+        before = {id(owner): entries for owner, entries in self._before}
+
+        def is_leaf(value: Any) -> bool:
+            return id(value) in mutable
+
         slots, values = [], []
         for owner, entries in reached:
-            for key, value in entries.items() if _is_mutable(owner) else ():
-                if _holds_a_tracer(value):
+            for key, value in entries.items() if is_leaf(owner) else ():
+                is_new = before.get(id(owner), {}).get(key) is not value
+                leaves = jax.tree.leaves(value, is_leaf) if is_new else ()
+                if any(map(private.is_of_the_current_trace, leaves)):
                     slots.append(Slot(owner, key))
                     values.append(value)
-                    slots[-1].set(None)
-        return slots, values
+        leaves, structure = jax.tree.flatten(values, is_leaf)
+        for slot in slots:
+            slot.set(None)
+        return slots, leaves, structure
 
     def restore(self) -> None:
         """Undo what has been written since this object was made."""
         for owner, entries in self._before:
             now = _entries(owner)
             is_same = now.keys() == entries.keys() and all(now[k] is entries[k] for k in now)
-            if _is_mutable(owner) and not is_same:
-                _set_entries(owner, entries)
+            if _is_mutable(owner, entries) and not is_same:
+                _set_entries(owner, entries, now)
+        for rewind in self._rewinds:
+            rewind()
 
 
-def holds_arrays(owner: Any) -> bool:
-    """Return whether a JAX array is among the object's attributes, at any depth."""
+def holds_arrays(owner: Any, kinds: tuple[type, ...]) -> bool:
+    """Whether an array of one of these types is among the object's attributes, at any depth."""
     held = (value for _, entries in _reachable([owner]) for value in entries.values())
-    return any(isinstance(value, jax.Array) for value in held)
+    return any(isinstance(value, kinds) for value in held)
+
+
+def _rewinder(source: Any) -> Callable[[], None] | None:
+    """For a random generator of Python or NumPy, a function that brings back its present state."""
+    if source is random or type(source) is random.Random:
+        return functools.partial(source.setstate, source.getstate())
+    if source is np.random or isinstance(source, np.random.RandomState):
+        return functools.partial(source.set_state, source.get_state(legacy=False))
+    if isinstance(source, np.random.Generator):
+        return functools.partial(setattr, source.bit_generator, "state", source.bit_generator.state)
+    return None
 
 
 def _open_guards(reached: Iterable[tuple[Any, Any]]) -> list[Any]:
     return [owner for owner, _ in reached if private.is_nnx_trace_guard(owner) and owner.is_valid()]
 
 
-def _holds_a_tracer(value: Any) -> bool:
-    """Return whether the value is a tracer of the current trace, or a tuple that contains one.
-
-    A tuple cannot be changed in place, so it is replaced whole.
-    """
-    if isinstance(value, tuple):
-        return any(map(_holds_a_tracer, value))
-    return private.is_of_the_current_trace(value)
-
-
 def _reachable(roots: list[Any]) -> Iterator[tuple[Any, dict[Any, Any]]]:
-    """Yield each reachable object that can hold others, with a dict of what it holds."""
+    """Each object, with the others that it holds by their key."""
     queue, seen = list(roots), set()
     for owner in queue:
         if isinstance(owner, _ATOMS) or id(owner) in seen:
             continue
         seen.add(id(owner))
-        if isinstance(owner, dict | list | tuple | set) and len(owner) > _MOST_ITEMS:
+        if isinstance(owner, (*_CONTAINERS, tuple)) and len(owner) > _MOST_ITEMS:
             continue
         entries = _entries(owner)
-        if entries or isinstance(owner, dict | list | set):
-            yield owner, entries
+        yield owner, entries
         queue += list(entries.values())[: max(_MOST_OBJECTS - len(queue), 0)]
 
 
 def _entries(owner: Any) -> dict[Any, Any]:
     if isinstance(owner, dict):
         return dict(dict.items(owner))
-    if isinstance(owner, list | tuple | set):
+    if isinstance(owner, list | deque | tuple | set):
         return dict(enumerate(owner))
     if isinstance(owner, types.CellType):
         return _attributes(owner, ["cell_contents"])
@@ -121,24 +160,26 @@ def _entries(owner: Any) -> dict[Any, Any]:
     if isinstance(owner, functools.partial):
         return _attributes(owner, ["func", "args", "keywords"])
     if isinstance(owner, types.FunctionType):
-        own = owner.__closure__, owner.__defaults__, owner.__kwdefaults__
-        return dict(enumerate([*own, *_globals_named_by(owner)]))
+        own = _attributes(owner, ["__closure__", "__defaults__", "__kwdefaults__"])
+        return own | dict(_globals_named_by(owner))
+    if isinstance(owner, type):
+        own = {} if _package_of(owner.__module__) in _NOT_ENTERED else vars(owner)
+        return {k: v for k, v in own.items() if not (k.startswith("__") or callable(v))}
     is_library = _package_of(type(owner).__module__) in _NOT_ENTERED
     if is_library and not isinstance(owner, types.SimpleNamespace):
         return {}
     return _attributes(owner, ["__dict__", *_slot_names(type(owner))])
 
 
-def _globals_named_by(function: types.FunctionType) -> Iterator[Any]:
-    """Yield the globals that a function's code names, unless the function is a library's.
-
-    Functions of other modules are left out, or their whole libraries would be walked.
-    """
+def _globals_named_by(function: types.FunctionType) -> Iterator[tuple[_Global, Any]]:
+    """Functions of other modules are left out: their libraries would all be walked."""
     is_library = _package_of(function.__globals__.get("__name__")) in _NOT_ENTERED
     for name in () if is_library else function.__code__.co_names:
-        found = function.__globals__.get(name)
+        if name not in function.__globals__:
+            continue
+        found = function.__globals__[name]
         if not inspect.isfunction(found) or found.__globals__ is function.__globals__:
-            yield found
+            yield _Global(name), found
 
 
 def _package_of(module_name: object) -> str:
@@ -159,16 +200,19 @@ def _attributes(owner: Any, names: Iterable[str]) -> dict[str, Any]:
     return found
 
 
-def _is_mutable(owner: Any) -> bool:
-    return not isinstance(owner, tuple | types.MethodType | types.FunctionType | functools.partial)
+def _is_mutable(owner: Any, entries: dict[Any, Any]) -> bool:
+    is_open = bool(entries) or isinstance(owner, _CONTAINERS)
+    return is_open and not isinstance(owner, tuple | types.MethodType)
 
 
-def _set_entries(owner: Any, entries: dict[Any, Any]) -> None:
-    if isinstance(owner, list):
-        owner[:] = entries.values()
+def _set_entries(owner: Any, entries: dict[Any, Any], now: dict[Any, Any]) -> None:
+    if isinstance(owner, list | deque):
+        owner.clear()
+        owner.extend(entries.values())
     elif isinstance(owner, dict | set):
         owner.clear()
         owner.update(entries if isinstance(owner, dict) else entries.values())
     else:
-        for name, value in entries.items():
-            object.__setattr__(owner, name, value)
+        for key, value in entries.items():
+            if key not in now or now[key] is not value:
+                Slot(owner, key).set(value)

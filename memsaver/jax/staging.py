@@ -13,6 +13,10 @@ from memsaver.jax import private
 from memsaver.jax.python_state import PythonState, Slot
 
 _TRACED = object()  # stands for a result of the jaxpr, whose tracer must not outlive the trace
+_ITEMS_ARE_LOST = (
+    " It can reach an iterator, and an item that it takes before that point is skipped on each "
+    "call. Take the item outside, and pass it in."
+)
 
 
 class CannotBeTraced(Exception):
@@ -41,6 +45,7 @@ class Staged:
     _leaves: list[Any]
     _structure: Any
     _slots: list[Slot]
+    _returned: list[Any]  # has one item, whose arrays the slots fill in
 
     def finish(self, results: Sequence[Any]) -> Any:
         """Rebuild the call's return value from the jaxpr's results.
@@ -49,10 +54,10 @@ class Staged:
         """
         arrays = map(_as_array, results)
         leaves = [next(arrays) if leaf is _TRACED else leaf for leaf in self._leaves]
-        returned, stored = jax.tree.unflatten(self._structure, leaves)
+        stored = jax.tree.unflatten(self._structure, leaves)
         for slot, value in zip(self._slots, stored, strict=True):
             slot.set(value)
-        return returned
+        return self._returned[0]
 
 
 def stage(call: Callable[[], Any], roots: Iterable[Any] = ()) -> Staged:
@@ -65,29 +70,19 @@ def stage(call: Callable[[], Any], roots: Iterable[Any] = ()) -> Staged:
 
     def traced_leaves() -> list[Any]:
         state.enter_trace()
-        returned_leaves, returned = jax.tree.flatten(call())
-        slots, stored = state.take_tracers()
-        stored_leaves, tuples = jax.tree.flatten(stored, lambda x: not _is_rebuilt(x, stored))
-        leaves = returned_leaves + stored_leaves
+        returned = [call()]
+        slots, leaves, structure = state.take_tracers(returned)
         marked = [_TRACED if isinstance(leaf, jax.core.Tracer) else leaf for leaf in leaves]
-        found.extend([marked, jax.tree_util.treedef_tuple([returned, tuples]), slots])
+        found.extend([marked, structure, slots, returned])
         return [leaf for leaf in leaves if isinstance(leaf, jax.core.Tracer)]
 
     try:
         return Staged(*private.with_constants_as_inputs(jax.make_jaxpr(traced_leaves)()), *found)
     except Exception as error:
         state.restore()
-        raise CannotBeTraced(_why(error)) from error
+        raise CannotBeTraced(_why(error) + _ITEMS_ARE_LOST * state.has_an_iterator) from error
     finally:
         state.enter_trace()
-
-
-def _is_rebuilt(value: Any, stored: list[Any]) -> bool:
-    """Return whether to flatten and rebuild this container. Only `stored` and tuples are.
-
-    Other containers inside a stored tuple stay the same objects.
-    """
-    return value is stored or isinstance(value, tuple)
 
 
 def _why(error: Exception) -> str:

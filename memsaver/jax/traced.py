@@ -110,7 +110,10 @@ def _compiled_alone(device: str) -> Callable[[Program], int | None]:
     def peak_bytes(program: Program) -> int | None:
         kinds = (program.types[value] for value in program.inputs)
         args = [jax.ShapeDtypeStruct(k.shape, k.dtype, weak_type=k.weak_type) for k in kinds]
-        lowered = jax.jit(program.__call__).lower(*args)
+        try:
+            lowered = jax.jit(program.__call__).lower(*args)
+        except (ValueError, NotImplementedError):  # it needs a transformation, such as `checkify`
+            return None
         return compiler.peak_if_it_compiles(lowered, compiler.options_for(device, None))
 
     return peak_bytes

@@ -1,6 +1,8 @@
 """`checkpointed` blocks with effects, and with Python that reads or stores arrays."""
 
+import collections
 import functools
+import types
 
 import jax
 import jax.numpy as jnp
@@ -125,3 +127,80 @@ def test_a_block_may_store_arrays_in_a_closure_and_in_an_argument():
     with jax.checking_leaks():
         found = jax.jit(jax.grad(functools.partial(loss, memsaver.checkpointed)))(0.3)
     assert_close(found, jax.grad(functools.partial(loss, lambda block: block))(0.3))
+
+
+def test_a_returned_dict_keeps_its_order_and_a_returned_list_its_identity():
+    @memsaver.checkpointed
+    def block(x, seen):
+        seen.append(jnp.sin(x))
+        return {"z": x * x, "a": 3 * x}, seen
+
+    def loss(x):
+        parts, returned = block(x, seen := [])
+        assert returned is seen
+        return next(iter(parts.values())) + seen[0]
+
+    assert_close(jax.grad(loss)(2.0), 4 + jnp.cos(2.0))
+
+
+@pytest.mark.parametrize(
+    ("pack", "unpack"),
+    [
+        (lambda y: types.SimpleNamespace(y=y), lambda held: held.y),
+        (lambda y: lambda: y, lambda held: held()),
+        (lambda y: lambda y=y: y, lambda held: held()),
+        (lambda y: functools.partial(jnp.multiply, y), lambda held: held(1)),
+        (lambda y: jax.tree_util.Partial(jnp.multiply, y), lambda held: held(1)),
+        (lambda y: collections.deque([y]), lambda held: held[0]),
+        (lambda y: jax.vjp(lambda z: y * z, 1.0)[1], lambda held: held(1.0)[0]),
+        (lambda y: [y] * 10_001, lambda held: held[-1]),
+    ],
+    ids=["object", "closure", "default", "partial", "pytree", "deque", "vjp", "long"],
+)
+def test_a_block_may_return_or_store_arrays_inside_any_object(pack, unpack):
+    def loss(x):
+        stored = []
+        block = memsaver.checkpointed(lambda x: stored.append(pack(x * x)) or pack(jnp.sin(x)))
+        return unpack(block(x)) + unpack(stored[0])
+
+    assert_close(jax.grad(loss)(2.0), 4 + jnp.cos(2.0))
+
+
+LAST = None
+
+
+def test_a_block_may_store_arrays_in_a_global_and_in_a_class():
+    class Shared:
+        last = None
+
+    def block(x):
+        global LAST
+        LAST, Shared.last = x * x, 3 * x
+
+    assert jax.grad(lambda x: memsaver.checkpointed(block)(x) or LAST + Shared.last)(2.0) == 7
+
+
+def with_a_rule(callback, x):
+    function = jax.custom_jvp(callback)
+    function.defjvp(lambda primals, tangents: (function(*primals), *tangents))
+    return function(x)
+
+
+def in_a_while(callback, x):
+    start = 0, still(x)
+    return x * jax.lax.while_loop(lambda c: c[0] < 1, lambda c: (1, callback(c[1])), start)[1]
+
+
+@pytest.mark.parametrize("around", [with_a_rule, in_a_while])
+def test_a_pure_callback_runs_once_inside_a_rule_or_a_loop(around):
+    calls = []
+
+    def callback(x):
+        return jax.pure_callback(lambda v: calls.append(1) or v, SCALAR, x)
+
+    def block(x):
+        return jnp.sin(around(callback, x))
+
+    found = jax.grad(memsaver.checkpointed(block))(jnp.float32(2)).block_until_ready()
+    assert calls == [1]
+    assert_close(found, jax.grad(block)(jnp.float32(2)))

@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import random
 import weakref
 
 import jax
@@ -51,6 +52,33 @@ def test_grad_of_code_that_reads_values_runs_plain_and_says_so_once(loss, recwar
         assert_close(step(x), jax.value_and_grad(loss)(x))
     assert calls == [1, 1]
     assert ["needs the values" in message for message in said(recwarn)] == [True]
+
+
+STEPS = 0
+
+
+def test_the_try_at_tracing_leaves_counters_and_random_generators_as_they_were(recwarn):
+    def outcome(grad):
+        global STEPS
+        STEPS, own = 0, (np.random.default_rng(0), np.random.RandomState(1), random.Random(2))
+        np.random.seed(3)
+        random.seed(4)
+
+        def loss(x):
+            global STEPS
+            STEPS += 1
+            scale = STEPS + sum(source.random() for source in (*own, np.random, random))
+            return scale * x if x > 0 else x
+
+        return grad(loss)(1.0)
+
+    assert outcome(memsaver.jax.grad) == outcome(jax.grad)
+
+
+def test_an_item_that_the_try_at_tracing_may_have_taken_is_mentioned():
+    scales = iter([1.0, 2.0])
+    with pytest.warns(memsaver.NothingSavedWarning, match="iterator"):
+        memsaver.jax.grad(lambda x: max(x * next(scales), 0.0))(1.0)
 
 
 def test_grad_outside_jit_stores_real_arrays_where_the_loss_does():
@@ -174,6 +202,18 @@ TRANSFORMS = {
 }
 
 
+def test_checkify_sees_inside_a_plan():
+    step = memsaver.jax.jit(lambda x: jnp.log(clips_its_gradient(x)))
+    assert "log" in checkify.checkify(step, checkify.float_checks)(X)[0].get()
+    gradient = memsaver.jax.grad(lambda x: checkify.check(x[1] > 0, "low") or x.sum(), budget=4096)
+    assert "low" in checkify.checkify(gradient)(X)[0].get()
+
+
+def test_a_linear_step_with_a_custom_vjp_can_be_transposed():
+    step = memsaver.jax.jit(lambda x: x * clips_its_gradient(X))
+    assert_close(jax.linear_transpose(step, X)(X), (X * X,))
+
+
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_transformations_around_a_custom_vjp(name):
     def loss(a, b):
@@ -207,6 +247,36 @@ def test_a_step_with_references_can_be_differentiated():
         return jax.grad(loss)(X), calls[...]
 
     assert_close(outcome(memsaver.jax.jit), outcome(jax.jit))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda jit, grad, f: jit(jax.grad(f))(X),
+        lambda jit, grad, f: jax.jit(grad(f))(X),
+        lambda jit, grad, f: jax.grad(jit(f))(X),
+        lambda jit, grad, f: jax.lax.map(grad(f), X[None]),
+    ],
+    ids=["jit", "grad_in_jit", "grad_of_jit", "grad_in_scan"],
+)
+@pytest.mark.parametrize("is_local", [True, False])
+def test_a_step_may_make_a_reference_or_close_over_one(use, is_local):
+    def outcome(jit, grad):
+        calls = jax.new_ref(0.0)
+
+        def loss(x):
+            total = jax.new_ref(x[0]) if is_local else calls
+            total[...] += 1
+            return sines(clips_its_gradient(x)) * total[...]
+
+        return use(jit, grad, loss), calls[...]
+
+    assert_close(outcome(memsaver.jax.jit, memsaver.jax.grad), outcome(jax.jit, jax.grad))
+
+
+def test_a_reference_that_is_only_read_need_not_be_mapped():
+    scale = jax.new_ref(2.0)
+    assert_close(jax.vmap(memsaver.jax.jit(lambda x: x * scale[...]))(X), 2 * X)
 
 
 def test_later_calls_take_the_fast_path_and_plan_of_follows_them():

@@ -4,11 +4,13 @@ import copy
 import dataclasses
 import functools
 import pickle
+import sys
 
 import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import memsaver
@@ -79,14 +81,38 @@ class Registered:
         lambda scale: Scaled(scale).forward,
         Registered,
         lambda scale: jax.tree_util.Partial(lambda s, x: jnp.sin(s * x), scale),
+        lambda scale: eqx.filter_jit(Registered(scale)),
     ],
-    ids=["equinox_method", "dataclass", "partial"],
+    ids=["equinox_method", "dataclass", "partial", "filter_jit"],
 )
 def test_a_callable_pytree_keeps_its_leaves(make):
     block = copy.deepcopy(memsaver.checkpointed(make(jnp.float32(2))))
-    gradient = jax.grad(lambda block: block(1.0))
+    gradient = eqx.filter_grad(lambda block: block(1.0))
     assert_close(jax.tree.leaves(gradient(block)), [jnp.cos(jnp.float32(2))])
-    assert "remat" in str(jax.make_jaxpr(gradient)(block)).replace("checkpoint", "remat")
+    assert "remat" in str(eqx.filter_make_jaxpr(gradient)(block)).replace("checkpoint", "remat")
+
+
+def test_an_attribute_that_is_set_on_a_callable_pytree_is_used():
+    block = memsaver.checkpointed(Registered(jnp.float32(2)))
+    block.scale = jnp.float32(3)
+    assert_close(block(1.0), jnp.sin(jnp.float32(3)))
+
+
+def test_weights_may_start_as_numpy_arrays(monkeypatch):
+    class Layer:
+        def __init__(self):
+            self.weight = np.ones(())
+
+        def __call__(self, x):
+            return self.weight * x
+
+    def loss(weight):
+        layer.weight = weight
+        return layer(3.0)
+
+    monkeypatch.delitem(sys.modules, "tensorflow", raising=False)
+    layer = memsaver.checkpointed(Layer())
+    assert jax.grad(loss)(1.0) == 3
 
 
 def test_a_plain_object_keeps_its_attributes_and_what_a_call_stores():
@@ -192,6 +218,12 @@ def test_an_unbound_linen_module_keeps_init_and_apply():
     assert_close(variables, plain.init(jax.random.key(0), X))
     found, expected = (jax.grad(lambda v, m=m: m.apply(v, X).var()) for m in (wrapped, plain))
     assert_close(found(variables), expected(variables))
+
+
+def test_a_linen_module_that_is_used_twice_still_shares_its_weights():
+    dense = nn.Dense(16)
+    model = nn.Sequential([memsaver.checkpointed(dense), memsaver.checkpointed(dense), dense])
+    assert list(jax.eval_shape(model.init, jax.random.key(0), X)["params"]) == ["layers_0"]
 
 
 @pytest.mark.parametrize("way", ["module", slow("closure")])
