@@ -23,10 +23,11 @@ def measure(step: Callable[..., Any], *args: Any, runs: int = 3) -> Measurement:
         _check_allocator_counts(devices[0])
     step(*args)
     gc.collect()  # older garbage that is freed during a run would make its peak look lower
+    if compiled:  # the allocator may keep no statistics
+        seconds = statistics.median(seconds_of(lambda: step(*args), devices) for _ in range(runs))
+        return Measurement(assigned_bytes(xla.optimized_hlo(step, args, {})), seconds)
     found = [_run_once(lambda: step(*args), devices) for _ in range(runs)]
     peak_bytes = max(m.peak_bytes for m in found)
-    if compiled:
-        peak_bytes = assigned_bytes(xla.optimized_hlo(step, args, {}))
     return Measurement(peak_bytes, statistics.median(m.seconds for m in found))
 
 

@@ -217,3 +217,31 @@ def test_a_model_is_planned_for_a_gpu_as_keras_would_compile_it_there():
     with tf.distribute.OneDeviceStrategy("CPU:0").scope():
         distributed = mlp(4)
     assert not uses_xla(distributed, "GPU:0")
+
+
+@pytest.mark.filterwarnings("ignore::memsaver.NothingSavedWarning")
+@pytest.mark.parametrize("checkpoints", slow_except(["auto", "memory"], "auto"))
+def test_a_five_point_stencil_takes_no_more_than_plain(checkpoints):
+    def step(u):
+        with tf.GradientTape() as tape:
+            tape.watch(u)
+            around = sum(tf.roll(u, shift, axis) for shift in (1, -1) for axis in (0, 1))
+            loss = tf.reduce_mean((around - 4 * tf.tanh(u)) ** 2)
+        return loss, tape.gradient(loss, u)
+
+    u, options = tf.random.normal((1024, 2048)), {"jit_compile": True, "autograph": False}
+    planned = memsaver.function(step, checkpoints=checkpoints, **options)
+    plain = tf.function(step, **options)
+    assert_close(planned(u), plain(u))
+    assert peak(planned, u) <= peak(plain, u)
+
+
+@pytest.mark.slow
+def test_a_compiled_step_is_measured_where_the_allocator_does_not_count():
+    program = (
+        "import memsaver, tensorflow as tf\n"
+        "step = tf.function(tf.tanh, jit_compile=True, autograph=False)\n"
+        "assert memsaver.measure(step, tf.zeros(256)).peak_bytes >= 1024"
+    )
+    uncounted = {"TF_CPU_ALLOCATOR_USE_BFC": "false", "TF_ENABLE_ONEDNN_OPTS": "0"}
+    subprocess.run([sys.executable, "-c", program], env=os.environ | uncounted, check=True)
