@@ -136,6 +136,7 @@ class PlannedFunction(stand_ins.ServedFunction):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.latest_plan: Plan | None = None  # the plan that the latest call used
+        self._original: PlannedFunction | None = None  # the function that this is a clone of
         self._shapes = ShapeHistory()
         self._first: tuple[Plan, InputSizes] | None = None
         self._supervisor = Supervisor()
@@ -154,6 +155,11 @@ class PlannedFunction(stand_ins.ServedFunction):
         """Copy or pickle only the function and its options. The copy traces and plans again."""
         return _rebuilt, (self.python_function, self.request, tracing.options_of(self))
 
+    def clone(self, fn: Any) -> "PlannedFunction":
+        clone = _rebuilt(fn, self.request, tracing.options_of(self))
+        clone._original = self
+        return clone
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if tf.config.functions_run_eagerly():
             warnings.warn(
@@ -163,10 +169,14 @@ class PlannedFunction(stand_ins.ServedFunction):
                 stacklevel=2,
             )
             return super().__call__(*args, **kwargs)
+        running, supervisor = self._running, self._supervisor
+        outer_call = running.call  # of a step that calls itself
         self._note_call(args, kwargs)
         if not tf.executing_eagerly():
-            return super().__call__(*args, **kwargs)
-        running, supervisor = self._running, self._supervisor
+            try:
+                return super().__call__(*args, **kwargs)
+            finally:
+                running.call = outer_call
         while True:
             running.is_on, running.run, running.arguments = True, None, (args, kwargs)
             try:
@@ -205,9 +215,9 @@ class PlannedFunction(stand_ins.ServedFunction):
             return traced
         choice = self._choice_for(traced, plans)
         function, running.variables = choice.function or traced, ()
+        if plans.has_streams:
+            function.for_eager_call = plans.drawing_twin
         if running.is_on:
-            if plans.streams:
-                plans.streams.follow_the_seed()
             # Inputs larger than planned are not checked against the budget. A fractional budget is
             # relative to the plain peak, which a slightly larger batch raises too.
             shapes, planned = running.call.shapes, choice.made_for.shapes
@@ -262,6 +272,8 @@ class PlannedFunction(stand_ins.ServedFunction):
         if choice is None:
             choice = self._plan_again(traced, plans, need)
         self.latest_plan = choice.trace.outcome.plan
+        if self._original:
+            self._original.latest_plan = self.latest_plan
         return choice
 
     def _plan_again(self, traced: Any, plans: TracePlans, need: Need) -> Choice:
@@ -296,8 +308,6 @@ class PlannedFunction(stand_ins.ServedFunction):
         )
         revision = self._supervisor.revision
         outcome = pipeline.plan_after_passes(graph, request, context, dumper)
-        if need.is_eager and plans.streams:
-            plans.streams.attach(graph)
         trace = Trace(replace(outcome, shapes={}), request, revision)
         shapes = need.shapes
         if outcome.shapes and request.max_shapes is None:

@@ -6,6 +6,7 @@ for larger sizes or after exceeding its budget, that plan is made on a copy of t
 
 import dataclasses
 import math
+import threading
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -24,7 +25,8 @@ from memsaver.tf.api.arguments import Call, InputSizes
 from memsaver.tf.api.supervisor import TOLERATED_GROWTH, Trace
 from memsaver.tf.graph import drafts
 from memsaver.tf.graph.joint import finished_joint
-from memsaver.tf.passes.streams import Streams
+from memsaver.tf.graph.state import state_of
+from memsaver.tf.passes.streams import Streams, number_streams
 from memsaver.tf.private import stand_ins
 from memsaver.tf.private.op_facts import FuncGraph
 
@@ -72,7 +74,9 @@ class TracePlans:
         """
         self.asked, self.compiled = asked, compiled
         self.choices: list[Choice] = []
-        self.streams: Streams | None = None
+        self.has_streams = False
+        self._streams: dict[Hashable, Streams] = {}  # by how tapes record a call
+        self._lock = threading.Lock()
         self._graph = graph
         self._original: FuncGraph | None = None
         self._has_limit, self._has_budget = request.has_limit_in_bytes, request.budget is not None
@@ -99,8 +103,22 @@ class TracePlans:
     def keep_original(self) -> None:
         """Copy the graph before it is planned, if it may ever need another plan."""
         if self._may_need_more:
-            self.streams = None if self.compiled else Streams(self._graph)
+            self.has_streams = not self.compiled and number_streams(self._graph)
             self._graph = self._original = _copy_of(self._graph)
+
+    def drawing_twin(self, function: Any, inputs: list[tf.Tensor]) -> Any:
+        """A copy of a planned function that draws from the streams which all plans share.
+
+        The function itself keeps its seeded ops, so that it can be saved or called in a graph.
+        """
+        way, twins = stand_ins.recording(function, inputs), state_of(function.graph).drawing_twins
+        with self._lock:
+            if way not in twins:
+                graph = _copy_of(function.graph)
+                self._streams.setdefault(way, Streams()).attach(graph)
+                twins[way] = stand_ins.function_like(function, graph)
+            self._streams[way].follow_the_seed()
+        return twins[way]
 
     def unplanned(self, request: Request) -> tuple[FuncGraph, Request]:
         """Return a new unplanned copy, and `request` with its chosen checkpoints in that copy."""
@@ -175,7 +193,7 @@ class TracePlans:
 
     def _serves(self, choice: Choice, need: Need) -> bool:
         made_for, guessed = choice.made_for, choice.trace.outcome.guessed
-        runs_only_here = not self.compiled and bool(self.streams or guessed)
+        runs_only_here = not self.compiled and bool(guessed)
         if runs_only_here and made_for.is_eager != need.is_eager:
             return False
         if self._is_fixed:

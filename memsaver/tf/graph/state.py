@@ -31,6 +31,7 @@ class GraphState:
     # only refers to by name, such as a Python function.
     sources: set[tf.Graph] = field(default_factory=set)
     backward_pass: Any = None  # the latest backward pass that `lazy_gradient` has built here
+    drawing_twins: dict[Hashable, Any] = field(default_factory=dict)  # see `drawing_twin`
 
     plan: Plan | None = None  # the latest plan made for this graph
     is_differentiating: bool = False  # `gradients` is building a backward pass that it will plan

@@ -30,27 +30,33 @@ _STATELESS = {
     "TruncatedNormal": "StatelessTruncatedNormalV2",
 }
 # Only an op whose type contains one of these is given a stream.
-_OTHERS = ("Random", "Multinomial", "TruncatedNormal", "CandidateSampler", "SampleDistorted")
+_DRAWING_TYPES = ("Random", "Multinomial", "TruncatedNormal", "CandidateSampler", "SampleDistorted")
+
+
+def number_streams(graph: FuncGraph) -> bool:
+    """Number the seeded ops of a finished graph, and return whether it has any."""
+    numbered = []
+
+    def number(op: tf.Operation) -> None:
+        numbered.append(op)
+        graph_edits.set_attr(op, _STREAM, tf.compat.v1.AttrValue(i=next(_NUMBERS)))
+
+    _edit_at_any_depth(graph, number)
+    return bool(numbered)
 
 
 class Streams:
-    """The random streams of one trace, which all its plans share."""
+    """The position of each seeded op in its random stream, which all plans of a trace share."""
 
-    def __init__(self, graph: FuncGraph) -> None:
-        """Number the seeded ops of a finished graph, before it is copied or planned."""
-        self._numbered = 0
+    def __init__(self) -> None:
+        self._name = f"memsaver_stream_{next(_NUMBERS)}"
         self._counters: dict[int, tuple[tf.Tensor, list[int]]] = {}  # handle and initial state
-        self._kernels: dict[int, Callable[..., Any]] = {}
+        self._kernels: dict[int, _Kernel] = {}
         self._seeding = stand_ins.seeding()
-        _edit_at_any_depth(graph, self._number)
-
-    def __bool__(self) -> bool:
-        return bool(self._numbered)
 
     def attach(self, graph: FuncGraph) -> None:
         """Make a planned graph draw from the streams. It can then run only in this process."""
-        if self:
-            _edit_at_any_depth(graph, self._redirect)
+        _edit_at_any_depth(graph, self._redirect)
 
     def follow_the_seed(self) -> None:
         """Reset the counters if `tf.random.set_seed` was called, as TensorFlow's kernels do."""
@@ -58,12 +64,12 @@ class Streams:
             self._seeding = stand_ins.seeding()
             for handle, first in self._counters.values():
                 _assign(handle, first)
-
-    def _number(self, op: tf.Operation) -> None:
-        self._numbered += 1
-        graph_edits.set_attr(op, _STREAM, tf.compat.v1.AttrValue(i=next(_NUMBERS)))
+            for kernel in self._kernels.values():
+                kernel.restart()
 
     def _redirect(self, op: tf.Operation) -> None:
+        if not op_facts.has_attribute(op, _STREAM):
+            return  # a caller's gradient has put back the function that was first traced
         graph, first = op.graph, op_facts.op_count(op.graph)
         with (
             graph.as_default(),
@@ -80,7 +86,7 @@ class Streams:
     def _from_counter(self, op: tf.Operation) -> list[tf.Tensor]:
         number = op.get_attr(_STREAM)
         # A shared name reaches the counter from inside any loop or branch, without a new input.
-        named = {"dtype": tf.int64, "shape": [3], "shared_name": f"memsaver_stream_{number}"}
+        named = {"dtype": tf.int64, "shape": [3], "shared_name": f"{self._name}_{number}"}
         if number not in self._counters:
             with tf.init_scope(), tf.device("CPU:0"):
                 first = [0, op.get_attr("seed2"), op.get_attr("seed")]
@@ -106,16 +112,13 @@ class Streams:
         return [drawn]
 
     def _from_kernel(self, op: tf.Operation) -> list[tf.Tensor]:
-        """Build the draw for an op that has no stateless counterpart.
-
-        All plans call back into one function, which holds the op's kernel and so its state.
-        """
+        """Build the draw for an op with no stateless counterpart: all plans call one kernel."""
         number = op.get_attr(_STREAM)
         if number not in self._kernels:
-            self._kernels[number] = _lasting_kernel(op)
+            self._kernels[number] = _Kernel(op)
         with tf.device("CPU:0"):
-            dtypes = [tensor.dtype for tensor in op.outputs]
-            drawn = tf.nest.flatten(tf.numpy_function(self._kernels[number], [*op.inputs], dtypes))
+            draw, dtypes = self._kernels[number].draw, [tensor.dtype for tensor in op.outputs]
+            drawn = tf.nest.flatten(tf.numpy_function(draw, [*op.inputs], dtypes))
         try:  # the callback has the op's inputs and outputs, so the op's gradient fits it
             gradient = op_gradients.gradient_function_of(op)
         except LookupError:
@@ -129,28 +132,33 @@ def _assign(handle: tf.Tensor, state: list[int]) -> None:
         tf.raw_ops.AssignVariableOp(resource=handle, value=tf.constant(state, tf.int64))
 
 
-def _lasting_kernel(op: tf.Operation) -> Callable[..., Any]:
-    def alone(*inputs: tf.Tensor) -> Any:
-        copies = splice.Splice(tf.compat.v1.get_default_graph(), "")
-        copies.bind(op.inputs, inputs)
-        return list(copies.copy(op).outputs)
+class _Kernel:
+    """One op in a session, which has a thread of its own.
 
-    with tf.init_scope():
-        specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in op.inputs]
-        function = tf.function(alone, autograph=False).get_concrete_function(*specs)
+    A `tf.function` would wait for the step's own threads, which may all be waiting for a draw.
+    """
 
-    def draw(*arrays: Any) -> list[Any]:
-        # Run on the calling thread, as the step's own threads may all be blocked in this callback.
-        with tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR"):
-            inputs = (tf.constant(a, spec.dtype) for a, spec in zip(arrays, specs, strict=True))
-            return [tensor.numpy() for tensor in function(*inputs)]
+    def __init__(self, op: tf.Operation) -> None:
+        attrs = {name: value for name, value in op.node_def.attr.items() if name[0] != "_"}
+        device = tf.DeviceSpec.from_string(op.device).replace(job=None, replica=None, task=None)
+        with tf.Graph().as_default() as graph, graph.device(device):
+            inputs = [tf.compat.v1.placeholder(tensor.dtype) for tensor in op.inputs]
+            self._op = graph.create_op(op.type, inputs, attrs=attrs)
+        self.restart()
 
-    return draw
+    def restart(self) -> None:
+        config = stand_ins.session_config()
+        config.use_per_session_threads, config.inter_op_parallelism_threads = True, 1
+        config.allow_soft_placement = True
+        self._session = tf.compat.v1.Session(graph=self._op.graph, config=config)
+
+    def draw(self, *arrays: Any) -> list[Any]:
+        return self._session.run(self._op.outputs, dict(zip(self._op.inputs, arrays, strict=True)))
 
 
 def _is_stream(op: tf.Operation) -> bool:
     return (
-        any(part in op.type for part in _OTHERS)
+        any(part in op.type for part in _DRAWING_TYPES)
         and draws.is_seeded(op)
         and not any(t.dtype in (tf.resource, tf.variant) for t in (*op.inputs, *op.outputs))
     )

@@ -128,10 +128,16 @@ class _TiedFunction(ConcreteFunction):
     A user who holds it may call it from the other runtime. A substitute then runs in its place.
     """
 
+    # Given this function and all its inputs, the one that an eager call is to run.
+    for_eager_call: Callable[[Any, list[tf.Tensor]], Any] | None = None
+
     def _call_flat(self, tensor_inputs: list[tf.Tensor], captured_inputs: list[tf.Tensor]) -> Any:
         own = self.graph.memsaver_tie
         if not tf.executing_eagerly():
             tie(tf.compat.v1.get_default_graph(), own.substitute)
+        elif self.for_eager_call and not xla.is_compiled_by_xla():
+            stand_in = self.for_eager_call(self, [*tensor_inputs, *captured_inputs])
+            return ConcreteFunction._call_flat(stand_in, tensor_inputs, captured_inputs)
         # A caller that passes other captures, as SavedModel export does, needs this exact graph.
         if own.is_compiled == xla.is_compiled_by_xla() or not self._has(captured_inputs):
             return super()._call_flat(tensor_inputs, captured_inputs)

@@ -1,18 +1,19 @@
 """Lets another concrete function run in place of the trace that `tf.function` has chosen."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.core.function import trace_type
 from tensorflow.core.function.polymorphism.function_type import FunctionType, Parameter
-from tensorflow.python.eager import context
+from tensorflow.python.eager import context, forwardprop_util
 from tensorflow.python.eager.polymorphic_function import tracing_compilation
 from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
+from tensorflow.python.ops import gradients_util
 
 from memsaver.tf.private.op_facts import FuncGraph
-from memsaver.tf.private.tracing import HookedFunction
+from memsaver.tf.private.tracing import HookedFunction, watch_variables
 
 _SHARED_WITH_A_COPY = (
     *("name", "seed", "variables", "structured_input_signature"),
@@ -38,6 +39,13 @@ class ServedFunction(HookedFunction):
         For a trace that has just been made, the result is ignored and the trace itself runs.
         """
         return traced
+
+    def clone(self, fn: Any) -> Any:
+        """A function like this one with other Python code. `strategy.run` calls that instead."""
+        raise NotImplementedError
+
+    def _clone(self, python_function: Any) -> Any:
+        return self.clone(python_function or self.python_function)
 
     def wider_spec(self) -> Any:
         """Return a more general spec to trace the single argument for, or `None` to use its own.
@@ -116,6 +124,18 @@ def function_like(traced: Any, graph: FuncGraph) -> Any:
     tracing_compilation._set_arg_keywords(function)
     function.__class__ = type(traced)
     return function
+
+
+def recording(function: Any, inputs: list[tf.Tensor]) -> Hashable:
+    """How tapes would record this eager call. TensorFlow keeps other kernels for each way."""
+    watch_variables(function)
+    order = gradients_util.PossibleTapeGradientTypes(inputs)
+    return order, order and forwardprop_util.pack_tangents(inputs).indices
+
+
+def session_config() -> tf.compat.v1.ConfigProto:
+    """A new one, with the devices and the settings of eager execution."""
+    return context.context().config
 
 
 def seeding() -> object:

@@ -5,8 +5,11 @@ import subprocess
 import sys
 
 import pytest
+import tensorflow as tf
 
+import memsaver
 from tests.helpers import HELPERS
+from tests.helpers.steps import X, assert_close, peak, tape_step
 
 SCRIPT = HELPERS / "distributed_run.py"
 
@@ -49,3 +52,11 @@ def test_workers_with_different_memory_and_data_end_with_one_plan():
     assert first == second
     budget_bytes, peak_bytes, _ = first
     assert 3 * 4 * 2**20 < peak_bytes <= budget_bytes < 180 * 2**20
+
+
+def test_a_step_that_is_handed_to_strategy_run_is_planned():
+    strategy = tf.distribute.MirroredStrategy(["CPU:0"])
+    step, plain = (wrap(tape_step, autograph=False) for wrap in (memsaver.function, tf.function))
+    assert_close(strategy.run(step, (X, 16)), plain(X, 16))
+    assert peak(strategy.run, step, (X, 16)) < 0.7 * peak(plain, X, 16)
+    assert memsaver.plan_of(step).overhead > 0

@@ -1,5 +1,8 @@
 """A step that needs another plan gets it from its one trace, and goes on as the plain step does."""
 
+import functools
+import os
+
 import keras
 import numpy as np
 import pytest
@@ -89,6 +92,44 @@ def test_seeded_draws_go_on_from_plan_to_plan(kind, budget):
     assert_close(draws_of(planned), draws_of(tf.function(DRAWS[kind], **options)), 0)
 
 
+def assert_draws_as_plain(use, fn=lambda x: tf.nn.dropout(x @ WEIGHT, 0.5), **options):
+    found = []
+    for wrap in (functools.partial(memsaver.function, **options), tf.function):
+        tf.random.set_seed(7)
+        found.append(use(wrap(fn, input_signature=ANY_BATCH, autograph=False)))
+    assert_close(*found)
+
+
+def test_a_concrete_function_shares_the_draws_of_its_step():
+    def use(step):
+        first, concrete = step(X[:8]), step.get_concrete_function()
+        return [first, concrete(X[:8]), step(X[:8]), concrete(X[:8])]
+
+    assert_draws_as_plain(use, budget="1MiB")
+
+
+def test_seeded_draws_in_a_branch_go_on_under_an_outer_tape():
+    def branching(x):
+        return tf.cond(x[0, 0] < 99, lambda: tf.nn.dropout(x @ WEIGHT, 0.5), lambda: x)
+
+    def use(step):
+        found = [step(X[:4])]
+        for rows in (4, 64):
+            with tf.GradientTape() as tape:
+                found.append(step(X[:rows]))
+            found.append(tape.gradient(found[-1], WEIGHT))
+        return found
+
+    assert_draws_as_plain(use, branching)
+
+
+def test_more_seeded_shuffles_than_threads_do_not_wait_for_each_other():
+    def shuffles(x):
+        return [tf.random.shuffle(x[:, 0]) for _ in range(min(2 * os.cpu_count(), 32))]
+
+    assert_draws_as_plain(lambda step: [step(X[:8]), step(X[:8])], shuffles)
+
+
 @pytest.mark.slow
 def test_seeded_draws_in_a_checkpointed_loop_go_on_too():
     def step(x):
@@ -124,7 +165,8 @@ def test_a_step_that_was_planned_again_can_be_saved_and_differentiated(tmp_path)
     tf.saved_model.save(module, tmp_path)
     assert b"memsaver_stream_" not in (tmp_path / "saved_model.pb").read_bytes()
     fresh = tf.function(step, input_signature=ANY_BATCH)
-    assert_close(tf.saved_model.load(tmp_path).step(X[:8]), fresh(X[:8]))
+    loaded = tf.saved_model.load(tmp_path)  # it owns the variable
+    assert_close(loaded.step(X[:8]), fresh(X[:8]))
 
 
 @pytest.mark.parametrize(
