@@ -57,7 +57,15 @@ def recomputed(call: Callable[[], T], notices: Notices, roots: Iterable[Any] = (
     else:
         warn_if_barriers_are_dropped()
         program = flatten(staged.jaxpr, keeps_rules=True)
-        return staged.finish(_run_in_segments(program, staged.inputs))
+        try:
+            return staged.finish(_run_in_segments(program, staged.inputs))
+        except NotImplementedError as error:
+            # Plain JAX runs a custom rule inside the block's code, which may catch its refusal.
+            # Keras does so to fall back from cuDNN's attention.
+            if any(_runs_outside(op.eqn) for op in program.ops):
+                raise
+            staged.abandon()
+            because = f"one of its ops refuses to be differentiated ({error})."
     returned = call()  # if the block itself is at fault, it raises its error again here
     notices.runs_plain(because)
     return returned

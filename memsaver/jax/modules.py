@@ -19,7 +19,10 @@ _call_as_a_block = as_block(lambda block, /, *args, **kwargs: block(*args, **kwa
 
 
 def holds_weights(block: Any) -> bool:
-    """Functions and methods only use weights: their owner goes on holding them."""
+    """Return whether `block` is an object that owns weights.
+
+    Functions and methods do not count. They only use weights, which their owner goes on holding.
+    """
     if any(_is_module(block, library) for library in ("equinox", "flax.linen", "flax.nnx")):
         return True  # first, as `isroutine` takes a module with `__get__` for a method
     if inspect.isroutine(block) or isinstance(block, jax.stages.Wrapped):

@@ -46,8 +46,9 @@ class Slot:
         if isinstance(key, _Global):
             owner.__globals__[str(key)] = value
         elif isinstance(owner, functools.partial):
-            func, _, *rest = functools.partial.__reduce__(owner)[2]
-            functools.partial.__setstate__(owner, (func, value or (), *rest))
+            partial: Any = functools.partial
+            func, _, *rest = partial.__reduce__(owner)[2]
+            partial.__setstate__(owner, (func, value or (), *rest))
         elif container := next((c for c in (dict, list, deque) if isinstance(owner, c)), None):
             container.__setitem__(owner, key, value)
         else:
@@ -135,7 +136,7 @@ def _open_guards(reached: Iterable[tuple[Any, Any]]) -> list[Any]:
 
 
 def _reachable(roots: list[Any]) -> Iterator[tuple[Any, dict[Any, Any]]]:
-    """Each object, with the others that it holds by their key."""
+    """Yield each reachable object that can hold others, with a dict of what it holds."""
     queue, seen = list(roots), set()
     for owner in queue:
         if isinstance(owner, _ATOMS) or id(owner) in seen:
@@ -163,7 +164,7 @@ def _entries(owner: Any) -> dict[Any, Any]:
         own = _attributes(owner, ["__closure__", "__defaults__", "__kwdefaults__"])
         return own | dict(_globals_named_by(owner))
     if isinstance(owner, type):
-        own = {} if _package_of(owner.__module__) in _NOT_ENTERED else vars(owner)
+        own = {} if _package_of(owner.__module__) in _NOT_ENTERED else dict(vars(owner))
         return {k: v for k, v in own.items() if not (k.startswith("__") or callable(v))}
     is_library = _package_of(type(owner).__module__) in _NOT_ENTERED
     if is_library and not isinstance(owner, types.SimpleNamespace):
@@ -172,14 +173,23 @@ def _entries(owner: Any) -> dict[Any, Any]:
 
 
 def _globals_named_by(function: types.FunctionType) -> Iterator[tuple[_Global, Any]]:
-    """Functions of other modules are left out: their libraries would all be walked."""
+    """Yield the globals that a function's code names, unless the function is a library's.
+
+    Functions of other modules are left out, or their whole libraries would be walked.
+    """
     is_library = _package_of(function.__globals__.get("__name__")) in _NOT_ENTERED
-    for name in () if is_library else function.__code__.co_names:
+    for name in () if is_library else _names_in(function.__code__):
         if name not in function.__globals__:
             continue
         found = function.__globals__[name]
         if not inspect.isfunction(found) or found.__globals__ is function.__globals__:
             yield _Global(name), found
+
+
+def _names_in(code: types.CodeType) -> list[str]:
+    """Return the names that code uses, also in its lambdas, inner functions and comprehensions."""
+    inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
+    return [*code.co_names, *(name for each in inner for name in _names_in(each))]
 
 
 def _package_of(module_name: object) -> str:

@@ -17,6 +17,7 @@ from jax.extend.core import unmapped_aval
 
 from memsaver.core.loops import LoopSizes
 from memsaver.jax.bodies import Arity, bodies_of, is_repeatable, scan_like
+from memsaver.jax.chunks import as_output
 from memsaver.jax.extract import CompileContext, cost_of
 from memsaver.jax.program import Op, Program, joined, zeros_after
 from memsaver.jax.races import with_races_kept
@@ -256,7 +257,7 @@ def _reverse_leaves(
     if rest:
         state, _ = reverse_leaf(state, whole, rest)
     state, _ = jax.lax.scan(reverse_leaf, state, jnp.arange(whole, dtype=jnp.int32), reverse=True)
-    return [*state[0], *state[1]]
+    return [*state[0], *map(as_output, state[1], kinds)]
 
 
 def _take(stacks: Sequence[Any], index: Any) -> list[Any]:

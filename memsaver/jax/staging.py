@@ -46,6 +46,7 @@ class Staged:
     _structure: Any
     _slots: list[Slot]
     _returned: list[Any]  # has one item, whose arrays the slots fill in
+    _state: PythonState
 
     def finish(self, results: Sequence[Any]) -> Any:
         """Rebuild the call's return value from the jaxpr's results.
@@ -59,6 +60,10 @@ class Staged:
             slot.set(value)
         return self._returned[0]
 
+    def abandon(self) -> None:
+        """Undo the call's writes to Python objects, so that it can be made again."""
+        self._state.restore()
+
 
 def stage(call: Callable[[], Any], roots: Iterable[Any] = ()) -> Staged:
     """Trace `call()` into a jaxpr, running its Python once.
@@ -66,14 +71,15 @@ def stage(call: Callable[[], Any], roots: Iterable[Any] = ()) -> Staged:
     Unlike under `jit`, the call may return any Python value, and may store arrays in objects
     reachable from `roots`. If it raises, this raises `CannotBeTraced`.
     """
-    state, found = PythonState(roots), []
+    state = PythonState(roots)
+    found: list[Any] = []
 
     def traced_leaves() -> list[Any]:
         state.enter_trace()
         returned = [call()]
         slots, leaves, structure = state.take_tracers(returned)
         marked = [_TRACED if isinstance(leaf, jax.core.Tracer) else leaf for leaf in leaves]
-        found.extend([marked, structure, slots, returned])
+        found.extend([marked, structure, slots, returned, state])
         return [leaf for leaf in leaves if isinstance(leaf, jax.core.Tracer)]
 
     try:

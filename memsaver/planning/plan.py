@@ -39,10 +39,7 @@ class Plan:
         """The record with its remedies, which take a few searches and so are found on first use."""
         if self._find_remedies is None:
             return self._record
-        # A remedy's peak is a prediction, while the plan's may be the compiler's, which can be far
-        # lower. So keep only the remedies that beat it.
-        lower = (remedy for remedy in self._find_remedies() if remedy.peak_bytes < self.peak_bytes)
-        return replace(self._record, remedies=tuple(lower))
+        return replace(self._record, remedies=self._find_remedies())
 
     @property
     def peak_bytes(self) -> int:
@@ -144,4 +141,12 @@ def with_compiled_peaks(plan: Plan, peaks: CompiledPeaks) -> Plan:
     record = replace(
         plan._record, peak_bytes=peaks.planned, baseline_bytes=peaks.plain, summary=summary
     )
-    return replace(plan, _record=record)
+    find_predicted, share = plan._find_remedies, peaks.planned / max(plan.peak_bytes, 1)
+    # Where the compiler does best alone, the predictions say nothing about what would help.
+    if find_predicted is None or peaks.planned >= peaks.plain:
+        return replace(plan, _record=record, _find_remedies=None)
+
+    def find_scaled() -> tuple[Remedy, ...]:
+        return tuple(replace(r, peak_bytes=int(share * r.peak_bytes)) for r in find_predicted())
+
+    return replace(plan, _record=record, _find_remedies=find_scaled)

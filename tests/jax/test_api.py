@@ -300,9 +300,8 @@ def test_the_report_prices_half_the_batch():
         return memsaver.plan(jax.grad(chain), layers(6), normal(rows, 32), split=False)
 
     remedies = {remedy.change: remedy.peak_bytes for remedy in planned(2000)._advised.remedies}
-    assert (
-        0.9 <= remedies["Halve the batch"] / planned(1000).peak_bytes <= 1.5
-    )  # scratch stays whole
+    # Scratch stays whole.
+    assert 0.9 <= remedies["Halve the batch"] / planned(1000).peak_bytes <= 1.5
 
 
 def test_measure_leaves_donated_arguments_alone():
@@ -321,7 +320,7 @@ def test_messages_for_what_jax_does_not_have():
     with pytest.raises(TypeError, match=r"Wrap the step in jax\.jit"):
         memsaver.measure(chain, *SMALL)
     with pytest.warns(memsaver.NothingSavedWarning, match="takes no gradient"):
-        memsaver.jax.jit(chain)(*ARGS)
+        memsaver.jax.jit(lambda x: jnp.abs(jnp.fft.fft2(x)).sum())(ARGS[1])
 
 
 @pytest.mark.slow

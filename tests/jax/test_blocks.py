@@ -204,3 +204,15 @@ def test_a_pure_callback_runs_once_inside_a_rule_or_a_loop(around):
     found = jax.grad(memsaver.checkpointed(block))(jnp.float32(2)).block_until_ready()
     assert calls == [1]
     assert_close(found, jax.grad(block)(jnp.float32(2)))
+
+
+SEEN_IN_A_LAMBDA = []
+
+
+def test_a_global_that_only_an_inner_function_names_gets_real_arrays():
+    def block(x):
+        (lambda: SEEN_IN_A_LAMBDA.append(jnp.sin(x)))()
+        return jnp.cos(x)
+
+    found = jax.grad(lambda x: memsaver.checkpointed(block)(x) + SEEN_IN_A_LAMBDA.pop())(0.0)
+    assert float(found) == 1.0

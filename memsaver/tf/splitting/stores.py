@@ -48,18 +48,21 @@ def is_run_by_tensorflow(device: str) -> tf.Tensor:
     index = tf.raw_ops.DeviceIndex(device_names=kinds)
     # Keep the op out of XLA, which would give the same index as a converter.
     graph_edits.set_attr(index.op, "_XlaCompile", AttrValue(b=False))
-    one, zero = (_registered(lambda n=n: tf.constant(n), []) for n in (1, 0))
+    # The branches take an argument. With none, their ops would fall outside a loop around the step
+    # once Grappler has inlined them.
+    true = tf.constant(1)
+    one, zero = (_registered(branch, [true]) for branch in (tf.identity, lambda n: n - n))
     attrs = {
         "branches": AttrValue(
             list={"func": [{"name": name} for name in [*[one] * len(kinds), zero]]}
         ),
-        "Tin": edit.types_attr([]),
+        "Tin": edit.types_attr([true]),
         "Tout": edit.types_attr([index]),
         "output_shapes": AttrValue(list={"shape": [index.shape.as_proto()]}),
     }
     # A converter folds the index only where it feeds a `Case`.
-    case = edit.make_op("Case", [index], attrs, origin=index.op, name="is_run_by_tensorflow")
-    return tf.equal(case.outputs[0], 1)
+    case = edit.make_op("Case", [index, true], attrs, origin=index.op, name="in_tensorflow")
+    return tf.equal(case.outputs[0], true)
 
 
 def make_convertible(stores: Sequence[tf.Operation], in_tensorflow: tf.Tensor) -> None:

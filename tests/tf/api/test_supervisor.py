@@ -98,10 +98,10 @@ def repeated(counts):
 
 
 def test_a_size_from_the_data_is_planned_for_after_one_step():
-    step, counts = memsaver.function(repeated, budget="12MiB"), tf.fill([128], 16)
-    with pytest.warns(UserWarning, match=r"budget of 12.0 MiB.*had the shape"):
+    step, counts = memsaver.function(repeated, budget="40MiB", split=False), tf.fill([128], 64)
+    with pytest.warns(UserWarning, match=r"budget of 40.0 MiB.*had the shape"):
         assert_close(first_call(step, counts), repeated(counts))
-    assert peak(step, counts) <= 12 * TENSOR_BYTES
+    assert peak(step, counts) <= 40 * TENSOR_BYTES
 
 
 def test_a_function_that_reports_its_sizes_is_handed_out_without_python():

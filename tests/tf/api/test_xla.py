@@ -197,11 +197,13 @@ def test_a_step_that_takes_a_variable_is_checked_by_the_compiler():
 
 
 def test_a_budget_that_the_compiler_cannot_check_is_not_promised():
+    """The value of so large an argument is not read before the run."""
+
     def step(x, rows):
-        return tape_step(tf.tile(x, [rows, 1]), 2)
+        return tape_step(tf.tile(x, [rows[0], 1]), 2)
 
     with pytest.warns(UserWarning, match="cannot promise the budget: XLA"):
-        memsaver.function(step, jit_compile=True, budget="1 GiB")(X, tf.constant(2))
+        memsaver.function(step, jit_compile=True, budget="1 GiB")(X, tf.fill([100], 2))
 
 
 def test_a_model_is_planned_for_a_gpu_as_keras_would_compile_it_there():

@@ -52,7 +52,9 @@ def converted(module, source, folder):
 def module_of(function, rows, **options):
     module = tf.Module()
     signature = [tf.TensorSpec((rows, 16), name="x")]
-    module.forward = memsaver.function(function, input_signature=signature, **options)
+    module.forward = memsaver.function(
+        function, checkpoints="memory", input_signature=signature, **options
+    )
     return module
 
 
