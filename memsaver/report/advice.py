@@ -64,7 +64,7 @@ def advice(record: Record) -> str:
 
 def note_on_absent_device(summary: Summary) -> str:
     """Return a caveat if the step was traced without the GPU that it was planned for, or ""."""
-    if not summary.device.endswith(ON_ANOTHER_MACHINE):
+    if ON_ANOTHER_MACHINE not in summary.device:
         return ""
     return (
         "No GPU was present, so this is the CPU's graph priced as an H100: a GPU may run another "

@@ -7,7 +7,7 @@ import tensorflow as tf
 from memsaver.machine.costs import CONTRACTIONS, Cost, Kind, Target, Work, estimate
 from memsaver.tf.analysis import kernels, nested, scratch
 from memsaver.tf.analysis.profile import Profiler
-from memsaver.tf.analysis.shapes import Shapes
+from memsaver.tf.analysis.shapes import SHAPE_ELEMENTS, Shapes
 from memsaver.tf.graph import functions, rules, splice
 from memsaver.tf.graph.functions import Function
 from memsaver.tf.graph.state import state_of
@@ -16,7 +16,6 @@ from memsaver.tf.private import op_facts
 # An op is profiled only if it moves more bytes than this. For a smaller one, the measurement would
 # show Python's overhead and not the kernel's time.
 _PROFILED_BYTES = 2**16
-_SHAPE_ELEMENTS = 64  # an int32 tensor with at most this many elements counts as a shape
 _RNN_RESERVE = 3  # the index of the reserve space among the outputs of cuDNN's recurrent ops
 
 
@@ -109,7 +108,7 @@ class Pricing:
 
         GPU kernels keep shapes and other int32 arithmetic in host memory, and all strings too.
         """
-        is_shape = tensor.dtype == tf.int32 and shapes.elements(tensor) <= _SHAPE_ELEMENTS
+        is_shape = tensor.dtype == tf.int32 and shapes.elements(tensor) <= SHAPE_ELEMENTS
         if self.target.is_gpu and (is_shape or tensor.dtype == tf.string):
             return 0
         if tensor.op.type in ("CudnnRNN", "CudnnRNNV2", "CudnnRNNV3"):

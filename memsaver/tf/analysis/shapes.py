@@ -24,7 +24,7 @@ Shape = tuple[int, ...]
 # a loop. They serve only to compare tensors with each other.
 NOMINAL_BATCH, NOMINAL_LENGTH = 32, 128
 
-MOST_ELEMENTS = 64  # a tensor with at most this many elements may describe a shape
+SHAPE_ELEMENTS = 64  # a tensor with at most this many elements may describe a shape
 _SHAPE_READERS = frozenset({"Shape", "ShapeN", "Size", "Rank"})
 # Ops whose output sizes are estimated well, or are too small to matter. No run has to report them.
 _GUESSED_WELL = ("Unique", "BroadcastGradientArgs", "FusedBatchNorm")
@@ -250,7 +250,7 @@ class Shapes:
         for shape in inputs:
             if partial.is_compatible_with(shape):
                 return tf.TensorShape(shape)
-        if not inputs or partial.rank is None or math.prod(inputs[0]) <= MOST_ELEMENTS:
+        if not inputs or partial.rank is None or math.prod(inputs[0]) <= SHAPE_ELEMENTS:
             return partial
         dims = partial.as_list()
         known = math.prod(dim for dim in dims if dim) if op.type != "Where" else 1
@@ -306,7 +306,7 @@ class Shapes:
     def _is_foldable(self, op: tf.Operation) -> bool:
         visited = [t for t in (*op.inputs, *op.outputs) if id(t) in self._shapes]
         return rules.reason_to_keep(op, "CPU:0") is None and all(
-            self.elements(t) <= MOST_ELEMENTS and t.dtype != tf.string for t in visited
+            self.elements(t) <= SHAPE_ELEMENTS and t.dtype != tf.string for t in visited
         )
 
     def _missing_inputs(self, op: tf.Operation) -> list[tf.Tensor]:
@@ -319,7 +319,7 @@ class Shapes:
         if op in self._given_values:
             found = [np.asarray(self._given_values[op])]
         elif op.type == "Const":
-            if self.elements(op.outputs[0]) <= MOST_ELEMENTS and op.outputs[0].dtype != tf.variant:
+            if self.elements(op.outputs[0]) <= SHAPE_ELEMENTS and op.outputs[0].dtype != tf.variant:
                 found = [tf.make_ndarray(op.get_attr("value"))]
         elif op.type == "TensorListLength":
             length = self.contents(op.inputs[0]).length

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import tensorflow as tf
 
-from memsaver.tf.analysis.shapes import MOST_ELEMENTS, Shape, Shapes
+from memsaver.tf.analysis.shapes import SHAPE_ELEMENTS, Shape, Shapes
 from memsaver.tf.private import op_facts
 
 Values = Mapping[tf.Operation, np.ndarray]
@@ -22,7 +22,7 @@ def small_variables(ops: Sequence[tf.Operation]) -> dict[tf.Operation, tf.Tensor
     for op in ops:
         if op.type == "ReadVariableOp" and not op.control_inputs:
             (read,), handle = op.outputs, outside.get(id(op.inputs[0]))
-            most = MOST_ELEMENTS if read.dtype.is_integer else 1
+            most = SHAPE_ELEMENTS if read.dtype.is_integer else 1
             is_small = 0 < (read.shape.num_elements() or 0) <= most
             if is_small and handle is not None and not tf.is_symbolic_tensor(handle):
                 found[op] = handle

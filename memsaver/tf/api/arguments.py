@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from memsaver.core.shapes import is_within
 from memsaver.tf.analysis import input_sizes
-from memsaver.tf.analysis.shapes import MOST_ELEMENTS, Shape
+from memsaver.tf.analysis.shapes import SHAPE_ELEMENTS, Shape
 from memsaver.tf.graph.trace_context import InputShapes
 from memsaver.tf.private import tracing
 
@@ -56,7 +56,7 @@ def read_call(function: Any, args: tuple, kwargs: dict[str, Any]) -> Call:
     small = {
         index: leaf
         for index, (leaf, shape) in enumerate(zip(leaves, shapes, strict=True))
-        if shape.num_elements() <= MOST_ELEMENTS
+        if shape.num_elements() <= SHAPE_ELEMENTS
         and not (isinstance(leaf, tf.TensorSpec) or tf.is_symbolic_tensor(leaf))
     }
     return Call(tuple(tuple(shape.as_list()) for shape in shapes), small)

@@ -27,7 +27,7 @@ from memsaver.tf.api.arguments import (
     variables_of_call,
 )
 from memsaver.tf.api.replanning import Choice, Need, TracePlans
-from memsaver.tf.api.supervisor import Run, Supervisor, Trace
+from memsaver.tf.api.supervisor import Run, SupervisedPlan, Supervisor
 from memsaver.tf.graph.state import state_of
 from memsaver.tf.graph.trace_context import TraceContext
 from memsaver.tf.passes.dump import Dumper
@@ -223,7 +223,9 @@ class PlannedFunction(stand_ins.ServedFunction):
             shapes, planned = running.call.shapes, choice.made_for.shapes
             is_judged = not (shapes and planned) or is_within(shapes, planned[: len(shapes)])
             running.traced = traced
-            running.run = self._supervisor.before(function.graph, choice.trace, shapes, is_judged)
+            running.run = self._supervisor.before(
+                function.graph, choice.supervised, shapes, is_judged
+            )
         return function
 
     @tracing.unconverted
@@ -260,8 +262,10 @@ class PlannedFunction(stand_ins.ServedFunction):
     def _after(self, run: Run) -> None:
         supervisor, running = self._supervisor, self._running
         supervisor.after(run, running.arguments)
-        is_outdated = run.trace.revision != supervisor.revision and run.trace.outcome.guessed
-        if is_outdated and not planning.budget_of(run.trace.outcome.plan):
+        is_outdated = (
+            run.supervised.revision != supervisor.revision and run.supervised.outcome.guessed
+        )
+        if is_outdated and not planning.budget_of(run.supervised.outcome.plan):
             # Plan right away, so that `plan_of` describes the sizes that have just run.
             with self.tracing_lock:
                 self._choice_for(running.traced, self._plans[running.traced.graph])
@@ -271,7 +275,7 @@ class PlannedFunction(stand_ins.ServedFunction):
         choice = plans.suited_to(need, self._supervisor.revision)
         if choice is None:
             choice = self._plan_again(traced, plans, need)
-        self.latest_plan = choice.trace.outcome.plan
+        self.latest_plan = choice.supervised.outcome.plan
         if self._original:
             self._original.latest_plan = self.latest_plan
         return choice
@@ -308,12 +312,12 @@ class PlannedFunction(stand_ins.ServedFunction):
         )
         revision = self._supervisor.revision
         outcome = pipeline.plan_after_passes(graph, request, context, dumper)
-        trace = Trace(replace(outcome, shapes={}), request, revision)
+        supervised = SupervisedPlan(replace(outcome, shapes={}), request, revision)
         shapes = need.shapes
         if outcome.shapes and request.max_shapes is None:
             shapes = tuple(outcome.shapes.values())
-        choice = Choice(trace, replace(need, shapes=shapes))
-        self._supervisor.warn_if_missed(trace)
+        choice = Choice(supervised, replace(need, shapes=shapes))
+        self._supervisor.warn_if_missed(supervised)
         plans.add(choice, need)
         self._has_other_workers |= outcome.has_other_workers
         self.latest_plan = outcome.plan

@@ -22,7 +22,7 @@ from memsaver.tf.analysis.chosen import chosen_ops
 from memsaver.tf.analysis.shapes import Shape, Shapes
 from memsaver.tf.api import arguments
 from memsaver.tf.api.arguments import Call, InputSizes
-from memsaver.tf.api.supervisor import TOLERATED_GROWTH, Trace
+from memsaver.tf.api.supervisor import TOLERATED_GROWTH, SupervisedPlan
 from memsaver.tf.graph import drafts
 from memsaver.tf.graph.joint import finished_joint
 from memsaver.tf.graph.state import state_of
@@ -57,7 +57,7 @@ class Need:
 class Choice:
     """One plan of the trace, what it was made for, and the concrete function that runs it."""
 
-    trace: Trace
+    supervised: SupervisedPlan
     made_for: Need
     function: Any = None  # `None` for the traced function itself, which holds the first plan
 
@@ -151,9 +151,11 @@ class TracePlans:
             return self.choices[0]
         # Under XLA a call sticks to the plan it had before. Another plan would be compiled again,
         # which would restart XLA's random state.
-        if (earlier := self._compiled_for.get(need.key)) and earlier.trace.revision == revision:
+        if (
+            earlier := self._compiled_for.get(need.key)
+        ) and earlier.supervised.revision == revision:
             return earlier
-        current = [choice for choice in self.choices if choice.trace.revision == revision]
+        current = [choice for choice in self.choices if choice.supervised.revision == revision]
         if need.shapes is None:  # the latest plan is for the largest sizes
             current.reverse()
         found = next((choice for choice in current if self._serves(choice, need)), None)
@@ -166,7 +168,7 @@ class TracePlans:
 
         Returns `None` if none did, or under XLA.
         """
-        before = self.choices[-1].trace.outcome.guessed
+        before = self.choices[-1].supervised.outcome.guessed
         roomy = {
             name: arguments.with_room([shape], [before[name]], _ROOM)[0]
             for name, shape in need.foreseen.items()
@@ -184,7 +186,7 @@ class TracePlans:
 
         def stays(old: Choice) -> bool:
             is_smaller = self._has_limit and old.made_for.shapes != new.made_for.shapes
-            is_current = old.trace.revision == new.trace.revision
+            is_current = old.supervised.revision == new.supervised.revision
             return is_current and (is_smaller or not self._serves(new, old.made_for))
 
         self.choices = [*filter(stays, self.choices), new]
@@ -192,7 +194,7 @@ class TracePlans:
             self._compiled_for[first_need.key] = new
 
     def _serves(self, choice: Choice, need: Need) -> bool:
-        made_for, guessed = choice.made_for, choice.trace.outcome.guessed
+        made_for, guessed = choice.made_for, choice.supervised.outcome.guessed
         runs_only_here = not self.compiled and bool(guessed)
         if runs_only_here and made_for.is_eager != need.is_eager:
             return False

@@ -46,11 +46,11 @@ _FAR = 2.0
 # From the second revision on, a plan under a budget allows for this multiple of the observed sizes,
 # since they may keep growing.
 _GROWTH = 1.25
-_NO_WAY_LOWER = "No lower peak was found: use a larger budget, or smaller inputs."
+_NO_LOWER_PLAN = "No lower peak was found: use a larger budget, or smaller inputs."
 
 
 @dataclass
-class Trace:
+class SupervisedPlan:
     """One plan of a traced graph, and the history of its runs."""
 
     outcome: Outcome
@@ -67,7 +67,7 @@ class Run:
     """The state recorded just before one run of a step, to check or undo the run afterwards."""
 
     graph: FuncGraph
-    trace: Trace
+    supervised: SupervisedPlan
     number: int
     is_alone: bool
     before: dict[str, tuple[int, int]]  # the bytes in use and their peak, for each allocator
@@ -104,34 +104,42 @@ class Supervisor:
         seen = dict(self.observer.largest)
         return {name: tuple(int(growth * size) for size in shape) for name, shape in seen.items()}
 
-    def warn_if_missed(self, trace: Trace) -> None:
+    def warn_if_missed(self, supervised: SupervisedPlan) -> None:
         """Warn if a revised plan is predicted to exceed the budget.
 
         `amended` lets it do that without raising, and the allocator's peak might never show it.
         """
-        plan, budget_bytes = trace.outcome.plan, planning.budget_of(trace.outcome.plan)
-        if not (trace.request.may_miss_budget and budget_bytes and trace.outcome.misses_budget):
+        plan, budget_bytes = supervised.outcome.plan, planning.budget_of(supervised.outcome.plan)
+        if not (
+            supervised.request.may_miss_budget and budget_bytes and supervised.outcome.misses_budget
+        ):
             return
         # After running out of memory, `_factor` is a chosen safety margin and not a measurement.
         was_refused = self._refused_bytes < math.inf
         expected_bytes = int(plan.peak_bytes * (1 if was_refused else self._factor / _HEADROOM))
         if max(expected_bytes, plan.peak_bytes) > budget_bytes:
-            trace.has_warned = True
+            supervised.has_warned = True
             warnings.warn(
                 f"Steps will take about {format_bytes(max(expected_bytes, plan.peak_bytes))}, and "
-                f"pass their budget of {format_bytes(budget_bytes)}. {_NO_WAY_LOWER}",
+                f"pass their budget of {format_bytes(budget_bytes)}. {_NO_LOWER_PLAN}",
                 stacklevel=2,
             )
 
-    def before(self, graph: FuncGraph, trace: Trace, shapes: Hashable, is_judged: bool) -> Run:
+    def before(
+        self, graph: FuncGraph, supervised: SupervisedPlan, shapes: Hashable, is_judged: bool
+    ) -> Run:
         """Start a run: read the allocators, and snapshot the variables if memory may run out."""
         self._runs += 1
-        run = Run(graph, trace, self._runs, len(self._callers) == 1, {}, shapes)
-        if is_judged and planning.budget_of(trace.outcome.plan) and not trace.outcome.is_compiled:
-            run.before = devices.allocator_readings(trace.outcome.devices)
-        if trace.runs < _GUARDED_RUNS and _is_near_the_limit(trace.outcome):
+        run = Run(graph, supervised, self._runs, len(self._callers) == 1, {}, shapes)
+        if (
+            is_judged
+            and planning.budget_of(supervised.outcome.plan)
+            and not supervised.outcome.is_compiled
+        ):
+            run.before = devices.allocator_readings(supervised.outcome.devices)
+        if supervised.runs < _GUARDED_RUNS and _is_near_the_limit(supervised.outcome):
             run.saved = None if snapshot.cannot_be_undone(graph) else snapshot.Snapshot(graph)
-        trace.runs += 1
+        supervised.runs += 1
         return run
 
     @contextlib.contextmanager
@@ -144,8 +152,8 @@ class Supervisor:
 
     def after(self, run: Run, arguments: Any) -> None:
         """Check a finished run, and start a new revision if the step needs another plan."""
-        outcome = run.trace.outcome
-        if run.trace.revision == self.revision and not self._wants_a_new_plan:
+        outcome = run.supervised.outcome
+        if run.supervised.revision == self.revision and not self._wants_a_new_plan:
             self._judge(run, arguments)
         if outcome.has_other_workers:
             # All workers must plan again at the same step. They compare results only at runs 1, 2,
@@ -165,8 +173,8 @@ class Supervisor:
             self.observer.note(sizes)
 
     def _judge(self, run: Run, arguments: Any) -> None:
-        trace = run.trace
-        budget_bytes = planning.budget_of(trace.outcome.plan) or math.inf
+        supervised = run.supervised
+        budget_bytes = planning.budget_of(supervised.outcome.plan) or math.inf
         # The allocator's peak would include any step that another thread ran at the same time.
         is_alone = run.is_alone and not self._callers and self._runs == run.number
         most_bytes, is_measured = (
@@ -175,14 +183,14 @@ class Supervisor:
         if run.before and self._may_have_autotuned(run):
             # The peak includes autotuning scratch, so it is only an upper bound.
             is_measured = False
-        grown = self._grown(trace)
+        grown = self._grown(supervised)
         may_have_passed = most_bytes > budget_bytes or not (run.before and is_alone)
-        if self._is_far_from_its_guesses(trace) or (
+        if self._is_far_from_its_guesses(supervised) or (
             grown and may_have_passed and budget_bytes < math.inf
         ):
             self._wants_a_new_plan = True
             # A fractional budget gets no warning: it is relative to the plain peak, which grew too.
-            if grown and may_have_passed and trace.request.has_absolute_budget:
+            if grown and may_have_passed and supervised.request.has_absolute_budget:
                 took = (
                     f"took {format_bytes(most_bytes)}, and passed"
                     if is_measured
@@ -194,22 +202,22 @@ class Supervisor:
                     stacklevel=4,
                 )
         elif is_measured and most_bytes > budget_bytes:
-            self._tighten(trace, most_bytes)
+            self._tighten(supervised, most_bytes)
 
     def _may_have_autotuned(self, run: Run) -> bool:
-        trace = run.trace
-        if not trace.outcome.autotuning_runs:
+        supervised = run.supervised
+        if not supervised.outcome.autotuning_runs:
             return False
-        shapes = run.shapes, *map(self.observer.latest.get, trace.outcome.guessed)
-        trace.runs_by_shapes[shapes] += 1
-        return trace.runs_by_shapes[shapes] <= trace.outcome.autotuning_runs
+        shapes = run.shapes, *map(self.observer.latest.get, supervised.outcome.guessed)
+        supervised.runs_by_shapes[shapes] += 1
+        return supervised.runs_by_shapes[shapes] <= supervised.outcome.autotuning_runs
 
     def recover(self, run: Run, error: tf.errors.ResourceExhaustedError) -> None:
         """Handle an out-of-memory error: restore the variables and ask for a tighter plan.
 
         Raises the error again, with advice added, if the step cannot be retried.
         """
-        plan = run.trace.outcome.plan
+        plan = run.supervised.outcome.plan
         budget_bytes = planning.budget_of(plan)
         if run.saved:
             run.saved.restore()
@@ -219,7 +227,7 @@ class Supervisor:
         # Under XLA the predicted peak may exceed the budget although the compiler's figure fits it.
         refused_bytes = min(plan.peak_bytes, budget_bytes / self._factor)
         self._factor = budget_bytes / (_AFTER_REFUSAL * refused_bytes)
-        self.revision += not run.trace.outcome.has_other_workers
+        self.revision += not run.supervised.outcome.has_other_workers
         if not run.saved:
             raise _explained(error, _cannot_retry(run)) from None
         warnings.warn(
@@ -229,33 +237,35 @@ class Supervisor:
             stacklevel=3,
         )
 
-    def _ratios(self, trace: Trace) -> dict[str, float]:
+    def _ratios(self, supervised: SupervisedPlan) -> dict[str, float]:
         """Return actual over planned size for each data-dependent tensor in the latest run."""
         seen = self.observer.latest
         return {
             name: max(math.prod(seen[name]), 1) / max(math.prod(shape), 1)
-            for name, shape in trace.outcome.guessed.items()
+            for name, shape in supervised.outcome.guessed.items()
             if name in seen
         }
 
-    def _grown(self, trace: Trace) -> str | None:
+    def _grown(self, supervised: SupervisedPlan) -> str | None:
         """Describe the tensor or loop that most outgrew its planned size, or return `None`."""
-        ratios = {n: r for n, r in self._ratios(trace).items() if n not in trace.outcome.bounded}
+        ratios = {
+            n: r for n, r in self._ratios(supervised).items() if n not in supervised.outcome.bounded
+        }
         if not ratios or ratios[name := max(ratios, key=ratios.__getitem__)] <= 1:
             return None
-        seen, planned = self.observer.latest[name], trace.outcome.guessed[name]
-        if name in trace.outcome.loop_counters:
+        seen, planned = self.observer.latest[name], supervised.outcome.guessed[name]
+        if name in supervised.outcome.loop_counters:
             loop = name.rpartition(":")[0]
             return f"the loop {loop} ran {seen[0]} times, where {planned[0]} were planned for"
         return f"{name} had the shape {seen}, where {planned} was planned for"
 
-    def _is_far_from_its_guesses(self, trace: Trace) -> bool:
+    def _is_far_from_its_guesses(self, supervised: SupervisedPlan) -> bool:
         """Whether the run's sizes differ enough from the planned ones to plan again.
 
         This can hold even if the run stayed within its budget.
         """
-        ratios, outcome = self._ratios(trace), trace.outcome
-        is_first = not self.revision and trace.runs == 1
+        ratios, outcome = self._ratios(supervised), supervised.outcome
+        is_first = not self.revision and supervised.runs == 1
         if not planning.budget_of(outcome.plan):
             least = 1 / TOLERATED_GROWTH if is_first else 0
             return any(not least <= ratio <= TOLERATED_GROWTH for ratio in ratios.values())
@@ -264,22 +274,22 @@ class Supervisor:
             return True
         return is_first and any(not 1 / _FAR <= ratio <= _FAR for ratio in ratios.values())
 
-    def _tighten(self, trace: Trace, measured_bytes: int) -> None:
+    def _tighten(self, supervised: SupervisedPlan, measured_bytes: int) -> None:
         """Warn that a step exceeded its budget, and plan again unless no lower peak was found."""
-        plan = trace.outcome.plan
+        plan = supervised.outcome.plan
         budget_bytes = planning.budget_of(plan) or 0
         took = (
             f"A step took {format_bytes(measured_bytes)}, and passed its budget of "
             f"{format_bytes(budget_bytes)} (predicted: {format_bytes(plan.peak_bytes)})."
         )
-        is_lowest = trace.request.measured_over_predicted * plan.peak_bytes > budget_bytes
+        is_lowest = supervised.request.measured_over_predicted * plan.peak_bytes > budget_bytes
         if not is_lowest:
             self._factor = _HEADROOM * measured_bytes / max(plan.peak_bytes, 1)
             self._wants_a_new_plan = True
             warnings.warn(f"{took} memsaver plans again, more tightly.", stacklevel=5)
-        elif not trace.has_warned:
-            trace.has_warned = True
-            warnings.warn(f"{took} {_NO_WAY_LOWER}", stacklevel=5)
+        elif not supervised.has_warned:
+            supervised.has_warned = True
+            warnings.warn(f"{took} {_NO_LOWER_PLAN}", stacklevel=5)
 
 
 def _measured(run: Run, arguments: Any, budget_bytes: float) -> tuple[int, bool]:
@@ -288,7 +298,7 @@ def _measured(run: Run, arguments: Any, budget_bytes: float) -> tuple[int, bool]
     memsaver never resets the allocator's statistics, which the user may be reading. So it can
     measure a step only when that step sets a new memory peak for the process.
     """
-    outcome, found = run.trace.outcome, [(0, False)]
+    outcome, found = run.supervised.outcome, [(0, False)]
     for device, (in_use, peak) in devices.allocator_readings(run.before).items():
         resident, earlier_peak = run.before[device]
         sharing = sum(devices.allocator_of(other) == device for other in outcome.devices)
@@ -325,12 +335,12 @@ def _is_near_the_limit(outcome: Outcome) -> bool:
 
 
 def _what_would_fit(run: Run) -> str:
-    plan = run.trace.outcome.plan
+    plan = run.supervised.outcome.plan
     text = f"memsaver's plan takes {format_bytes(plan.peak_bytes)}"
     if not planning.budget_of(plan):
         return f'{text}. Pass budget="device" to have it fit what is free, or use smaller inputs.'
     state = "are as before the step" if run.saved else "may be partly updated"
-    left = (devices.left_under_limit(device) for device in run.trace.outcome.devices)
+    left = (devices.left_under_limit(device) for device in run.supervised.outcome.devices)
     share = min([_AFTER_REFUSAL * n / plan.peak_bytes for n in left if n] + [_AFTER_REFUSAL])
     return (
         f"{text}, and it has found none lower. The variables {state}. "

@@ -20,6 +20,7 @@ import tensorflow as tf
 
 from memsaver.core.errors import NothingSavedWarning
 from memsaver.tf.analysis import devices
+from memsaver.tf.analysis.shapes import SHAPE_ELEMENTS
 from memsaver.tf.graph import edit, rules, state, views
 from memsaver.tf.passes import barriers
 from memsaver.tf.private import op_facts, op_gradients, tracing, xla
@@ -182,7 +183,7 @@ def _may_pass_a_barrier(tensor: tf.Tensor) -> bool:
     XLA may need the values of small or integer tensors at compile time, as sizes.
     """
     count, dtype = tensor.shape.num_elements(), tensor.dtype
-    is_large = count is None or count > barriers.SHAPE_ELEMENTS
+    is_large = count is None or count > SHAPE_ELEMENTS
     return is_large and (dtype.is_floating or dtype.is_complex) and tensor.op.type != "Const"
 
 

@@ -8,11 +8,10 @@ import tensorflow as tf
 from memsaver.core.errors import NothingSavedWarning
 from memsaver.machine.costs import Target
 from memsaver.tf.analysis import kernels
-from memsaver.tf.analysis.shapes import Shapes
+from memsaver.tf.analysis.shapes import SHAPE_ELEMENTS, Shapes
 from memsaver.tf.graph import edit, rules
 from memsaver.tf.private import op_facts, xla
 
-SHAPE_ELEMENTS = 64  # a tensor with at most this many elements may hold sizes or axes
 _SEED_ARGUMENTS = ("seed", "key", "counter")
 
 # Whether barriers work on a CPU. Before TensorFlow 2.22, cpu_compiler.cc removes them ahead of its

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import tensorflow as tf
 
 from memsaver.tf.analysis import kernels
+from memsaver.tf.analysis.shapes import SHAPE_ELEMENTS
 from memsaver.tf.graph import edit, functions, rules, splice
 from memsaver.tf.graph.backward import makes_gradient
 from memsaver.tf.graph.functions import Function, source_of
@@ -25,7 +26,6 @@ from memsaver.tf.private.op_facts import FuncGraph
 _WORKLESS = frozenset(
     {"Const", "FakeParam", "Identity", "NoOp", "OptionalFromValue", "OptionalNone"}
 )
-_SHAPE_ELEMENTS = 64  # a tensor with at most this many elements may hold sizes
 _READ_ONLY = "_read_only_resource_inputs"
 
 
@@ -136,7 +136,7 @@ class _Branch:
 
 def _is_small(tensor: tf.Tensor) -> bool:
     count = tensor.shape.num_elements()
-    return count is not None and count <= _SHAPE_ELEMENTS and tensor.dtype != tf.variant
+    return count is not None and count <= SHAPE_ELEMENTS and tensor.dtype != tf.variant
 
 
 @dataclass(frozen=True)

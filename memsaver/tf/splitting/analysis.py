@@ -11,14 +11,13 @@ from memsaver.core.graph import Node
 from memsaver.machine.splittable import Labels, Rule, Splittable
 from memsaver.tf.analysis import kernels
 from memsaver.tf.analysis.extract import Extracted
-from memsaver.tf.analysis.shapes import Shape
+from memsaver.tf.analysis.shapes import SHAPE_ELEMENTS, Shape
 from memsaver.tf.graph import edit, rules
 from memsaver.tf.graph.backward import makes_gradient
 from memsaver.tf.splitting.arithmetic import Arithmetic
 from memsaver.tf.splitting.signatures import SIGNATURES, NoRule, Operands, Signature
 from memsaver.tf.splitting.sizes import Dims, Measured, Sizes, is_known
 
-_SIZE_ELEMENTS = 64  # an integer tensor with at most this many elements may hold sizes
 # The dtypes that TensorFlow has the kernels to slice, store and combine.
 _PLAIN_DTYPES = {
     *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
@@ -193,7 +192,7 @@ class _Reader:
 
     def _carries_sizes(self, op: tf.Operation) -> bool:
         return all(
-            t.dtype in {tf.int32, tf.int64} and self.shapes.elements(t) <= _SIZE_ELEMENTS
+            t.dtype in {tf.int32, tf.int64} and self.shapes.elements(t) <= SHAPE_ELEMENTS
             for t in op.outputs
         ) and (op.type == "Const" or rules.reason_to_keep(op) is None)
 
