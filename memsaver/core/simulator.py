@@ -42,7 +42,10 @@ class Timeline:
 
 
 def simulate(graph: Graph, schedule: Schedule) -> Timeline:
-    """Return the memory and time of a schedule. Raises `ValueError` if it is not a valid one."""
+    """Return the bytes held at each position of a schedule, and its estimated total time.
+
+    Raises `ValueError` if the schedule is not valid.
+    """
     if schedule not in graph.timelines:
         graph.timelines[schedule] = _replay(graph, schedule)
     return graph.timelines[schedule]

@@ -167,7 +167,10 @@ def shape_for_splitting(program: Program, value: int) -> Shape:
 
 
 def forward_of(program: Program, backward: Op) -> Op | None:
-    """Return the op that made a backward op's reserve space, or `None` if that is an input."""
+    """Return the forward LSTM op that saved activations (cuDNN's reserve space) for this one.
+
+    Returns `None` if the program takes those activations as an input.
+    """
     return program.producer.get(backward.inputs[_RESERVE_INPUT])
 
 

@@ -121,7 +121,7 @@ def holds_arrays(owner: Any, kinds: tuple[type, ...]) -> bool:
 
 
 def _rewinder(source: Any) -> Callable[[], None] | None:
-    """For a random generator of Python or NumPy, a function that brings back its present state."""
+    """Return a function that undoes later draws from a Python or NumPy generator, or `None`."""
     if source is random or type(source) is random.Random:
         return functools.partial(source.setstate, source.getstate())
     if source is np.random or isinstance(source, np.random.RandomState):

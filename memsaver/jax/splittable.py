@@ -81,8 +81,10 @@ def operand_labels(extracted: Extracted, op: Op, rule: Rule) -> tuple[Labels, ..
 def stored_labels(
     extracted: Extracted, op: Op, operands: tuple[Labels, ...], uncut: set[Hashable]
 ) -> Iterator[tuple[int, Labels]]:
-    """Follow the operands' labels back through fused ops, and yield each stored value with them.
+    """Yield each value that the op reads from memory, with the label of each of its axes.
 
+    Labels name axes as in an einsum; see `Rule`. An operand that XLA fuses into the op is never in
+    memory, so its labels are followed back to the values that it is computed from.
     A label along which a fused op cannot be split is added to `uncut`.
     """
     program = extracted.program

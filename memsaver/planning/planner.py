@@ -154,7 +154,7 @@ class _Planner:
         return self._if_compiled_to_save(attempt)
 
     def _if_compiled_to_save(self, attempt: _Attempt) -> _Attempt:
-        """Return the attempt, unless the step as written compiles to no more memory.
+        """Return the attempt, unless the compiler needs as much memory for it as for plain.
 
         In that case, return the lower of the step as written and, if the attempt splits, a plan
         without splitting. A compiler can fuse away tensors that the simulator counts, and a plan's

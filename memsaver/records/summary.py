@@ -342,8 +342,9 @@ def _kept(step: Step, schedule: Schedule, timeline: Timeline) -> list[Kept]:
 def _stood_in_for(graph: Graph, node: int, size: int) -> int:
     """Return the node at the start of the chain of cheap ops that ends at `node`.
 
-    That node may be why the tensor is held. A dropout mask, for example, is held because the random
-    draw behind it cannot be recomputed.
+    The chain goes back through ops that are not `expensive` and have just one input of at least
+    `size` bytes. Its start may be why the tensor is held. A dropout mask, for example, is held
+    because the random draw behind it cannot be recomputed.
     """
     while not graph.nodes[node].kept_because and not graph.nodes[node].expensive:
         buffers = {graph.buffer[value] for value in graph.nodes[node].inputs}

@@ -166,7 +166,10 @@ def undo(s: Slots) -> None:
 
 @inlined
 def next_event(s: Slots, value: int, event: int) -> int:
-    """Return the index of the value's first event that is not before `event`."""
+    """Return where in `s.events` the value's first event at or after `event` is.
+
+    If there is none, that is one past the value's last event.
+    """
     low, high = s.values[value].first_event, s.values[value].end_event
     while low < high:
         middle = (low + high) >> 1

@@ -182,7 +182,10 @@ class _Run:
         self._written = [0] * len(extracted.tensors)
 
     def add(self, index: int, awaited: list[tf.Operation]) -> tf.Operation:
-        """Add one run of a node and return its op: the user's own at first, and later a copy."""
+        """Schedule a node once more, to start after the `awaited` ops, and return its op.
+
+        That is the user's own op the first time, and a copy for each recomputation.
+        """
         op, node = self.extracted.ops[index], self.graph.nodes[index]
         inputs = [
             self._read(value)

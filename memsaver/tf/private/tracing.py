@@ -207,7 +207,10 @@ def watch_variables(concrete: Any) -> None:
 
 
 def unconverted(function: T) -> T:
-    """Stop AutoGraph converting a function. Unlike `do_not_convert`, this leaves it enabled."""
+    """Stop AutoGraph converting a function.
+
+    `do_not_convert` would also switch AutoGraph off for the user's code that the function calls.
+    """
     return autograph_api.autograph_artifact(function)
 
 
