@@ -149,9 +149,9 @@ def _order(targets: Targets) -> list[tuple[tf.Operation, bool]]:
     (whole,) = extract(
         joint, Shapes(joint.ops), default_device=devices.default_device(), as_one_device=True
     )
-    nodes, free = whole.step.graph.nodes, _needed_to_initialize(graph)
+    free = _needed_to_initialize(graph)
     return [
-        (op, nodes[index].may_wait and op not in free)
+        (op, index not in whole.unorderable.cannot_wait and op not in free)
         for index in low_peak_order(whole.step.graph)
         if (op := whole.ops[index]) in wanted
     ]

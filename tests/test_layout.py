@@ -9,8 +9,9 @@ import memsaver
 from tests.helpers import ROOT
 
 PACKAGE = Path(memsaver.__file__).parent
-NEUTRAL = ["frameworks", "core", "machine", "search", "records", "report", "planning"]
-TENSORFLOW = ["private", "graph", "analysis", "passes", "loops", "splitting", "blocks", "api"]
+NEUTRAL = ["frameworks", "core", "machine", "search", "records", "report", "planning", "xla"]
+TENSORFLOW = ["runtime", "private", "graph", "analysis", "passes", "loops", "splitting"]
+TENSORFLOW += ["blocks", "api"]
 PUBLIC = ["linearize", "compat", "commands", "cli", "__main__"]
 # A module may import from its own entry and from those before it.
 BACKENDS = [*(f"tf.{part}" for part in TENSORFLOW), "jax"]

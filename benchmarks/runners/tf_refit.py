@@ -2,7 +2,7 @@
 
 `rates` times each op of the workloads alone, for memsaver/machine/costs.py: run it on an idle
 machine, with TF_ENABLE_ONEDNN_OPTS=0 and =1. `compiler` compiles their schedules with XLA, for the
-allowance in memsaver/machine/allocator.py.
+allowance in memsaver/xla/runtime.py.
 """
 
 import statistics

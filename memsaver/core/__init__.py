@@ -1,1 +1,1 @@
-"""Graphs, schedules and their simulation. Imports no TensorFlow."""
+"""Graphs, schedules and their simulation. Imports no framework."""

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from memsaver.core.graph import Graph, Node, Reason, Schedule, Value
+from memsaver.core.graph import Fused, Graph, Node, Reason, Schedule, Value
 from memsaver.core.simulator import simulate
 
 _SMALL_SHARE = 0.003  # all "small" values together take at most this share of the plain peak
@@ -103,16 +103,12 @@ def complete(graph: Graph, partial: Iterable[int]) -> Schedule:
 
 
 def _feeders_of_fused_nodes(graph: Graph) -> dict[int, list[int]]:
-    """Map each fused node that can be recomputed to the producers to recompute along with it.
-
-    TensorFlow would merge two runs on the same inputs, unless one has a control input. So a node
-    that may not have a control input needs a recomputed input. The others need nothing.
-    """
+    """Map each fused node that can be recomputed to the producers to recompute along with it."""
     found: dict[int, list[int]] = {}
     for index, node in enumerate(graph.nodes):
-        if node.fused_into_reader and not node.kept_because:
+        if node.fused and not node.kept_because:
             producers = [graph.producer[value] for value in node.inputs]
-            if node.may_wait:
+            if node.fused is Fused.FROM_ANY_INPUTS:
                 found[index] = []
             elif repeatable := [p for p in producers if not graph.nodes[p].kept_because]:
                 found[index] = [max(repeatable, key=graph.output_bytes.__getitem__)]

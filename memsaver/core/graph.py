@@ -38,6 +38,18 @@ class Reason(enum.Enum):
     REQUESTED = "was marked to be kept"
 
 
+class Fused(enum.Enum):
+    """Says that the runtime computes a node inside its only reader.
+
+    A second reader would prevent that, and change the rounding. So the node runs again for each run
+    of its reader.
+    """
+
+    FROM_ANY_INPUTS = enum.auto()
+    # The runtime would merge two runs on the same inputs, so one input is recomputed too.
+    FROM_A_NEW_INPUT = enum.auto()
+
+
 @dataclass(frozen=True, slots=True)
 class Value:
     """An output of a node. A view has no bytes: it keeps the buffer of `view_of` alive."""
@@ -55,18 +67,12 @@ class Node:
     seconds: float
     after: tuple[int, ...] = ()  # nodes that must run first, though it reads none of their outputs
     scratch_bytes: int = 0
-    plain_extra_scratch_bytes: int = 0  # further scratch that it takes only without a plan
-    unseen_scratch_bytes: int = 0  # the part of `scratch_bytes` that bypasses the allocator
     overwrites: tuple[int, ...] = ()  # inputs whose memory it may reuse, if it is their last reader
     kept_because: Reason | None = None  # why it is never recomputed; `None` if it may be
     backward: bool = False
     blocks: tuple[int, ...] = ()  # the `checkpointed` blocks around it, outermost first
     expensive: bool = False  # a matrix product or a convolution
-    may_wait: bool = True  # may be given a control input
-    may_be_awaited: bool = True  # may be a control input
-    # The runtime fuses it into its only reader. A second reader would prevent that, and change the
-    # rounding.
-    fused_into_reader: bool = False
+    fused: Fused | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,7 +85,6 @@ class Borrowed:
     values: tuple[int, ...]
     bytes: int
     written_by: int | None = None
-    is_copied_when_plain: bool = False  # without a plan, each value is a copy from the start
 
 
 @dataclass(frozen=True)

@@ -47,6 +47,15 @@ def low_peak_order(graph: Graph) -> Schedule:
     return min(candidates, key=lambda order: simulate(graph, order).peak_bytes)
 
 
+def breadth_first_order(graph: Graph) -> Schedule:
+    """Return the order in which each node runs as soon as its predecessors have."""
+    depth: list[int] = []
+    for earlier in graph.predecessors:
+        depth.append(1 + max((depth[before] for before in earlier), default=0))
+    rest = sorted(graph.plain[graph.fixed_count :], key=depth.__getitem__)
+    return (*graph.plain[: graph.fixed_count], *rest)
+
+
 def _grows(graph: Graph, node: int) -> bool:
     """Return whether the node allocates more bytes than it reads, or reads none."""
     read = sum(graph.values[graph.buffer[value]].bytes for value in graph.nodes[node].inputs)

@@ -4,7 +4,7 @@ A buffer lives from the position that writes it to the last one that reads it or
 node holds its inputs, its outputs and its scratch together, minus one input if it runs in place.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -98,17 +98,6 @@ def _add_copies_of_written(graph: Graph, schedule: Schedule, held_bytes: np.ndar
             last = max((last_run[node] for node in graph.readers_of(borrowed)), default=-1)
             last = last if returned.isdisjoint(borrowed.values) else len(schedule)
             held_bytes[last_run[borrowed.written_by] : last + 1] += borrowed.bytes
-
-
-def simulate_plain(graph: Graph) -> Timeline:
-    """Simulate the step without a plan, including the scratch and the copies that a plan avoids."""
-    timeline = simulate(graph, graph.plain)
-    avoidable = np.array([node.plain_extra_scratch_bytes for node in graph.nodes], np.int64)
-    for borrowed in graph.borrowed:
-        for value in borrowed.values if borrowed.is_copied_when_plain else ():
-            first = graph.producer[value]
-            avoidable[first : max(graph.borrowers[value], default=first) + 1] += borrowed.bytes
-    return replace(timeline, held_bytes=timeline.held_bytes + avoidable)
 
 
 def lower_bound_bytes(graph: Graph) -> int:

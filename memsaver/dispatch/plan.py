@@ -81,8 +81,8 @@ def plan_of(step_or_model: Any) -> Plan:
 
 
 def _plan_digraph(digraph: Any, request: Request) -> Plan:
-    from memsaver.planning.digraph import DigraphBackend
+    from memsaver.planning.digraph import DigraphBackend, read_digraph
 
     if request.mode not in (Mode.AUTO, Mode.MEMORY):
         raise ValueError('a DiGraph takes checkpoints="auto", "memory" or a Plan')
-    return planning.plan_only(DigraphBackend(digraph), request)
+    return planning.decide(DigraphBackend([read_digraph(digraph)]), request).plan

@@ -15,9 +15,8 @@ from memsaver.jax.splittable import splittable_of
 from memsaver.jax.splitting import with_loops
 from memsaver.jax.stages import enforce
 from memsaver.machine.costs import Cost
-from memsaver.machine.step import Step
-from memsaver.planning import UNCHANGED, DeviceSchedule, Transformations, plan_and_apply
-from memsaver.planning.request import Request
+from memsaver.planning import DeviceSchedule, Transformations, decide
+from memsaver.planning.request import FOR_AN_INNER_STEP, Request
 from memsaver.search import loop_spacing
 from memsaver.search.choose import Mode
 from memsaver.search.splitting import loops_of
@@ -28,10 +27,10 @@ _OVERHEAD_IN_A_SCAN = 0.08
 
 
 class ProgramBackend:
-    """Lets the planner extract, check and rewrite one `Program`.
+    """Lets the planner read, transform and schedule one `Program`.
 
     `compiled_peak` compiles a program and returns XLA's peak for it, and `runs_on` lists the JAX
-    devices that it will run on. After `apply`, `planned` is the program to run.
+    devices that it will run on.
     """
 
     def __init__(
@@ -44,57 +43,17 @@ class ProgramBackend:
     ) -> None:
         program = with_races_kept(program, context.target.is_gpu)
         self.program, self.context, self.request = program, context, request
-        self._runs_on = runs_on
-        self.planned, self.cost = program, Cost(0.0)
-        self._compiled_peak = compiled_peak
-        self.reuses_what_it_checks = context.is_whole
+        self._compiled_peak, self._runs_on = compiled_peak, runs_on
         self._pairs = scans.find_pairs(program, context)
-        self._original = self._latest = self._with_candidates(extract(program, context))
-        self._versions = {UNCHANGED: self._original}
-        self._enforced: dict[tuple, Program] = {}
+        self.runs_what_it_compiles = context.is_whole
+        self.original = self._with_candidates(extract(program, context))
 
-    def extract(self, transformations: Transformations) -> Sequence[Step]:
-        if transformations not in self._versions:
-            self._versions[transformations] = self._transformed(transformations)
-        self._latest = self._versions[transformations]
-        return [self._latest.step]
+    @property
+    def can_compile(self) -> bool:
+        return self._compiled_peak is not None
 
-    def check(self, planned: Sequence[DeviceSchedule]) -> int | None:
-        return self._compiled_peak(self._enforce(*planned)) if self._compiled_peak else None
-
-    def apply(self, planned: Sequence[DeviceSchedule]) -> None:
-        self.planned = self._enforce(*planned)
-        self.cost = Cost(planned[0].timeline.seconds, planned[0].timeline.peak_bytes)
-
-    def free_bytes(self, device: str) -> int:
-        return devices.free_bytes(self._runs_on)
-
-    def _enforce(self, planned: DeviceSchedule) -> Program:
-        """Return the latest program, rewritten to follow the schedule.
-
-        The result is cached, so `check` and `apply` get the same object and it is compiled once.
-        """
-        key = (self._latest.program, planned.schedule, planned.limit_bytes)
-        if key not in self._enforced:
-            self._enforced[key] = enforce(self._latest, planned)
-        return self._enforced[key]
-
-    def _with_candidates(self, extracted: Extracted) -> Extracted:
-        """Add what the planner may transform: scans, splittable ops and nested training steps."""
-        node = {op: index for index, op in enumerate(extracted.ops, start=1)}
-        step = replace(
-            extracted.step,
-            loops=tuple(
-                LoopCandidate(node[pair.forward], node[pair.backward], pair.saved, pair.sizes)
-                for pair in self._pairs
-            ),
-            splittable=functools.cache(functools.partial(splittable_of, extracted)),
-            inner_steps=tuple(node[op] for op in extracted.ops if holds_a_step(op)),
-        )
-        return replace(extracted, step=step)
-
-    def _transformed(self, transformations: Transformations) -> Extracted:
-        program, original = self.program, self._original
+    def transform(self, transformations: Transformations, *, in_place: bool) -> Extracted:
+        program, original = self.program, self.original
         for split in filter(None, transformations.splits):
             assert original.step.splittable
             layout = loops_of(original.step.splittable(), split)
@@ -110,9 +69,33 @@ class ProgramBackend:
         ops = [self._plan_inside(op, requests[op]) if op in requests else op for op in program.ops]
         return extract(replace(program, ops=ops), self.context)
 
+    def schedule(self, version: Extracted, planned: Sequence[DeviceSchedule]) -> Program:
+        return enforce(version, planned[0])
+
+    def compiled_peak(self, program: Program) -> int | None:
+        assert self._compiled_peak
+        return self._compiled_peak(program)
+
+    def free_bytes(self, device: str) -> int:
+        return devices.free_bytes(self._runs_on)
+
+    def _with_candidates(self, extracted: Extracted) -> Extracted:
+        """Add what the planner may transform: scans, splittable ops and nested training steps."""
+        node = {op: index for index, op in enumerate(extracted.ops, start=1)}
+        step = replace(
+            extracted.step,
+            loops=tuple(
+                LoopCandidate(node[pair.forward], node[pair.backward], pair.saved, pair.sizes)
+                for pair in self._pairs
+            ),
+            splittable=functools.cache(functools.partial(splittable_of, extracted)),
+            inner_steps=tuple(node[op] for op in extracted.ops if holds_a_step(op)),
+        )
+        return replace(extracted, step=step)
+
     def _in_scan(self, pair: scans.Pair, choice: LoopChoice) -> Request:
         """Return the request with which the body of a checkpointed scan is planned."""
-        request = replace(self.request, saved=None, budget=None, may_miss_budget=True)
+        request = replace(self.request, saved=None, budget=None)
         if choice.budget_bytes is not None:
             held_bytes = pair.sizes.iterations * (pair.sizes.carry_bytes + pair.sizes.stored_bytes)
             return replace(request, budget=max(choice.budget_bytes - held_bytes, 1))
@@ -130,5 +113,6 @@ class ProgramBackend:
         self, request: Request, body: Program, origins: Sequence[int]
     ) -> tuple[Program, Cost]:
         inner = ProgramBackend(body, self.context.inside(body, origins), request)
-        plan_and_apply(inner, request, quietly=True)
-        return inner.planned, inner.cost
+        decision = decide(inner, request, FOR_AN_INNER_STEP)
+        timeline = decision.devices[0].timeline
+        return decision.program(), Cost(timeline.seconds, timeline.peak_bytes)

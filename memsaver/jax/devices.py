@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from memsaver.jax import pool
 from memsaver.machine import cards, host
 from memsaver.machine.accelerators import Precision, accelerator_named, precision_of
 from memsaver.machine.costs import Target
@@ -70,7 +71,7 @@ def multiplied_in(dtype: Any, asked: Any, device: str) -> tuple[Precision, int]:
 
 def withheld_bytes(card_bytes: int) -> int:
     """Return how many bytes of a GPU of this size JAX's allocator will not hand out."""
-    return cards.withheld_by_jax(card_bytes, _POOL_GROWS_BY_DEFAULT)
+    return pool.withheld_bytes(card_bytes, _POOL_GROWS_BY_DEFAULT)
 
 
 def free_bytes(devices: Collection[Any]) -> int:
@@ -85,10 +86,10 @@ def free_bytes(devices: Collection[Any]) -> int:
     if own[0].platform == "cpu":  # these share the host's memory
         return usable_bytes(min(host.free_by_each_limit()) // len(own))
     is_shared = len(own) < len(devices)
-    return usable_bytes(min(_free_on_accelerator(each, is_shared) for each in own))
+    return usable_bytes(min(free_on_accelerator(each, is_shared) for each in own))
 
 
-def _free_on_accelerator(device: Any, is_shared: bool) -> int:
+def free_on_accelerator(device: Any, is_shared: bool) -> int:
     """Return the free bytes on a GPU or a TPU, according to its allocator and its driver.
 
     `is_shared` says that other processes run the step too, and must make the same plan. The
@@ -102,7 +103,7 @@ def _free_on_accelerator(device: Any, is_shared: bool) -> int:
     if device.platform == "gpu" and not (is_shared and statistics.get("bytes_limit")):
         bus = cards.pci_bus_id(getattr(device, "local_hardware_id", None))
         on_card = cards.free_bytes(bus) if bus else None
-    free = cards.free_for_jax(statistics, on_card, _POOL_GROWS_BY_DEFAULT)
+    free = pool.free_bytes(statistics, on_card, _POOL_GROWS_BY_DEFAULT)
     if free is None:
         raise ValueError(
             f'budget="device" needs to know the free memory of {device}, and neither its allocator '

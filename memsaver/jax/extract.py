@@ -9,14 +9,14 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from memsaver.core.graph import Graph, Node, Reason, Value
-from memsaver.core.simulator import simulate_plain
-from memsaver.jax import batch, devices, kernels, places, primitives, shards
+from memsaver.jax import devices, kernels, places, primitives, shards
 from memsaver.jax.bodies import bodies_of, operands_of
 from memsaver.jax.fusion import Fusion, find_fusion, is_regrouping
 from memsaver.jax.program import BARRIER, Op, Program
-from memsaver.machine.allocator import allocator_for
+from memsaver.machine import batch
 from memsaver.machine.costs import CONTRACTIONS, Cost, Target, Work, estimate
 from memsaver.machine.step import Place, Step
+from memsaver.xla.runtime import Xla
 
 # An op is a landmark if an input or an output has more elements than this. The value is part of the
 # format of saved plans: see `Step.landmarks`.
@@ -63,6 +63,10 @@ class Extracted:
     ops: list[Op]
     step: Step
 
+    @property
+    def steps(self) -> list[Step]:
+        return [self.step]  # every device runs the same
+
     def bytes(self, value: int) -> int:
         return self.context.bytes(self.program, value)
 
@@ -73,7 +77,7 @@ def extract(program: Program, context: CompileContext) -> Extracted:
 
 def cost_of(program: Program, context: CompileContext) -> Cost:
     """Return the time and the peak memory of one run of a body, without a plan."""
-    timeline = simulate_plain(extract(program, context).step.graph)
+    timeline = extract(program, context).step.plain_timeline()
     return Cost(timeline.seconds, timeline.peak_bytes)
 
 
@@ -81,6 +85,16 @@ def cost_of_caller(op: Op, bodies: Sequence[Cost]) -> Cost:
     """Return the cost of a loop, conditional or call, given the cost of each of its bodies."""
     seconds = op.params.get("length", 1) * max(cost.seconds for cost in bodies)
     return Cost(seconds, max(cost.scratch_bytes for cost in bodies))
+
+
+def _per_example(program: Program, graph: Graph) -> frozenset[int]:
+    """Guess what grows with the batch. An input with the shape of a result counts as a weight."""
+    shapes = [program.shape(v) if program.is_array(v) else () for v in range(len(program.types))]
+    weights = {shapes[value] for value in program.results}
+    others = [value for value in program.inputs if shapes[value] not in weights]
+    size = batch.likely_batch_size(graph, shapes, others)
+    data = [value for value in others if shapes[value][:1] == (size,)]
+    return batch.per_example(graph, shapes, data, size, weights)
 
 
 class _Extractor:
@@ -113,23 +127,24 @@ class _Extractor:
             given, results = (*given, len(self.values)), (len(self.values),)
             self.values.append(Value(sum(map(self.bytes, fresh))))
 
-        allocations = [value.bytes for value in self.values[: len(program.types)] if value.bytes]
+        largest_bytes = max((value.bytes for value in self.values[: len(program.types)]), default=0)
         after = self._orderings(replaced)
         returned = set(self.results)
         nodes = [Node((), given, 0.0, kept_because=Reason.INPUT)]
         nodes += [self._node(op, after[op], not returned.isdisjoint(op.outputs)) for op in ops]
         kinds = ["results" if self.context.is_whole else "inputs", *(op.kind for op in ops)]
+        graph = Graph(tuple(nodes), tuple(self.values), tuple(sorted(results)), fixed_count=1)
         step = Step(
-            Graph(tuple(nodes), tuple(self.values), tuple(sorted(results)), fixed_count=1),
+            graph,
             names=[kinds[0], *(f"{op.kind}_{op.outputs[0] if op.outputs else ''}" for op in ops)],
             landmarks=self._landmarks(),
             locate=lambda node: places.locate(ops[node - 1]) if node else Place(),
             kinds=kinds,
-            per_example=functools.partial(batch.per_example, program),
+            per_example=functools.partial(_per_example, program, graph),
             device=self.context.device,
             is_device_here=devices.is_present(self.context.device),
             resident_bytes=sum(map(self.bytes, (*program.inputs, *program.constants))),
-            allocator=allocator_for(allocations, self.context.target),
+            runtime=Xla(largest_bytes),
         )
         return Extracted(program, self.context, self.fusion, ops, step)
 

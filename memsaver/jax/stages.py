@@ -8,8 +8,8 @@ from memsaver.core.coarsen import small_bytes
 from memsaver.jax.extract import Extracted
 from memsaver.jax.fusion import is_regrouping
 from memsaver.jax.program import Op, Program, as_barrier
-from memsaver.machine.stages import find_stages
 from memsaver.planning import DeviceSchedule
+from memsaver.xla.stages import find_stages
 
 
 def enforce(extracted: Extracted, planned: DeviceSchedule) -> Program:

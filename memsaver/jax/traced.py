@@ -13,7 +13,7 @@ from memsaver.jax.derivatives import has_a_rule_on_a_reference, run_with_plain_d
 from memsaver.jax.extract import CompileContext
 from memsaver.jax.program import Program, flatten
 from memsaver.jax.staging import CannotBeTraced, Notices, stage
-from memsaver.planning import Plan, plan_and_apply
+from memsaver.planning import Plan, decide
 from memsaver.planning.request import Request
 
 # True while memsaver traces a function to plan it. JAX includes it in the key of its trace caches.
@@ -83,11 +83,13 @@ def _run_planned(options: Options, jaxpr: Any, inputs: Sequence[Any]) -> Sequenc
     if shards.are_hidden(program):
         request = replace(request, split=False)
     context = CompileContext(device, spreads=shards.follow(program, {}))
-    is_judged = private.is_being_staged() or request.has_limit_in_bytes or request.budget
+    is_judged = private.is_being_staged() or request.has_limit
     judge = _compiled_alone(device) if is_judged and _stands_alone(program) else None
     backend = ProgramBackend(program, context, request, judge, _devices_under(program, device))
-    options.latest_plan = plan_and_apply(backend, request)
-    return run_with_plain_derivatives(backend.planned.__call__, plain, jaxpr.jaxpr, inputs)
+    decision = decide(backend, request)
+    decision.announce()
+    options.latest_plan = decision.plan
+    return run_with_plain_derivatives(decision.program().__call__, plain, jaxpr.jaxpr, inputs)
 
 
 def _devices_under(program: Program, device: str) -> Sequence[Any]:

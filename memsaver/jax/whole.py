@@ -4,21 +4,21 @@ import functools
 import types
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 from jax.extend.core import jaxpr_as_fun
 
-from memsaver.core.shapes import Shape, is_within
 from memsaver.jax import compiler, devices, private, shards
 from memsaver.jax.backend import ProgramBackend
 from memsaver.jax.derivatives import Function, is_reference, run_with_plain_derivatives
 from memsaver.jax.extract import CompileContext
 from memsaver.jax.program import Program, flatten
 from memsaver.jax.traced import SIZES_ARE_SYMBOLIC, Options, call_planned, inside_a_plan
-from memsaver.planning import Plan, budget_of, plan_and_apply, plan_only
-from memsaver.planning.request import Request
+from memsaver.planning import Plan, decide
+from memsaver.planning.request import NO_LEEWAY, Request
+from memsaver.planning.sizes import Shape, for_a_smaller_batch, is_within
 
 
 @jax.tree_util.register_static
@@ -96,7 +96,7 @@ class PlannedJit:
         if (program := flatten(traced.jaxpr)).has_symbolic_sizes:
             raise ValueError("JAX plans for known sizes: give a number for each symbolic one")
         backend, _ = self._backend(traced, program, args, {}, request, device)
-        return plan_only(backend, request)
+        return decide(backend, request).plan
 
     def _new_router(self) -> Any:
         # A strong reference would keep the executables until the next garbage collection.
@@ -120,15 +120,16 @@ class PlannedJit:
             self._memsaver_jax.notices.runs_plain(SIZES_ARE_SYMBOLIC)
             return self._jit_of(traced, jaxpr_as_fun(traced.jaxpr)), _Label(None)
         shapes = [getattr(kind, "shape", ()) for kind in traced.jaxpr.in_avals]
-        request, full = self.request, None
+        request, leeway, full = self.request, NO_LEEWAY, None
         if self._largest and shapes != self._largest[0] and is_within(shapes, self._largest[0]):
             full = self._largest[1]
-            request = replace(request.without_saved_plan(), budget=budget_of(full))
+            request, leeway = for_a_smaller_batch(request, full)
         backend, jitted = self._backend(traced, program, args, kwargs, request)
-        plan = plan_and_apply(backend, request, quietly=full is not None)
+        decision = decide(backend, request, leeway)
         if full is None:
-            self._largest = shapes, plan
-        return jitted(backend.planned), _Label(full or plan)
+            decision.announce()
+            self._largest = shapes, decision.plan
+        return jitted(decision.program()), _Label(full or decision.plan)
 
     def _jit_of(self, traced: Any, function: Function, **keywords: Any) -> Any:
         """Wrap a function of the trace's flat arrays in a `jax.jit` with the user's signature."""

@@ -46,6 +46,5 @@ class Validation:
             budget=budget,
             max_overhead=asked.max_overhead,
             profile=asked.profile,
-            may_miss_budget=True,  # the step ran without memsaver, and may still fit
             enough_bytes=enough_bytes,
         )

@@ -1,1 +1,1 @@
-"""Models of what runs a step: op costs, the allocator, the executor and the compiler."""
+"""Describes a step and the machine that runs it: op costs, devices, runtimes and split rules."""

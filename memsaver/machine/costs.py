@@ -45,8 +45,6 @@ class Work:
 class Cost:
     seconds: float
     scratch_bytes: int = 0
-    plain_extra_scratch_bytes: int = 0  # what the default kernel takes on top of a leaner one
-    unseen_scratch_bytes: int = 0  # the part of `scratch_bytes` that bypasses the allocator
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,14 @@
 """A graph together with what ties it to the user's program: names, lines and a fingerprint."""
 
 import hashlib
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePath
 
-from memsaver.core.graph import Graph
+from memsaver.core.graph import Graph, Reason
 from memsaver.core.loops import LoopCandidate
-from memsaver.machine.allocator import Allocator
+from memsaver.core.simulator import Timeline
+from memsaver.machine.runtime import Runtime
 from memsaver.machine.splittable import Splittable
 
 METRIC, OPTIMIZER = "metric ", "optimizer "  # how the `Place.layer` of each starts
@@ -40,13 +41,19 @@ class Step:
     # False if this machine lacks it, so that another kind of device was used to trace the step.
     is_device_here: bool = True
     resident_bytes: int = 0  # weights, optimizer state and inputs
-    allocator: Allocator = field(default_factory=Allocator)
+    runtime: Runtime = field(default_factory=Runtime)
+    # What the user could write in place of an op that cannot be recomputed, if the framework has
+    # more to say than `planning.what_if` does.
+    substitutes: Mapping[Reason, str] = field(default_factory=dict)
     # The candidates for transformations.
     loops: tuple[LoopCandidate, ...] = ()
     # Computed on the first call, and then cached.
     splittable: Callable[[], Splittable] | None = None
     inner_steps: tuple[int, ...] = ()  # nodes that call a whole forward and backward pass
     has_checkpointed_loops: bool = False  # if so, it saves memory even with no schedule
+
+    def plain_timeline(self) -> Timeline:
+        return self.runtime.plain_timeline(self.graph)
 
     def fingerprint(self) -> str:
         """Return a hash of the landmarks and the edges between them. It ignores names."""

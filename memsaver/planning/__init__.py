@@ -10,18 +10,18 @@ from memsaver.planning.plan import (
     summary_of,
     with_settings,
 )
-from memsaver.planning.planner import plan_and_apply, plan_only
+from memsaver.planning.planner import Decision, decide
 
 __all__ = [
     "UNCHANGED",
     "Backend",
+    "Decision",
     "DeviceSchedule",
     "Plan",
     "Transformations",
     "budget_of",
+    "decide",
     "least_limit_of",
-    "plan_and_apply",
-    "plan_only",
     "splits_of",
     "summary_of",
     "with_settings",

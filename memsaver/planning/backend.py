@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from memsaver.core.loops import LoopChoice
 from memsaver.machine.step import Step
@@ -25,29 +25,48 @@ class Transformations:
 UNCHANGED = Transformations()
 
 
-class Backend(Protocol):
-    """The planner's interface to one traced step of a framework."""
+class Version(Protocol):
+    """A backend's own form of the user's step, after one set of transformations."""
 
-    reuses_what_it_checks: bool
-    """Whether the step runs the executable that `check` compiled, so that a check costs nothing."""
+    @property
+    def steps(self) -> Sequence[Step]:
+        """What each device runs of it."""
 
-    def extract(self, transformations: Transformations) -> Sequence[Step]:
-        """Return the step that each device would run after these transformations.
 
-        The first call passes `UNCHANGED`. Under `Request.may_retry`, or if `check` returns a peak,
-        several other calls may follow, and may repeat earlier ones. Each starts from the user's own
-        step, not from the result of the call before.
+V = TypeVar("V", bound=Version)
+Program = TypeVar("Program")
+
+
+class Backend(Protocol[V, Program]):
+    """The planner's interface to one traced step of a framework.
+
+    A backend remembers nothing of the calls that it gets. The planner keeps each version and each
+    program, and passes back the one that it means.
+    """
+
+    @property
+    def original(self) -> V:
+        """The user's step. Its `Step`s list what may be transformed."""
+
+    @property
+    def can_compile(self) -> bool:
+        """Whether a compiler here assigns the step's buffers. If not, no peak is asked of one."""
+
+    @property
+    def runs_what_it_compiles(self) -> bool:
+        """Whether the step will run what `compiled_peak` compiled, so that asking costs nothing."""
+
+    def transform(self, transformations: Transformations, *, in_place: bool) -> V:
+        """Return the version that these transformations make of the original.
+
+        With `in_place`, the planner will not go back to the original, so it may be edited.
         """
 
-    def check(self, planned: Sequence[DeviceSchedule]) -> int | None:
-        """Compile the steps last extracted under these schedules, and return the compiler's peak.
+    def schedule(self, version: V, planned: Sequence[DeviceSchedule]) -> Program:
+        """Return the program that runs a version under these schedules. This changes nothing."""
 
-        This changes nothing. It returns `None` if the step is not compiled, or cannot be on this
-        machine.
-        """
-
-    def apply(self, planned: Sequence[DeviceSchedule]) -> None:
-        """Replace the user's step by the one last extracted, running under these schedules."""
+    def compiled_peak(self, program: Program) -> int | None:
+        """Return the compiler's peak, or `None` if it fails to compile this program."""
 
     def free_bytes(self, device: str) -> int:
         """Return the bytes that `budget="device"` stands for on this device."""

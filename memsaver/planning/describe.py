@@ -54,8 +54,10 @@ def make_plan(
     if what_if := WhatIf.of(highest, graph, request):
         reasons = {kept.reason for kept in record.summary.kept}
         remedies = functools.partial(what_if.remedies, reasons)
-    run = graph, highest.schedule or graph.plain, highest.timeline, step.resident_bytes
-    return Plan(record, remedies, functools.partial(step.allocator.least_limit, *run))
+    run = replace(highest.run, graph=graph)
+    return Plan(
+        record, remedies, functools.partial(step.runtime.least_limit, run, step.resident_bytes)
+    )
 
 
 def announce(plan: Plan, devices: Sequence[DeviceSchedule]) -> None:
@@ -103,7 +105,7 @@ def budget_error(
     callers = {str(planned.original.names[node]) for node in planned.original.inner_steps}
     cause = f"{'inside' if summary.peak_at.name in callers else 'at'} {place_of_peak(plan)}"
     if by_compiler:
-        cause += ", as XLA compiles it"
+        cause += f", as {planned.step.runtime.compiler} compiles it"
     if summary.resident_bytes:
         total = format_bytes(needed_bytes + summary.resident_bytes)
         cause += f". With the weights and whatever else is resident, that is {total}"

@@ -1,13 +1,12 @@
 """One device's schedule, with its predicted peak, its margins and its overhead."""
 
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from memsaver.core.graph import Schedule
-from memsaver.core.simulator import Timeline, simulate, simulate_plain
-from memsaver.machine.allocator import BfcAllocator
+from memsaver.core.simulator import Timeline, simulate
+from memsaver.machine.runtime import Simulated
 from memsaver.machine.step import Step
-from memsaver.machine.waits import unordered_peak_bytes
 from memsaver.search.splitting import Split
 
 
@@ -27,7 +26,7 @@ class DeviceSchedule:
 
     @functools.cached_property
     def plain(self) -> Timeline:
-        return simulate_plain(self.step.graph)
+        return self.step.plain_timeline()
 
     @functools.cached_property
     def timeline(self) -> Timeline:
@@ -44,62 +43,33 @@ class DeviceSchedule:
     def recomputes(self) -> bool:
         return len(self.schedule or ()) > len(self.step.graph.nodes)
 
+    @property
+    def run(self) -> Simulated:
+        return Simulated(self.step.graph, self.schedule, self.timeline)
+
+    # `Runtime` describes these four figures.
     @functools.cached_property
     def peak_bytes(self) -> int:
-        """The peak to expect from the device's allocator."""
-        graph = self.step.graph
-        return self.step.allocator.peak_bytes(graph, self.schedule or graph.plain, self._counted)
+        return self.step.runtime.peak_bytes(self.run)
 
     @property
     def likely_bytes(self) -> int:
-        """`peak_bytes` plus an allowance for the small tensors in loops over chunks."""
-        return self.peak_bytes + self.step.allocator.margin_bytes(self.step.graph, self.timeline, 0)
+        return self.step.runtime.likely_bytes(self.peak_bytes)
 
     @functools.cached_property
     def most_bytes(self) -> int:
-        """The peak that a budget should allow for, including the margin for an unlucky run."""
-        is_unordered = self.schedule is None and self.step.device  # a bare graph runs in its order
-        held = unordered_peak_bytes(self.step.graph) if is_unordered else self.timeline.peak_bytes
-        return held + self._waste_bytes + self._unlucky_bytes
+        return self.step.runtime.most_bytes(self.run, self.peak_bytes)
 
-    @property
+    @functools.cached_property
     def margin_bytes(self) -> int:
-        """The part of `most_bytes` that may exceed a budget without a `BudgetError`.
-
-        It covers unlucky fragmentation, the batch that the call copies to the device, and scratch
-        that bypasses the allocator.
-        """
-        allocator = self.step.allocator
-        if not (isinstance(allocator, BfcAllocator) and allocator.incoming):
-            return self._unlucky_bytes + self.timeline.peak_bytes - self._counted.peak_bytes
-        alone = replace(self, step=replace(self.step, allocator=replace(allocator, incoming=())))
-        return max(self.most_bytes - alone.most_bytes + alone.margin_bytes, 0)
-
-    @functools.cached_property
-    def _unlucky_bytes(self) -> int:
-        allocator = self.step.allocator
-        waste_bytes = max(self._waste_bytes - sum(allocator.incoming), 0)
-        return allocator.margin_bytes(self.step.graph, self.timeline, waste_bytes)
-
-    @property
-    def _waste_bytes(self) -> int:
-        return self.peak_bytes - self._counted.peak_bytes
-
-    @functools.cached_property
-    def _counted(self) -> Timeline:
-        """The timeline as the allocator sees it, without the scratch that bypasses it."""
-        nodes = [self.step.graph.nodes[index] for index in self.schedule or ()]
-        unseen = [node.unseen_scratch_bytes for node in nodes]
-        return replace(self.timeline, held_bytes=self.timeline.held_bytes - (unseen or 0))
+        return self.step.runtime.margin_bytes(self.run, self.peak_bytes)
 
     @property
     def limit_bytes(self) -> int:
         """The simulated peak that the step may reach when the runtime reorders or overlaps ops."""
-        # A limit above the schedule's own peak would give up what recomputation saved, or allow
-        # orders for which the allocator has not been replayed.
-        if self.recomputes or isinstance(self.step.allocator, BfcAllocator):
+        if self.recomputes:  # any more would give up what recomputation has saved
             return self.timeline.peak_bytes
-        return max(self.timeline.peak_bytes, self.aimed_at_bytes)
+        return self.step.runtime.limit_for(self.timeline.peak_bytes, self.aimed_at_bytes)
 
     @property
     def transformed_overhead(self) -> float:

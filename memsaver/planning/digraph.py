@@ -3,6 +3,7 @@
 import math
 import numbers
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import networkx as nx
@@ -16,22 +17,25 @@ from memsaver.planning.device_schedule import DeviceSchedule
 _MOST_BYTES = 2**53  # the search adds sizes as floats, which are exact up to here
 
 
+@dataclass(frozen=True)
 class DigraphBackend:
     """A backend for a bare graph, which has no transformations and runs on no device."""
 
-    reuses_what_it_checks = False
+    steps: Sequence[Step]
+    can_compile = runs_what_it_compiles = False
 
-    def __init__(self, digraph: nx.DiGraph) -> None:
-        self._step = read_digraph(digraph)
+    @property
+    def original(self) -> "DigraphBackend":
+        return self
 
-    def extract(self, transformations: Transformations) -> Sequence[Step]:
-        return [self._step]
+    def transform(self, transformations: Transformations, *, in_place: bool) -> "DigraphBackend":
+        return self
 
-    def check(self, planned: Sequence[DeviceSchedule]) -> int | None:
+    def schedule(self, version: "DigraphBackend", planned: Sequence[DeviceSchedule]) -> None:
         return None
 
-    def apply(self, planned: Sequence[DeviceSchedule]) -> None:
-        raise TypeError("a DiGraph is only planned: its schedule is in the Plan")
+    def compiled_peak(self, program: None) -> None:
+        return None
 
     def free_bytes(self, device: str) -> int:
         raise ValueError("a DiGraph runs on no device: give its budget in bytes or as a share")

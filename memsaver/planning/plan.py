@@ -105,7 +105,7 @@ def is_from_older_release(plan: Plan) -> bool:
 
 
 def least_limit_of(plan: Plan) -> int:
-    """Return the least device memory in which the planned step runs (`Allocator.least_limit`).
+    """Return the least device memory in which the planned step runs (`Runtime.least_limit`).
 
     The plan must have been made in this process, not loaded from a file.
     """

@@ -1,14 +1,14 @@
 """The planner's loop, for any backend: choose a plan, check its peak, and retry if over budget."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any, Generic
 
 from memsaver.core.simulator import lower_bound_bytes
-from memsaver.machine.fusing import unfusable_bytes
 from memsaver.machine.step import Step
 from memsaver.planning import describe, transforming
-from memsaver.planning.backend import UNCHANGED, Backend, Transformations
+from memsaver.planning.backend import UNCHANGED, Backend, Program, Transformations
 from memsaver.planning.budget import PlainPeak, budget_in_bytes
 from memsaver.planning.device_schedule import DeviceSchedule
 from memsaver.planning.plan import (
@@ -20,9 +20,10 @@ from memsaver.planning.plan import (
     splits_of,
     with_compiled_peaks,
 )
-from memsaver.planning.request import AS_WRITTEN, Request
+from memsaver.planning.request import AS_WRITTEN, NO_LEEWAY, Leeway, Request
 from memsaver.planning.saved import PlanMismatch, saved_splits, with_saved_schedules
 from memsaver.planning.transforming import Limits
+from memsaver.planning.versions import Versions
 from memsaver.search.choose import Mode, choose_schedule
 from memsaver.search.splitting import may_gain
 
@@ -39,21 +40,34 @@ _MOST_FUSED_AWAY = 0.5
 _MOST_MISPREDICTED = 2
 
 
-def plan_and_apply(backend: Backend, request: Request, *, quietly: bool = False) -> Plan:
-    """Plan the step and have the backend apply the plan. Planning errors come before it applies."""
-    planner = _Planner(backend, request)
+@dataclass(frozen=True)
+class Decision(Generic[Program]):
+    """The planner's result. Nothing has been applied yet."""
+
+    plan: Plan
+    devices: Sequence[DeviceSchedule]
+    program: Callable[[], Program]  # builds the backend's program that follows the plan
+    by_compiler: bool  # whether the budget was checked against the compiler's own peak
+
+    def announce(self) -> None:
+        """Log the plan, and warn if it saves nothing. Call this when the plan is put to use."""
+        describe.announce(self.plan, self.devices)
+
+
+def decide(
+    backend: Backend[Any, Program], request: Request, leeway: Leeway = NO_LEEWAY
+) -> Decision[Program]:
+    """Choose the transformations and the schedules that best meet the request."""
+    versions = Versions(backend)
+    planner = _Planner(versions, request, leeway)
     chosen = planner.choose()
-    plan = _described(chosen, planner.plain, request)
-    backend.extract(chosen.transformations)
-    backend.apply(chosen.devices)
-    if not (quietly or request.enough_bytes):
-        describe.announce(plan, chosen.devices)
-    return plan
-
-
-def plan_only(backend: Backend, request: Request) -> Plan:
-    planner = _Planner(backend, request)
-    return _described(planner.choose(), planner.plain, request)
+    plan = describe.make_plan(chosen.devices, planner.plain, chosen.transformations, request)
+    return Decision(
+        with_compiled_peaks(plan, chosen.compiled) if chosen.compiled else plan,
+        chosen.devices,
+        functools.partial(versions.program, chosen.transformations, chosen.devices),
+        chosen.by_compiler,
+    )
 
 
 @dataclass(frozen=True)
@@ -123,21 +137,21 @@ class _Attempt:
         return found
 
 
-def _described(chosen: _Attempt, plain: Sequence[DeviceSchedule], request: Request) -> Plan:
-    plan = describe.make_plan(chosen.devices, plain, chosen.transformations, request)
-    return with_compiled_peaks(plan, chosen.compiled) if chosen.compiled else plan
-
-
 class _Planner:
-    def __init__(self, backend: Backend, request: Request) -> None:
-        self.backend, self.request = backend, request
+    def __init__(self, versions: Versions, request: Request, leeway: Leeway) -> None:
+        self.versions, self.backend, self.request = versions, versions.backend, request
+        self.leeway, self.factor = leeway, leeway.measured_over_predicted
+        self.may_plan_anew = leeway.may_plan_anew or bool(
+            request.saved and is_from_older_release(request.saved)
+        )
+        # Whether more than one set of transformations may be tried.
+        self.may_retry = request.has_limit or self.may_plan_anew
         self.original = {
-            s.device: _with_rules_if_useful(s, request) for s in backend.extract(UNCHANGED)
+            step.device: _with_rules_if_useful(step, request) for step in versions.steps(UNCHANGED)
         }
         self.steps = list(self.original.values())
         self.plain = [DeviceSchedule(step, step) for step in self.steps]
         self.budget_on = functools.cache(self._budget_on)
-        self._compiled_peaks: dict[tuple, int | None] = {}
 
     def choose(self) -> _Attempt:
         if saved := self.request.saved:
@@ -161,10 +175,11 @@ class _Planner:
         barriers and loops can prevent that. Compiling is slow, so it is skipped where the saving is
         beyond doubt.
         """
-        if attempt.is_plain or self.request.mode in (Mode.BLOCKS, Mode.CHOSEN):
+        is_by_hand = self.request.mode in (Mode.BLOCKS, Mode.CHOSEN)
+        if attempt.is_plain or is_by_hand or not self.backend.can_compile:
             return attempt
-        floor_bytes = max(unfusable_bytes(step.graph) for step in self.steps)
-        is_free = self.request.budget is not None or self.backend.reuses_what_it_checks
+        floor_bytes = max(step.runtime.least_plain_bytes(step.graph) for step in self.steps)
+        is_free = self.request.budget is not None or self.backend.runs_what_it_compiles
         if not is_free and _MOST_MISPREDICTED * attempt.predicted_bytes <= floor_bytes:
             return attempt
         if (peak_bytes := self._compiled_peak(attempt)) is None or peak_bytes < floor_bytes:
@@ -177,6 +192,7 @@ class _Planner:
             whole = self._attempt(replace(self.request, split=False), self._first_limits())
             peaks.append((self._compiled_peak(whole) or written_bytes, whole))
         lowest_bytes, best = min(peaks, key=lambda pair: pair[0])
+        best = replace(best, by_compiler=True)
         if not as_written.is_plain:
             return best
         return replace(best, compiled=CompiledPeaks(plain=written_bytes, planned=lowest_bytes))
@@ -198,7 +214,7 @@ class _Planner:
             or attempt.predicted_bytes < max(device.peak_bytes for device in self.plain)
         ):
             return attempt
-        can_go_back = attempt.transformations == UNCHANGED or self.request.may_retry
+        can_go_back = attempt.transformations == UNCHANGED or self.may_retry
         return _Attempt(UNCHANGED, self.plain) if can_go_back else attempt
 
     def _budget_on(self, device: str) -> int | None:
@@ -212,16 +228,14 @@ class _Planner:
         plain = self._judged(_Attempt(UNCHANGED, self.plain))
         most = max(plain.judged_bytes)
         if plain.by_compiler:
-            compiled = round(most / self.request.measured_over_predicted)
+            compiled = round(most / self.factor)
             return PlainPeak(compiled, compiled, compiled)
         least = max(device.timeline.peak_bytes for device in self.plain)
         return PlainPeak(least, max(device.peak_bytes for device in self.plain), most)
 
     def _first_limits(self) -> Limits:
         return {
-            device: step.allocator.first_aim(
-                int(budget_bytes / self.request.measured_over_predicted)
-            )
+            device: step.runtime.first_aim(int(budget_bytes / self.factor))
             for device, step in self.original.items()
             if (budget_bytes := self.budget_on(device))
         }
@@ -239,7 +253,7 @@ class _Planner:
             transformations = Transformations(loop_choice_of(saved), inner, splits)
             devices = with_saved_schedules(saved, self._transformed(transformations))
         except PlanMismatch:
-            if not self.request.may_plan_anew:
+            if not self.may_plan_anew:
                 raise
             if is_from_older_release(saved):
                 describe.logger.info(
@@ -311,7 +325,7 @@ class _Planner:
         # Do not refuse a budget that only the margin exceeds. The real run is still checked.
         best = min(attempts, key=lambda attempt: max(attempt.fullness_without_margin))
         fullness = best.fullness_without_margin
-        if max(fullness) <= 1 or self.request.may_miss_budget:
+        if max(fullness) <= 1 or self.leeway.may_miss_budget:
             return best
         raise describe.budget_error(
             best.devices[fullness.index(max(fullness))],
@@ -329,8 +343,7 @@ class _Planner:
         """
         peaks = [max(best.judged_bytes)]
         if not best.by_compiler:  # a peak from the compiler has no margin to cut
-            factor = self.request.measured_over_predicted
-            peaks += [int(factor * max(d.likely_bytes for d in a.devices)) for a in unbudgeted]
+            peaks += [int(self.factor * max(d.likely_bytes for d in a.devices)) for a in unbudgeted]
         return max(*best.needed_bytes, min(peaks))
 
     def _transformed(self, transformations: Transformations) -> list[DeviceSchedule]:
@@ -342,7 +355,7 @@ class _Planner:
                 budget_bytes=self.budget_on(step.device),
                 split=splits.get(step.device),
             )
-            for step in self.backend.extract(transformations)
+            for step in self.versions.steps(transformations, in_place=not self.may_retry)
         ]
 
     def _attempt(self, request: Request, limits: Limits) -> _Attempt:
@@ -354,16 +367,12 @@ class _Planner:
         return _Attempt(transformations, devices)
 
     def _compiled_peak(self, attempt: _Attempt) -> int | None:
-        key = (attempt.transformations, *((d.schedule, d.limit_bytes) for d in attempt.devices))
-        if key not in self._compiled_peaks:
-            self.backend.extract(attempt.transformations)
-            self._compiled_peaks[key] = self.backend.check(attempt.devices)
-        return self._compiled_peaks[key]
+        return self.versions.compiled_peak(attempt.transformations, attempt.devices)
 
     def _judged(self, attempt: _Attempt) -> _Attempt:
-        peak_bytes, factor = self._compiled_peak(attempt), self.request.measured_over_predicted
+        peak_bytes = self._compiled_peak(attempt)
         judged = [
-            int(factor * (device.most_bytes if peak_bytes is None else peak_bytes))
+            int(self.factor * (device.most_bytes if peak_bytes is None else peak_bytes))
             for device in attempt.devices
         ]
         return replace(attempt, judged_bytes=judged, by_compiler=peak_bytes is not None)

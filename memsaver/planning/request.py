@@ -1,4 +1,4 @@
-"""Parses the options that every entry point shares into a `Request`. Imports no TensorFlow."""
+"""Parses the options that every entry point shares into a `Request`. Imports no framework."""
 
 import math
 import numbers
@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from memsaver.core.units import Budget, FreeOnDevice, parse_budget
-from memsaver.planning.plan import Plan, budget_of, is_from_older_release, splits_of
+from memsaver.planning.plan import Plan, budget_of, splits_of
 from memsaver.search.choose import Mode
 
 _WORDS = {"auto": Mode.AUTO, "memory": Mode.MEMORY, "speed": Mode.SPEED, "collection": Mode.CHOSEN}
@@ -25,18 +25,14 @@ class Request:
     profile: bool = False
     max_shapes: Any = field(default=None, compare=False)
     split: bool = True
-    # The rest are set by memsaver, not by the user.
-    may_plan_anew: bool = False  # if the saved plan does not match, plan for its budget or overhead
-    may_miss_budget: bool = False  # if nothing fits, take the lowest peak and raise no error
-    measured_over_predicted: float = 1.0  # scales predictions after a run has exceeded its budget
-    # For Keras' validation steps. Without a budget, a step that peaks within this is left
-    # unchanged.
+    # For a step that validates a model in training. Without a budget, it is left unchanged if it
+    # peaks within this.
     enough_bytes: int | None = None
 
     @property
-    def may_retry(self) -> bool:
-        """Whether the planner may try more than one set of transformations."""
-        return self.budget is not None or self.has_limit_in_bytes or self.may_plan_anew
+    def has_limit(self) -> bool:
+        """Whether the peak has to stay under a limit of any kind."""
+        return self.budget is not None or self.has_limit_in_bytes
 
     @property
     def may_split(self) -> bool:
@@ -103,6 +99,19 @@ AS_WRITTEN = Request(Mode.BLOCKS)
 """Recompute what the user has marked, and nothing else."""
 
 
+@dataclass(frozen=True)
+class Leeway:
+    """What memsaver allows the planner on top of the user's request, as when it plans again."""
+
+    may_plan_anew: bool = False  # if the saved plan does not match, plan for its budget or overhead
+    may_miss_budget: bool = False  # if nothing fits, take the lowest peak and raise no error
+    measured_over_predicted: float = 1.0  # scales predictions after a run has exceeded its budget
+
+
+NO_LEEWAY = Leeway()
+FOR_AN_INNER_STEP = Leeway(may_miss_budget=True)  # only the whole step can raise a `BudgetError`
+
+
 def _disagreement() -> ValueError:
     return ValueError(
         "two calls of memsaver.gradients in this step are planned together, and ask for "
@@ -152,5 +161,4 @@ def read_request(
         raise ValueError("this Plan splits the step: leave out split=False, or plan again with it")
     parsed = None if budget is None else parse_budget(budget)
     profile = costs == "profile"
-    request = Request(mode, chosen, saved, parsed, max_overhead, profile, max_shapes, bool(split))
-    return replace(request, may_plan_anew=bool(saved and is_from_older_release(saved)))
+    return Request(mode, chosen, saved, parsed, max_overhead, profile, max_shapes, bool(split))

@@ -77,6 +77,6 @@ def _check_keeps_its_budget(plan: Plan, planned: DeviceSchedule) -> None:
     if budget_bytes and planned.peak_bytes > _MODEL_ERROR * max(budget_bytes, plan.peak_bytes):
         raise PlanMismatch(
             f"this Plan was made for a budget of {format_bytes(budget_bytes)}, but here it would "
-            f"take {format_bytes(planned.peak_bytes)}: the device, XLA or oneDNN differ. "
+            f"take {format_bytes(planned.peak_bytes)}: the device or its kernels differ. "
             "Plan again."
         )

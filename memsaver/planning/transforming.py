@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from memsaver.core.loops import LoopChoice
 from memsaver.core.order import low_peak_order
-from memsaver.core.simulator import simulate, simulate_plain
+from memsaver.core.simulator import simulate
 from memsaver.machine.step import Step
 from memsaver.planning.backend import Transformations
 from memsaver.planning.request import Request
@@ -38,8 +38,7 @@ def requests_for_inner_steps(
 ) -> tuple[tuple[str, Request], ...]:
     """Return a request for each inner step, such as a loop body that takes its own gradient.
 
-    Its budget is the limit minus what the outer step holds meanwhile. It may miss that budget,
-    since only the whole step can raise a `BudgetError`.
+    Its budget is the limit minus what the outer step holds meanwhile.
     """
     if request.mode is Mode.BLOCKS:
         return ()
@@ -50,10 +49,10 @@ def requests_for_inner_steps(
         for node in step.inner_steps:
             room_bytes = None
             if limits:
-                held_bytes = int(simulate_plain(step.graph).held_bytes[node])
+                held_bytes = int(step.plain_timeline().held_bytes[node])
                 around_bytes = held_bytes - step.graph.nodes[node].scratch_bytes
                 room_bytes = max(limits[step.device] - around_bytes, 1)
-            own = replace(request, budget=room_bytes, max_shapes=None, may_miss_budget=True)
+            own = replace(request, budget=room_bytes, max_shapes=None)
             found.append((str(step.names[node]), own))
     return tuple(found)
 
@@ -90,7 +89,7 @@ def _choose_loops(steps: Sequence[Step], request: Request, limits: Limits) -> Lo
     sizes = [loop.sizes for step in steps for loop in step.loops]
     if not sizes:
         return None
-    step = max((s for s in steps if s.loops), key=lambda s: simulate_plain(s.graph).peak_bytes)
+    step = max((s for s in steps if s.loops), key=lambda s: s.plain_timeline().peak_bytes)
     seconds = sum(step.graph.nodes[loop.forward].seconds for loop in step.loops)
     is_too_slow = (
         request.max_overhead is not None and seconds > request.max_overhead * step.graph.seconds

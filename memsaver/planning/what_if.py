@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from memsaver.core.graph import Graph, Reason, Schedule, Value
 from memsaver.core.simulator import simulate
-from memsaver.machine.allocator import Allocator
+from memsaver.machine.runtime import Runtime
 from memsaver.machine.splittable import Splittable
 from memsaver.machine.step import METRIC, Step
 from memsaver.planning.device_schedule import DeviceSchedule
@@ -22,7 +22,7 @@ from memsaver.search.splitting import estimate_lowest
 _WORTH_SAYING = 0.9  # a remedy is listed only if it lowers the peak to this share or less
 _LARGE_SHARE = 0.02  # a metric's ops count only if they touch a tensor above this share of the peak
 _IN_PLACE_OF = {  # the remedy to suggest, by the reason that an op cannot be recomputed
-    Reason.STATEFUL: "Draw random numbers with Keras' layers or tf.random.stateless_*",
+    Reason.STATEFUL: "Draw random numbers with stateless ops",
     Reason.PYTHON: "Use the framework's ops in place of the calls of Python",
 }
 
@@ -31,8 +31,9 @@ _IN_PLACE_OF = {  # the remedy to suggest, by the reason that an op cannot be re
 class WhatIf:
     graph: Graph
     schedule: Schedule
-    allocator: Allocator
-    peak_bytes: int  # the plan's peak, as that allocator predicts it
+    runtime: Runtime
+    substitutes: dict[Reason, str]
+    peak_bytes: int  # the plan's peak, as that runtime predicts it
     spent_overhead: float
     mode: Mode
     max_overhead: float | None
@@ -58,7 +59,8 @@ class WhatIf:
         return cls(
             graph,
             planned.schedule or step.graph.plain,
-            step.allocator,
+            step.runtime,
+            {**_IN_PLACE_OF, **step.substitutes},
             planned.peak_bytes,
             planned.transformed_overhead,
             request.mode,
@@ -107,7 +109,7 @@ class WhatIf:
         self, change: str, graph: Graph, mode: Mode, max_overhead: float | None, *, rough: bool
     ) -> Remedy | None:
         anew = choose_schedule(graph, mode, None, max_overhead, self.spent_overhead, rough=rough)
-        step = Step(graph, names=(), landmarks={}, allocator=self.allocator)
+        step = Step(graph, names=(), landmarks={}, runtime=self.runtime)
         # Use the new schedule even if this plan's is better, since the user would get a new search.
         best = DeviceSchedule(step, step, anew)
         if (
@@ -121,8 +123,8 @@ class WhatIf:
         graph = self.graph
         for metric, nodes in self.metrics.items():
             yield f"Train without the {metric}", _without(graph, nodes)
-        for reason in (reason for reason in _IN_PLACE_OF if reason in kept_because):
-            yield _IN_PLACE_OF[reason], _repeatable(graph, reason)
+        for reason in (reason for reason in self.substitutes if reason in kept_because):
+            yield self.substitutes[reason], _repeatable(graph, reason)
         others = tuple(v for v in graph.results if not graph.nodes[graph.producer[v]].backward)
         if others != graph.results and self.takes_weights:
             change = "Apply the gradients inside the step, freeze layers, or use LoRA"

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from memsaver.core.graph import Graph, Reason, Schedule
-from memsaver.core.simulator import Timeline, lower_bound_bytes, simulate_plain
+from memsaver.core.simulator import Timeline, lower_bound_bytes
 from memsaver.machine.step import Place, Step
 from memsaver.records.layer_names import name_for_all, unnumbered
 from memsaver.search.splitting import Split, loops_of, what_stopped
@@ -150,7 +150,7 @@ def summarize(
 
     `step` is `original` after its transformations. With no schedule, it runs in its plain order.
     """
-    graph, plain = step.graph, simulate_plain(original.graph)
+    graph, plain = step.graph, original.plain_timeline()
     stays_whole = _stays_whole(original, split, planned.peak_bytes) if schedule else None
     schedule = schedule or graph.plain
     is_copy = copies_in(schedule)

@@ -1,1 +1,1 @@
-"""Tables and plots of a plan. Imports no TensorFlow."""
+"""Tables and plots of a plan. Imports no framework."""

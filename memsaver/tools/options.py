@@ -1,4 +1,4 @@
-"""Parsing the options of the commands, in the forms that people type. Imports no TensorFlow."""
+"""Parsing the options of the commands, in the forms that people type. Imports no framework."""
 
 import difflib
 import numbers

@@ -24,7 +24,7 @@ from memsaver.jax.rules import rule_of
 from memsaver.jax.splittable import splittable_of
 from memsaver.jax.splitting import with_loops
 from memsaver.machine.splittable import Combine, Cut
-from memsaver.planning import plan_and_apply
+from memsaver.planning import decide
 from memsaver.planning.request import read_request
 from memsaver.search.split_loops import Layout, Loop, body_graph
 from memsaver.search.splitting import Chunking
@@ -353,9 +353,9 @@ def test_a_deep_model_of_fused_kernels_is_planned_smaller(kind, split, share):
         step, args = jax.grad(stacked_lstms), ([weights] * 4, x)
     request = read_request("memory", None, None, "model", None, split)
     backend = ProgramBackend(flatten(jax.make_jaxpr(step)(*args)), GPU, request)
-    plan = plan_and_apply(backend, request)
-    assert plan.peak_bytes < share * plan.baseline_bytes
-    jaxpr = traced_alike(backend.planned, step, args)
+    decision = decide(backend, request)
+    assert decision.plan.peak_bytes < share * decision.plan.baseline_bytes
+    jaxpr = traced_alike(decision.program(), step, args)
     batches = [eqn.invars[0].aval.shape[0] for eqn, _ in equations(jaxpr, kind)]
     assert max(batches) < len(args[1]) if split else len(batches) > len(args[0])
     assert_reserves_are_paired(jaxpr)

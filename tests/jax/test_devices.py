@@ -72,7 +72,7 @@ def test_a_device_without_statistics_asks_for_a_budget_in_bytes():
     device = jax.devices()[0]
     assert device.memory_stats() is None
     with pytest.raises(ValueError, match="give a size"):
-        devices._free_on_accelerator(device, is_shared=False)
+        devices.free_on_accelerator(device, is_shared=False)
 
 
 def test_the_report_says_that_an_absent_gpu_may_run_another_graph():

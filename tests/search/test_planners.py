@@ -9,15 +9,15 @@ import pytest
 
 import memsaver
 from memsaver.core.coarsen import complete
-from memsaver.core.graph import Graph, Node, Value
+from memsaver.core.graph import Fused, Graph, Node, Value
 from memsaver.core.order import low_peak_order
 from memsaver.core.simulator import lower_bound_bytes, simulate
-from memsaver.machine.waits import find_waits
 from memsaver.planning.digraph import read_digraph
 from memsaver.search import moves, slots
 from memsaver.search.chain import solve_chain
 from memsaver.search.choose import Mode, choose_schedule
 from memsaver.search.goal import Goal
+from memsaver.tf.runtime.waits import Unorderable, find_waits
 from tests.helpers.graphs import chain, fastest_within, replay, rich_graph, small_graph
 
 
@@ -84,7 +84,7 @@ def test_any_order_that_obeys_the_waits_stays_within_the_peak(seed):
     graph = read_digraph(small_graph(seed)).graph
     schedule = choose_schedule(graph, Mode.MEMORY)
     timeline = simulate(graph, schedule)
-    waits = find_waits(graph, schedule, timeline, timeline.peak_bytes)
+    waits = find_waits(graph, schedule, timeline, timeline.peak_bytes, Unorderable())
     latest, runs = {}, []
     for step, node in enumerate(schedule):
         reads = tuple(latest[value] for value in graph.nodes[node].inputs)
@@ -152,7 +152,7 @@ def test_chain_program_fits_an_uneven_chain(seed):
 
 @pytest.mark.parametrize("partial", [[0, 1, 2, 2], [0, 1, 2, 1, 2], [0, 1, 2, 0, 1, 2]])
 def test_a_folded_node_runs_on_a_new_input_for_each_run_of_its_reader(partial):
-    folded = Node((0,), (1,), 1, fused_into_reader=True, may_wait=False)
+    folded = Node((0,), (1,), 1, fused=Fused.FROM_A_NEW_INPUT)
     nodes = (Node((), (0,), 1), folded, Node((1,), (2,), 1))
     assert complete(Graph(nodes, (Value(8),) * 3), partial) == (0, 1, 2, 0, 1, 2)
 

@@ -12,6 +12,7 @@ from memsaver.machine import cards, host
 from memsaver.machine.accelerators import accelerator_named
 from memsaver.machine.costs import Target
 from memsaver.machine.devices import usable_bytes
+from memsaver.planning.supervision import Reading
 from memsaver.tf.private import eager, watching
 
 
@@ -132,11 +133,11 @@ def allocator_of(device: str) -> str:
     return "CPU:0" if device.startswith("CPU") else device
 
 
-def allocator_readings(devices: Iterable[str]) -> dict[str, tuple[int, int]]:
+def allocator_readings(devices: Iterable[str]) -> dict[str, Reading]:
     """Return the bytes in use and the peak for each device's allocator, if it keeps statistics."""
     held = {name: held_by_allocator(name) for name in map(allocator_of, devices)}
     return {
-        name: (in_use, in_use + pooled)
+        name: Reading(in_use, in_use + pooled)
         for name, (in_use, pooled) in held.items()
         if in_use + pooled
     }

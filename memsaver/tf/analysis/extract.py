@@ -1,5 +1,6 @@
 """Converts TensorFlow's forward and backward graph into one core graph for each device."""
 
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Collection
@@ -7,23 +8,29 @@ from dataclasses import dataclass, replace
 
 import tensorflow as tf
 
-from memsaver.core.graph import Borrowed, Graph, Node, Reason, Value
-from memsaver.machine.allocator import allocator_for
-from memsaver.machine.costs import CONTRACTIONS, Cost, Target
+from memsaver.core.graph import Borrowed, Fused, Graph, Node, Reason, Value
+from memsaver.machine import batch
+from memsaver.machine.costs import CONTRACTIONS, Target
+from memsaver.machine.runtime import Runtime
 from memsaver.machine.step import Step
 from memsaver.tf.analysis import fusions, input_sizes, kernels, nested, places, variables
 from memsaver.tf.analysis.devices import device_of, is_present, may_move_to_gpu, target_of
 from memsaver.tf.analysis.pricing import Pricing
+from memsaver.tf.analysis.scratch import KernelCost
 from memsaver.tf.analysis.shapes import Shapes
 from memsaver.tf.graph import edit, rules
 from memsaver.tf.graph.joint import Joint, data_producers
 from memsaver.tf.graph.state import state_of
 from memsaver.tf.private import op_facts
+from memsaver.tf.runtime.executor import Executor
+from memsaver.tf.runtime.waits import Unorderable
+from memsaver.xla.runtime import Xla
 
 # An op on a tensor with more elements than this is a landmark (see `Step.landmarks`). Saved plans
 # list the landmarks, so this value is part of their file format.
 _LANDMARK_ELEMENTS = 64
 _READS = frozenset({"ReadVariableOp", "_ReadVariablesOp"})  # share the variable's buffer
+_SUBSTITUTES = {Reason.STATEFUL: "Draw random numbers with Keras' layers or tf.random.stateless_*"}
 
 
 @dataclass(frozen=True)
@@ -42,6 +49,7 @@ class Extracted:
     pricing: Pricing
     lean: frozenset[int]  # nodes that switch to kernels with less scratch under a schedule
     copies: variables.Copies
+    unorderable: Unorderable
 
 
 def extract(
@@ -113,6 +121,10 @@ class _Extractor:
         self.landmarks: dict[int, str] = {}
         self.maybe_dead: set[tf.Operation] = set()
         self.lean: set[int] = set()
+        self.cannot_wait: set[int] = set()
+        self.cannot_be_awaited: set[int] = set()
+        self.plain_extra_bytes: dict[int, int] = {}  # see `Executor` for this and the next
+        self.unseen_bytes: dict[int, int] = {}
         self.resident_bytes = 0
         # Blocks are renumbered from 0, so that a second trace of the step gives an equal graph.
         self.block_numbers: dict[int, int] = defaultdict(itertools.count().__next__)
@@ -121,14 +133,6 @@ class _Extractor:
         ops = self.joint.ops
         nodes = tuple(self._node(index, op) for index, op in enumerate(ops))
         results = {self.value_of[id(t)] for t in self.joint.results if id(t) in self.value_of}
-        pairs = zip(self.values, self.tensors, strict=True)
-        allocations = [value.bytes for value, tensor in pairs if tensor.dtype != tf.variant]
-        chunked = {
-            index: op.get_attr(rules.CHUNKED_LARGEST)
-            for index, op in enumerate(ops)
-            if rules.is_chunked(op)
-        }
-        composite = {index for index, op in enumerate(ops) if nested.is_opaque(op)} - chunked.keys()
         graph = Graph(
             nodes,
             tuple(self.values),
@@ -142,11 +146,12 @@ class _Extractor:
             landmarks=self.landmarks,
             locate=places.Places(ops).locate,
             kinds=[op.type for op in ops],
-            per_example=self._per_example,
+            per_example=functools.partial(self._per_example, graph),
             device=device,
             is_device_here=is_present(device),
             resident_bytes=self.resident_bytes,
-            allocator=allocator_for(allocations, self.target, composite, chunked),
+            runtime=self._runtime(graph),
+            substitutes=_SUBSTITUTES,
         )
         lean = frozenset(self.lean)
         return Extracted(
@@ -159,16 +164,38 @@ class _Extractor:
             self.pricing,
             lean,
             self.copies,
+            Unorderable(frozenset(self.cannot_wait), frozenset(self.cannot_be_awaited)),
         )
 
-    def _per_example(self) -> frozenset[int]:
-        found = input_sizes.per_example(self.joint.ops, self.shapes)
-        return frozenset(self.value_of[id(tensor)] for tensor in found)
+    def _runtime(self, graph: Graph) -> Runtime:
+        if self.target.compiled or self.target.clustered:
+            pairs = zip(self.values, self.tensors, strict=True)
+            return Xla(max((v.bytes for v, t in pairs if t.dtype != tf.variant), default=0))
+        ops = dict(enumerate(self.joint.ops))
+        chunked = {
+            n: op.get_attr(rules.CHUNKED_LARGEST) for n, op in ops.items() if rules.is_chunked(op)
+        }
+        versions = zip(graph.borrowed, self.copies.versions, strict=True)
+        return Executor(
+            composite={n for n, op in ops.items() if nested.is_opaque(op)} - chunked.keys(),
+            chunked=chunked,
+            plain_extra_bytes=self.plain_extra_bytes,
+            unseen_bytes=self.unseen_bytes,
+            copied_when_plain=[borrowed for borrowed, version in versions if version.is_sparse],
+        )
+
+    def _per_example(self, graph: Graph) -> frozenset[int]:
+        """Guess what grows with the batch, whose size is the first one of the first input."""
+        shapes = list(map(self.shapes.of, self.tensors))
+        data = [value for value, tensor in enumerate(self.tensors) if input_sizes.is_data(tensor)]
+        size = next((shapes[value][0] for value in data if shapes[value]), 0)
+        weights = {self.shapes.of(t) for t in self.tensors if t.op.type == "ReadVariableOp"}
+        return batch.per_example(graph, shapes, data, size, weights)
 
     def _borrowed(self, version: variables.Version) -> Borrowed:
         values = tuple(self.value_of[id(read.outputs[0])] for read in version.reads)
         write = None if version.ended_by is None else self.node_of[version.ended_by]
-        return Borrowed(values, version.bytes, write, version.is_sparse)
+        return Borrowed(values, version.bytes, write)
 
     def _node(self, index: int, op: tf.Operation) -> Node:
         value_of, shapes, state = self.value_of, self.shapes, state_of(op.graph)
@@ -184,7 +211,7 @@ class _Extractor:
         cost = price.cost
         if cost.plain_extra_scratch_bytes:
             if index < self.joint.fixed_count or may_move_to_gpu(op):  # a GPU has no lean kernels
-                cost = Cost(cost.seconds, cost.scratch_bytes + cost.plain_extra_scratch_bytes)
+                cost = KernelCost(cost.seconds, cost.scratch_bytes + cost.plain_extra_scratch_bytes)
             else:
                 self.lean.add(index)
         copied_bytes = self.copies.always.get(op, 0)
@@ -213,7 +240,16 @@ class _Extractor:
         is_regrouped = op not in self.joint.backward and fusions.is_regrouped(op)
         is_orderable = not (self._may_be_dead(op) or is_regrouped)
         is_inner_term = is_regrouped and not self.target.compiled and fusions.is_inner_term(op)
-        is_merged = op in self.chains.followers or fusions.is_merged_bias(op)
+        if not is_orderable or op in self.chains.followers or fusions.is_merged_bias(op):
+            self.cannot_wait.add(index)
+        if not is_orderable or op in self.chains.inner:
+            self.cannot_be_awaited.add(index)
+        # Grappler merges two runs on the same inputs, unless one has a control input.
+        fused = Fused.FROM_A_NEW_INPUT if index in self.cannot_wait else Fused.FROM_ANY_INPUTS
+        if extra_bytes := cost.plain_extra_scratch_bytes + self.copies.when_plain.get(op, 0):
+            self.plain_extra_bytes[index] = extra_bytes
+        if cost.unseen_scratch_bytes:
+            self.unseen_bytes[index] = cost.unseen_scratch_bytes
         return Node(
             inputs=inputs,
             outputs=tuple(value_of[id(tensor)] for tensor in op.outputs),
@@ -222,17 +258,12 @@ class _Extractor:
                 sorted({self.node_of[o] for o in earlier if self.node_of.get(o, index) < index})
             ),
             scratch_bytes=cost.scratch_bytes + (0 if op.type in _READS else copied_bytes),
-            plain_extra_scratch_bytes=cost.plain_extra_scratch_bytes
-            + self.copies.when_plain.get(op, 0),
-            unseen_scratch_bytes=cost.unseen_scratch_bytes,
             overwrites=() if is_view else self._overwrites(op, inputs),
             kept_because=reason,
             backward=op in self.joint.backward,
             blocks=tuple(self.block_numbers[b] for b in state.blocks.get(op.name, ())),
             expensive=price.kind in CONTRACTIONS,
-            may_wait=is_orderable and not is_merged,
-            may_be_awaited=is_orderable and op not in self.chains.inner,
-            fused_into_reader=is_inner_term or op in self.chains.inner,
+            fused=fused if is_inner_term or op in self.chains.inner else None,
         )
 
     def _add(self, value: Value) -> None:

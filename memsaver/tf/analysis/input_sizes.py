@@ -1,7 +1,7 @@
 """Chooses and checks the sizes to plan for when a graph was traced with `None` in a shape."""
 
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -72,26 +72,10 @@ def placeholders(graph: tf.Graph) -> list[tf.Operation]:
     return [op for op in ops if op.outputs[0].dtype not in (tf.resource, tf.variant)]
 
 
-def per_example(ops: Sequence[tf.Operation], shapes: Shapes) -> list[tf.Tensor]:
-    """Return the tensors that seem to grow with the batch size.
-
-    The batch size is taken from the first axis of the first input. A tensor counts if it depends on
-    an input, has an axis that is a multiple of the batch size, and is not shaped like a weight.
-    """
-    sources = [op for op in ops if op.type.startswith(_PLACEHOLDERS + _BATCH_SOURCES)]
-    data = [t for op in sources for t in op.outputs if t.dtype not in (tf.resource, tf.variant)]
-    if (batch := next((shapes.of(t)[0] for t in data if shapes.of(t)), 0)) < 2:
-        return []
-    weights = {shapes.of(op.outputs[0]) for op in ops if op.type == "ReadVariableOp"}
-    derived = {tensor.op for tensor in data}
-    for op in ops:
-        if any(tensor.op in derived for tensor in op.inputs):
-            derived.add(op)
-    return [
-        tensor
-        for tensor in (tensor for op in ops if op in derived for tensor in op.outputs)
-        if shapes.of(tensor) not in weights and any(n % batch == 0 for n in shapes.of(tensor))
-    ]
+def is_data(tensor: tf.Tensor) -> bool:
+    """Return whether a tensor is an argument of the step, or a batch from an iterator."""
+    is_dense = tensor.dtype not in (tf.resource, tf.variant)
+    return is_dense and tensor.op.type.startswith(_PLACEHOLDERS + _BATCH_SOURCES)
 
 
 def check_known(shapes: Shapes, will_be_observed: bool) -> None:

@@ -8,8 +8,8 @@ import tensorflow as tf
 
 from memsaver.core.graph import Graph, Node, Value
 from memsaver.core.simulator import simulate
-from memsaver.machine.costs import Cost
 from memsaver.tf.analysis import contents
+from memsaver.tf.analysis.scratch import KernelCost
 from memsaver.tf.analysis.shapes import Shapes
 from memsaver.tf.graph import functions, rules, views
 from memsaver.tf.graph.functions import Function, source_of
@@ -23,7 +23,7 @@ class Priced(Protocol):
     """What `Pricing` has found for an op."""
 
     @property
-    def cost(self) -> Cost: ...
+    def cost(self) -> KernelCost: ...
     @property
     def output_bytes(self) -> tuple[int, ...]: ...
     @property
@@ -97,7 +97,7 @@ def _unwrapped(tensor: tf.Tensor) -> tf.Tensor:
     return maker.inputs[0] if maker.type == "OptionalFromValue" else tensor
 
 
-def call_cost(op: tf.Operation, shapes: Shapes, runs: Sequence[Cost]) -> Cost:
+def call_cost(op: tf.Operation, shapes: Shapes, runs: Sequence[KernelCost]) -> KernelCost:
     """Return an op's time and scratch, given the cost of one run of each function that it calls.
 
     Branches are assumed to run equally often. A loop whose length depends on the data is assumed to
@@ -115,7 +115,9 @@ def call_cost(op: tf.Operation, shapes: Shapes, runs: Sequence[Cost]) -> Cost:
     return _cost(times * sum(run.seconds for run in runs), *map(max, zip(*peaks, strict=True)))
 
 
-def run_cost(function: Function, inside: Shapes, prices: Sequence[Priced], compiled: bool) -> Cost:
+def run_cost(
+    function: Function, inside: Shapes, prices: Sequence[Priced], compiled: bool
+) -> KernelCost:
     """Return the cost of one run of a function. The scratch is its peak memory in program order.
 
     The executor is free to use another order. To allow for that, no op counts as overwriting an
@@ -133,7 +135,7 @@ def run_cost(function: Function, inside: Shapes, prices: Sequence[Priced], compi
         nodes.append(Node(inputs, tuple(range(first, len(values))), 0))
     results = tuple(number[id(tensor)] for tensor in function.outputs if id(tensor) in number)
 
-    def peak(scratch_of: Callable[[Cost], int]) -> int:
+    def peak(scratch_of: Callable[[KernelCost], int]) -> int:
         taken = [scratch_of(price.cost) for price in prices]
         priced = (replace(n, scratch_bytes=size) for n, size in zip(nodes, taken, strict=True))
         graph = Graph(tuple(priced), tuple(values), results)
@@ -143,16 +145,16 @@ def run_cost(function: Function, inside: Shapes, prices: Sequence[Priced], compi
 
     seconds, lean = sum(price.cost.seconds for price in prices), peak(lambda c: c.scratch_bytes)
     if not any(price.cost.plain_extra_scratch_bytes for price in prices):
-        return Cost(seconds, lean)
+        return KernelCost(seconds, lean)
     plain = peak(lambda cost: cost.scratch_bytes + cost.plain_extra_scratch_bytes)
     seen = peak(lambda cost: cost.scratch_bytes - cost.unseen_scratch_bytes)
     return _cost(seconds, lean, plain, seen)
 
 
-def _cost(seconds: float, lean_bytes: int, plain_bytes: int, seen_bytes: int) -> Cost:
+def _cost(seconds: float, lean_bytes: int, plain_bytes: int, seen_bytes: int) -> KernelCost:
     if plain_bytes == lean_bytes:  # lean kernels would save nothing, so the default ones stay
-        return Cost(seconds, plain_bytes)
-    return Cost(seconds, lean_bytes, plain_bytes - lean_bytes, lean_bytes - seen_bytes)
+        return KernelCost(seconds, plain_bytes)
+    return KernelCost(seconds, lean_bytes, plain_bytes - lean_bytes, lean_bytes - seen_bytes)
 
 
 def _fresh_bytes(op: tf.Operation, shapes: Shapes, price: Priced, compiled: bool) -> list[int]:

@@ -7,6 +7,7 @@ import tensorflow as tf
 from memsaver.machine.costs import CONTRACTIONS, Cost, Kind, Target, Work, estimate
 from memsaver.tf.analysis import kernels, nested, scratch
 from memsaver.tf.analysis.profile import Profiler
+from memsaver.tf.analysis.scratch import KernelCost
 from memsaver.tf.analysis.shapes import SHAPE_ELEMENTS, Shapes
 from memsaver.tf.graph import functions, rules, splice
 from memsaver.tf.graph.functions import Function
@@ -22,7 +23,7 @@ _RNN_RESERVE = 3  # the index of the reserve space among the outputs of cuDNN's 
 @dataclass(frozen=True)
 class Price:
     kind: Kind
-    cost: Cost
+    cost: KernelCost
     output_bytes: tuple[int, ...]
     view_of: tuple[tf.Tensor | None, ...]  # for each output, the input whose buffer it shares
 
@@ -31,24 +32,25 @@ class Pricing:
     def __init__(self, target: Target, profile_on: str | None = None) -> None:
         self.target, self.is_profiled = target, bool(profile_on)
         self._profiler = Profiler(profile_on) if profile_on else None
-        self._runs: dict[Shapes, Cost] = {}
+        self._runs: dict[Shapes, KernelCost] = {}
         self._compiled = self if target.compiled else Pricing(replace(target, compiled=True))
 
     def of(self, op: tf.Operation, shapes: Shapes) -> Price:
         if rules.is_chunked(op):
-            cost = Cost(op.get_attr(rules.CHUNKED_SECONDS), op.get_attr(rules.CHUNKED_SCRATCH))
+            cost = KernelCost(
+                op.get_attr(rules.CHUNKED_SECONDS), op.get_attr(rules.CHUNKED_SCRATCH)
+            )
             sizes = tuple(map(shapes.bytes, op.outputs))
             return Price(Kind.OTHER, cost, sizes, (None,) * len(sizes))
         if nested.is_opaque(op):
             return self._opaque(op, shapes)
         if op.type == "IdentityN" and not splice.has_custom_gradient(op):
-            free = estimate(Work(Kind.COPY, 0, 0), self.target)
+            free = KernelCost(estimate(Work(Kind.COPY, 0, 0), self.target).seconds)
             return Price(Kind.COPY, free, (0,) * len(op.inputs), tuple(op.inputs))
         viewed = self._viewed_input(op, shapes)
         work = kernels.work_of(op, shapes) if viewed is None else Work(Kind.COPY, 0, 0)
-        cost = estimate(work, self.target)
-        if viewed is None:
-            cost = _with_scratch(cost, scratch.scratch_of(op, shapes, self.target))
+        found = scratch.scratch_of(op, shapes, self.target) if viewed is None else scratch.Scratch()
+        cost = _with_scratch(estimate(work, self.target), found)
         is_profiled = work.moved_bytes > _PROFILED_BYTES and not rules.reason_to_keep(op)
         if self._profiler and is_profiled and (seconds := self._profiler.seconds(op, shapes)):
             cost = replace(cost, seconds=seconds)
@@ -58,7 +60,7 @@ class Pricing:
             sizes = tuple(n * bool(t.consumers()) for n, t in zip(sizes, op.outputs, strict=True))
         return Price(work.kind, cost, sizes, (viewed,) * len(sizes))
 
-    def of_run(self, function: Function, inside: Shapes) -> Cost:
+    def of_run(self, function: Function, inside: Shapes) -> KernelCost:
         """Return the cost of running a function once.
 
         Its scratch is the peak of all that it allocates, including its dense outputs.
@@ -86,7 +88,7 @@ class Pricing:
         cost = nested.call_cost(op, shapes, runs)
         seconds = cost.seconds + estimate(Work(Kind.COPY, 0, 0), self.target).seconds
         if plans := [plan for f in called if (plan := state_of(f.graph).plan)]:
-            cost = Cost(seconds, max(plan.peak_bytes for plan in plans))
+            cost = KernelCost(seconds, max(plan.peak_bytes for plan in plans))
         kinds = (kernels.work_of(o, shapes.inside(op, f)).kind for f in called for o in f.ops)
         is_heavy = rules.is_repeatable_conditional(op) and not CONTRACTIONS.isdisjoint(kinds)
         kind = Kind.PRODUCT if is_heavy else Kind.OTHER
@@ -119,10 +121,8 @@ class Pricing:
         return shapes.bytes(tensor)
 
 
-def _with_scratch(cost: Cost, found: scratch.Scratch) -> Cost:
+def _with_scratch(cost: Cost, found: scratch.Scratch) -> KernelCost:
     if found.lean_bytes is None:
-        if not found.plain_bytes:
-            return cost
-        return replace(cost, scratch_bytes=cost.scratch_bytes + found.plain_bytes)
+        return KernelCost(cost.seconds, cost.scratch_bytes + found.plain_bytes)
     lean = found.lean_bytes
-    return Cost(cost.seconds, lean, found.plain_bytes - lean, unseen_scratch_bytes=lean)
+    return KernelCost(cost.seconds, lean, found.plain_bytes - lean, unseen_scratch_bytes=lean)

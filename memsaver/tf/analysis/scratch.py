@@ -34,6 +34,16 @@ class Scratch:
     lean_bytes: int | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class KernelCost:
+    """An op's time, and its scratch under a plan, which picks a lean kernel where there is one."""
+
+    seconds: float
+    scratch_bytes: int = 0
+    plain_extra_scratch_bytes: int = 0  # what the default kernel takes on top of a lean one
+    unseen_scratch_bytes: int = 0  # the part of `scratch_bytes` that bypasses the allocator
+
+
 def scratch_of(op: tf.Operation, shapes: Shapes, target: Target) -> Scratch:
     if target.compiled:
         return Scratch(0 if target.is_gpu else _dense_filter(op, shapes))

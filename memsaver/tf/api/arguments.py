@@ -1,7 +1,5 @@
 """Reads the real shapes of a step's arguments, for traces that have `None` in a shape."""
 
-import math
-import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,17 +7,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from memsaver.core.shapes import is_within
+from memsaver.planning.sizes import InputSizes
 from memsaver.tf.analysis import input_sizes
 from memsaver.tf.analysis.shapes import SHAPE_ELEMENTS, Shape
 from memsaver.tf.graph.trace_context import InputShapes
 from memsaver.tf.private import tracing
-
-# When an axis has grown, planning tries these multiples of its new size, in this order. The extra
-# room keeps the number of new plans low.
-_GROWTHS = (2, 1.3)
-
-InputSizes = tuple[Shape, ...]
 
 
 @dataclass(frozen=True)
@@ -37,6 +29,13 @@ class Call:
         if self.shapes is None or not _suit(traced, self.shapes):
             return {}
         return dict(zip(inputs, self.shapes, strict=True))
+
+    def each_given_to(self, graph: tf.Graph, options: Sequence[InputSizes]) -> list[InputShapes]:
+        """Map the placeholders to each distinct option for the sizes that they leave open."""
+        inputs = list(self.given_to(graph))
+        traced = [op.outputs[0].shape for op in inputs]
+        distinct = dict.fromkeys(tuple(map(input_sizes.filled, traced, each)) for each in options)
+        return [dict(zip(inputs, option, strict=True)) for option in distinct if inputs]
 
 
 def read_call(function: Any, args: tuple, kwargs: dict[str, Any]) -> Call:
@@ -84,71 +83,6 @@ def _components(value: Any) -> list[Any]:
     parts = tf.nest.flatten(value, expand_composites=True)
     dense = [part for part in parts if isinstance(part, tf.Tensor | tf.TensorSpec)]
     return [part for part in dense if part.dtype not in (tf.resource, tf.variant)]
-
-
-class ShapeHistory:
-    """Remembers the largest input shapes seen so far, and proposes shapes to plan for."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        # Both tables are keyed by the ranks of the inputs.
-        self._largest: dict[tuple[int, ...], InputSizes] = {}  # the maximum of each axis
-        self._heaviest: dict[tuple[int, ...], InputSizes] = {}  # the call with the most elements
-        self._outgrown: InputSizes | None = None
-
-    def note(self, shapes: InputSizes | None) -> None:
-        if shapes is None:
-            return
-        ranks = _ranks(shapes)
-        with self._lock:
-            before = self._largest.get(ranks, shapes)
-            if not is_within(shapes, before):
-                self._outgrown = before
-            self._largest[ranks] = tuple(
-                tuple(map(max, old, new)) for old, new in zip(before, shapes, strict=True)
-            )
-            self._heaviest[ranks] = max(self._heaviest.get(ranks, shapes), shapes, key=_elements)
-
-    def candidates(
-        self, graph: tf.Graph, call: Call, needs_room: bool, outgrown: InputSizes | None = None
-    ) -> list[InputShapes]:
-        """Return the sets of input shapes to try planning for, largest first.
-
-        `needs_room` means that there is a limit in bytes, which a larger batch would exceed.
-        `outgrown` holds the shapes of the graph's latest plan, if it has one.
-        """
-        if call.shapes is None or not (inputs := list(call.given_to(graph))):
-            return []
-        ranks, outgrown = _ranks(call.shapes), outgrown or self._outgrown
-        largest, heaviest = self._largest[ranks], self._heaviest[ranks]
-        # With no limit in bytes, plan for a call that really happened, so that the plan's figures
-        # are true.
-        options = [heaviest if is_within(call.shapes, heaviest) else call.shapes]
-        if needs_room:
-            options = [largest, call.shapes]
-        if needs_room and outgrown and _ranks(outgrown) == ranks:
-            options[:0] = [with_room(largest, outgrown, growth) for growth in _GROWTHS]
-        traced = [op.outputs[0].shape for op in inputs]
-        distinct = dict.fromkeys(
-            tuple(map(input_sizes.filled, traced, option)) for option in options
-        )
-        return [dict(zip(inputs, option, strict=True)) for option in distinct]
-
-
-def with_room(shapes: Sequence[Shape], before: Sequence[Shape], growth: float) -> InputSizes:
-    """Return the larger of each pair of sizes, times `growth` where `shapes` exceeds `before`."""
-    return tuple(
-        tuple(math.ceil(new * growth) if new > old else old for new, old in zip(*pair, strict=True))
-        for pair in zip(shapes, before, strict=True)
-    )
-
-
-def _elements(shapes: Sequence[Shape]) -> int:
-    return sum(map(math.prod, shapes))
-
-
-def _ranks(shapes: Sequence[Shape]) -> tuple[int, ...]:
-    return tuple(map(len, shapes))
 
 
 def _suit(traced: Sequence[tf.TensorShape], shapes: Sequence[Shape]) -> bool:

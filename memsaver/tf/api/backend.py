@@ -4,14 +4,15 @@ import functools
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import tensorflow as tf
 
-from memsaver.machine.allocator import Allocator, BfcAllocator
+from memsaver.machine.runtime import Runtime
 from memsaver.machine.splittable import Splittable
 from memsaver.machine.step import Step
-from memsaver.planning import UNCHANGED, DeviceSchedule, Transformations
-from memsaver.planning.request import Request
+from memsaver.planning import Decision, DeviceSchedule, Transformations
+from memsaver.planning.request import FOR_AN_INNER_STEP, Request
 from memsaver.search.choose import Mode
 from memsaver.tf.analysis import devices, input_sizes
 from memsaver.tf.analysis.chosen import chosen_ops
@@ -26,6 +27,7 @@ from memsaver.tf.passes.dump import Dumper
 from memsaver.tf.passes.rewrite import rewrite
 from memsaver.tf.private import workers, xla
 from memsaver.tf.private.op_facts import FuncGraph
+from memsaver.tf.runtime.executor import Executor
 from memsaver.tf.splitting import softmaxes
 from memsaver.tf.splitting.analysis import SplitAnalysis, analyze_splits
 from memsaver.tf.splitting.apply import apply_split
@@ -42,8 +44,19 @@ class _Version:
     given: InputShapes
     devices: list[Extracted]
 
+    @property
+    def steps(self) -> list[Step]:
+        return [device.step for device in self.devices]
 
-@dataclass
+
+class _Scheduled(NamedTuple):
+    """A version with its schedules. Its graph is edited to follow them only by `apply`."""
+
+    version: _Version
+    planned: Sequence[DeviceSchedule]
+
+
+@dataclass(frozen=True)
 class GraphBackend:
     graph: tf.Graph
     joint: Joint
@@ -55,77 +68,24 @@ class GraphBackend:
     # and the planner then gets no loops to checkpoint, no ops to split and no nested steps.
     plan_inner: PlanInner | None
     is_whole_program: bool = True  # false for a function that another step calls
-    reuses_what_it_checks: bool = False  # `check` compiles a draft, not the graph that runs
 
-    def __post_init__(self) -> None:
-        self._chosen: set[str] = set()
-        self._is_unchecked = False
-        if self.request.mode is Mode.CHOSEN:
-            self._chosen = {op.name for op in chosen_ops(self.request.chosen, self.graph)}
-        self._analyses: dict[int, SplitAnalysis] = {}  # by device index
-        self._latest = self._extracted(self.graph, self.joint, self.given)
-        self._versions = {UNCHANGED: self._latest}
+    runs_what_it_compiles = False  # it compiles a draft, not the graph that runs
+
+    @functools.cached_property
+    def original(self) -> _Version:
+        return self._extracted(self.graph, self.joint, self.given)
 
     @property
-    def original(self) -> list[Extracted]:
-        return self._versions[UNCHANGED].devices
+    def can_compile(self) -> bool:
+        is_compiled = self.context.compiled and self.is_whole_program and bool(self.joint.ops)
+        return is_compiled and devices.is_present(self.original.steps[0].device)
 
-    def extract(self, transformations: Transformations) -> Sequence[Step]:
-        if transformations not in self._versions:
-            self._versions[transformations] = self._transformed(transformations)
-        self._latest = self._versions[transformations]
-        return [device.step for device in self._latest.devices]
-
-    def check(self, planned: Sequence[DeviceSchedule]) -> int | None:
-        if not (self.context.compiled and self.is_whole_program):
-            return None
-        version, context = self._latest, self.context
-        if not devices.is_present(planned[0].step.device):
-            return None
-        peak_bytes = compiling.peak_bytes(
-            version.joint,
-            version.devices[0],
-            planned[0],
-            self.graph,
-            context.variables,
-            context.values,
-        )
-        self._is_unchecked = peak_bytes is None and bool(version.joint.ops)
-        return peak_bytes
-
-    def apply(self, planned: Sequence[DeviceSchedule]) -> None:
-        version = self._latest
-        for device, schedule in zip(version.devices, planned, strict=True):
-            rewrite(device, schedule)
-        if version.graph is not self.graph:
-            drafts.graft(version.graph, self.graph)
-        self.dumper.dump("rewrite")
-        if self.is_whole_program and self.request.has_absolute_budget:
-            input_sizes.guard(self.given, self.joint, self.context.compiled)
-        if self._is_unchecked and self.request.has_absolute_budget:
-            warnings.warn(
-                "memsaver cannot promise the budget: XLA does not compile this step from its "
-                "shapes alone, as when a size comes from a tensor whose value is not known here. "
-                "Call memsaver.function with such sizes as arguments, or check the step with "
-                "memsaver.measure.",
-                stacklevel=2,
-            )
-
-    def free_bytes(self, device: str) -> int:
-        free_bytes = devices.free_bytes(device)
-        if not device.startswith("CPU"):  # the batch may still be on the host
-            shapes = self.original[0].shapes
-            free_bytes -= sum(shapes.bytes(op.outputs[0]) for op in self.given)
-        if spans_workers(self.joint) and not self.context.dry:
-            free_bytes = min(workers.exchange(free_bytes))
-        return max(free_bytes, 1)
-
-    def _transformed(self, transformations: Transformations) -> _Version:
+    def transform(self, transformations: Transformations, *, in_place: bool) -> _Version:
         assert self.plan_inner
-        version = self._to_split if transformations.splits else self._versions[UNCHANGED]
+        version = self._to_split if transformations.splits else self.original
         graph, joint, given, found = version.graph, version.joint, version.given, version.devices
         shapes = found[0].shapes
-        may_be_undone = self.context.dry or self.request.may_retry or self.context.compiled
+        may_be_undone = not in_place or self.context.dry or self.context.compiled
         if may_be_undone or graph is not self.graph:
             draft = drafts.draft_of(graph, joint.ops, joint.results)
             given = {draft.copies.copies[op]: shape for op, shape in given.items()}
@@ -136,7 +96,7 @@ class GraphBackend:
             self._plan_inner(graph.get_operation_by_name(name), shapes, request)
         for index, split in enumerate(transformations.splits):
             if split:
-                apply_split(found[index], self._analysis(index), split)
+                apply_split(found[index], self._analyses[index], split)
         if transformations.splits and graph is self.graph:
             self.dumper.dump("split")
         if transformations.loops:
@@ -147,12 +107,57 @@ class GraphBackend:
             self.dumper.dump("checkpoint_loops")
         return self._extracted(graph, finished_joint(graph), given, lists_candidates=False)
 
+    def schedule(self, version: _Version, planned: Sequence[DeviceSchedule]) -> _Scheduled:
+        return _Scheduled(version, planned)
+
+    def compiled_peak(self, program: _Scheduled) -> int | None:
+        (version, planned), context = program, self.context
+        return compiling.peak_bytes(
+            version.joint,
+            version.devices[0],
+            planned[0],
+            self.graph,
+            context.variables,
+            context.values,
+        )
+
+    def apply(self, decision: Decision[_Scheduled]) -> None:
+        """Edit the user's graph so that it follows the plan."""
+        version, planned = decision.program()
+        for device, schedule in zip(version.devices, planned, strict=True):
+            rewrite(device, schedule)
+        if version.graph is not self.graph:
+            drafts.graft(version.graph, self.graph)
+        self.dumper.dump("rewrite")
+        if self.is_whole_program and self.request.has_absolute_budget:
+            input_sizes.guard(self.given, self.joint, self.context.compiled)
+        if self.request.has_absolute_budget and self.can_compile and not decision.by_compiler:
+            warnings.warn(
+                "memsaver cannot promise the budget: XLA does not compile this step from its "
+                "shapes alone, as when a size comes from a tensor whose value is not known here. "
+                "Call memsaver.function with such sizes as arguments, or check the step with "
+                "memsaver.measure.",
+                stacklevel=2,
+            )
+        if self.is_whole_program and not self.request.enough_bytes:
+            decision.announce()
+
+    def free_bytes(self, device: str) -> int:
+        free_bytes = devices.free_bytes(device)
+        if not device.startswith("CPU"):  # the batch may still be on the host
+            shapes = self.original.devices[0].shapes
+            free_bytes -= sum(shapes.bytes(op.outputs[0]) for op in self.given)
+        if spans_workers(self.joint) and not self.context.dry:
+            free_bytes = min(workers.exchange(free_bytes))
+        return max(free_bytes, 1)
+
     def _plan_inner(self, caller: tf.Operation, shapes: Shapes, request: Request) -> None:
         def plan_body(body: FuncGraph, given: InputShapes) -> None:
             assert self.plan_inner
             context = TraceContext(
                 device=devices.device_of(caller.device, self._default_device()),
                 compiled=self.context.compiled or xla.is_compiled_call(caller),
+                leeway=FOR_AN_INNER_STEP,
                 real_shapes=lambda graph: [given],
             )
             self.plan_inner(body, request, context)
@@ -187,7 +192,7 @@ class GraphBackend:
         for index, device in enumerate(found):
             step = replace(
                 device.step,
-                allocator=self._with_the_batch(device.step),
+                runtime=self._with_the_batch(device.step),
                 loops=pairs.candidates(loop_pairs, device),
                 splittable=self._splittable(index)
                 if lists_candidates and self.plan_inner
@@ -198,20 +203,25 @@ class GraphBackend:
             found[index] = replace(device, step=step)
         return _Version(graph, joint, given, found)
 
-    def _with_the_batch(self, step: Step) -> Allocator:
-        """Return the step's allocator model, with room for the NumPy arguments of the call."""
-        if isinstance(step.allocator, BfcAllocator) and step.device == self._default_device():
-            return replace(step.allocator, incoming=self.context.incoming)
-        return step.allocator
+    def _with_the_batch(self, step: Step) -> Runtime:
+        """Return the step's runtime, with room for the NumPy arguments of the call."""
+        if isinstance(step.runtime, Executor) and step.device == self._default_device():
+            return replace(step.runtime, incoming=self.context.incoming)
+        return step.runtime
 
     def _splittable(self, device: int) -> Callable[[], Splittable]:
-        return lambda: self._analysis(device).splittable
+        return lambda: self._analyses[device].splittable
 
-    def _analysis(self, device: int) -> SplitAnalysis:
-        if device not in self._analyses:
-            own, original = self._to_split.devices[device], self.original[device]
-            self._analyses[device] = analyze_splits(own, None if own is original else original)
-        return self._analyses[device]
+    @functools.cached_property
+    def _analyses(self) -> list[SplitAnalysis]:
+        pairs = zip(self._to_split.devices, self.original.devices, strict=True)
+        return [analyze_splits(own, None if own is user else user) for own, user in pairs]
+
+    @functools.cached_property
+    def _chosen(self) -> set[str]:
+        if self.request.mode is not Mode.CHOSEN:
+            return set()
+        return {op.name for op in chosen_ops(self.request.chosen, self.graph)}
 
     @functools.cached_property
     def _to_split(self) -> _Version:
@@ -220,10 +230,10 @@ class GraphBackend:
         That is the user's step, unless fused softmaxes would prevent a split. Then it is a draft in
         which they are expanded into simpler ops.
         """
-        ops = softmaxes.crossing(self.joint.ops, self.original[0].shapes)
+        ops = softmaxes.crossing(self.joint.ops, self.original.devices[0].shapes)
         # Loop candidates refer to nodes by index, and expanding an op would shift the indices.
-        if not ops or any(device.step.loops for device in self.original):
-            return self._versions[UNCHANGED]
+        if not ops or any(step.loops for step in self.original.steps):
+            return self.original
         draft = drafts.draft_of(self.graph, self.joint.ops, self.joint.results)
         softmaxes.open_softmaxes([draft.copies.copies[op] for op in ops])
         given = {draft.copies.copies[op]: shape for op, shape in self.given.items()}

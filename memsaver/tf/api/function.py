@@ -12,16 +12,14 @@ import tensorflow as tf
 
 from memsaver import planning
 from memsaver.core.errors import BudgetError, NothingSavedWarning
-from memsaver.core.shapes import is_within
 from memsaver.core.units import FreeOnDevice, Share
 from memsaver.planning import Plan
-from memsaver.planning.request import Request, read_request
+from memsaver.planning.request import NO_LEEWAY, Leeway, Request, read_request
+from memsaver.planning.sizes import InputSizes, ShapeHistory, for_a_smaller_batch, is_within
 from memsaver.tf.analysis import devices, input_sizes
 from memsaver.tf.api import pipeline, reuse
 from memsaver.tf.api.arguments import (
     Call,
-    InputSizes,
-    ShapeHistory,
     array_bytes_of_call,
     read_call,
     variables_of_call,
@@ -248,13 +246,13 @@ class PlannedFunction(stand_ins.ServedFunction):
             is_planned = state_of(graph).plan and not self.plans_whole_step
             if is_planned or self.is_making_variables():  # a variable-creating trace gets replaced
                 return
-            request, dumper = self._request_for(graph, asked), Dumper(graph)
+            (request, leeway), dumper = self._request_for(graph, asked), Dumper(graph)
             pipeline.run_passes(graph, request, dumper)
             plans = TracePlans(graph, asked, request, self._running.call, compiled=compiled)
             if not self.context.dry:
                 plans.keep_original()
             need = plans.need_of(self._running.call, self._running.is_on)
-            self._plan(graph, plans, request, need, dumper)
+            self._plan(graph, plans, request, leeway, need, dumper)
             self._plans[graph] = plans
 
         pipeline.plan_when_traced(graph, finish)
@@ -281,38 +279,45 @@ class PlannedFunction(stand_ins.ServedFunction):
         return choice
 
     def _plan_again(self, traced: Any, plans: TracePlans, need: Need) -> Choice:
-        request = self._request_for(traced.graph, plans.asked)
+        request, leeway = self._request_for(traced.graph, plans.asked)
         # Do not raise for a fractional budget: other sizes met it, and training is under way.
         if isinstance(request.budget, Share):
-            request = replace(request, may_miss_budget=True)
+            leeway = replace(leeway, may_miss_budget=True)
 
         def plan_for(need: Need) -> Choice:
             graph, own_request = plans.unplanned(request)
             with graph.as_default():
-                choice = self._plan(graph, plans, own_request, need, Dumper(graph))
+                choice = self._plan(graph, plans, own_request, leeway, need, Dumper(graph))
             choice.function = stand_ins.function_like(traced, graph)
             return choice
 
-        if request.has_limit_in_bytes and not request.may_miss_budget:
+        if request.has_limit_in_bytes and not leeway.may_miss_budget:
             with contextlib.suppress(BudgetError):
                 if roomy := plans.with_room(need):
                     return plan_for(roomy)
         return plan_for(need)
 
     def _plan(
-        self, graph: FuncGraph, plans: TracePlans, request: Request, need: Need, dumper: Dumper
+        self,
+        graph: FuncGraph,
+        plans: TracePlans,
+        request: Request,
+        leeway: Leeway,
+        need: Need,
+        dumper: Dumper,
     ) -> Choice:
         outgrown = plans.choices[-1].made_for.shapes if plans.choices else None
         context = self._context(plans.compiled, outgrown)
         context = replace(
             context,
+            leeway=leeway,
             values=need.values,
             foreseen=need.foreseen,
             observed={**context.observed, **need.foreseen},
         )
         revision = self._supervisor.revision
         outcome = pipeline.plan_after_passes(graph, request, context, dumper)
-        supervised = SupervisedPlan(replace(outcome, shapes={}), request, revision)
+        supervised = SupervisedPlan(replace(outcome, shapes={}), request, leeway, revision)
         shapes = need.shapes
         if outcome.shapes and request.max_shapes is None:
             shapes = tuple(outcome.shapes.values())
@@ -325,9 +330,11 @@ class PlannedFunction(stand_ins.ServedFunction):
             self._first = outcome.plan, need.shapes
         return choice
 
-    def _request_for(self, graph: FuncGraph, asked: Request) -> Request:
-        request = self._for_a_smaller_batch(self.request.or_else(asked), graph)
-        return self._supervisor.amended(request)
+    def _request_for(self, graph: FuncGraph, asked: Request) -> tuple[Request, Leeway]:
+        request, leeway = self._for_these_shapes(self.request.or_else(asked), graph)
+        if request.enough_bytes:  # a validation step ran without memsaver, and may still fit
+            leeway = replace(leeway, may_miss_budget=True)
+        return self._supervisor.amended(request, leeway)
 
     def _context(self, compiled: bool, outgrown: InputSizes | None = None) -> TraceContext:
         running, call, history = self._running, self._running.call, self._shapes
@@ -336,7 +343,9 @@ class PlannedFunction(stand_ins.ServedFunction):
             self.context,
             compiled=compiled,
             variables=running.variables,
-            real_shapes=lambda graph: history.candidates(graph, call, needs_room, outgrown),
+            real_shapes=lambda graph: call.each_given_to(
+                graph, history.candidates(call.shapes, needs_room, outgrown)
+            ),
         )
         if compiled or not running.is_on:
             return context
@@ -364,28 +373,22 @@ class PlannedFunction(stand_ins.ServedFunction):
         if self.request.budget is not None and self._is_compiled():
             self._running.variables = variables_of_call(self, args, kwargs)
 
-    def _for_a_smaller_batch(self, request: Request, graph: FuncGraph) -> Request:
-        """Return the request for a later trace, such as that of an epoch's short last batch.
-
-        Such a batch is planned on the first plan's terms. A fractional or "device" budget becomes
-        the first plan's bytes, and a saved plan that does not match may be made again.
-        """
-        shapes = self._running.call.shapes
-        if self._first and self._has_other_workers and isinstance(request.budget, FreeOnDevice):
-            # Measuring free memory needs all workers. This one may be the only one with a new
-            # shape, and would wait for the others in vain.
-            return replace(request, budget=planning.budget_of(self._first[0]))
-        if not (self._first and shapes and is_within(shapes, self._first[1])):
-            return request
-        if request.saved:
-            return replace(request, may_plan_anew=True)
-        inputs = input_sizes.placeholders(graph)
-        is_static = all(op.outputs[0].shape.is_fully_defined() for op in inputs)
-        if isinstance(request.budget, FreeOnDevice) or (
-            isinstance(request.budget, Share) and is_static and shapes != self._first[1]
-        ):
-            return replace(request, budget=planning.budget_of(self._first[0]))
-        return request
+    def _for_these_shapes(self, request: Request, graph: FuncGraph) -> tuple[Request, Leeway]:
+        """Return how to plan the current call, which may be smaller than the first one."""
+        if self._first is None:
+            return request, NO_LEEWAY
+        (first, first_shapes), shapes = self._first, self._running.call.shapes
+        is_smaller = bool(shapes and is_within(shapes, first_shapes))
+        if isinstance(request.budget, Share):  # it stays a share in a trace that leaves sizes open
+            inputs = input_sizes.placeholders(graph)
+            is_static = all(op.outputs[0].shape.is_fully_defined() for op in inputs)
+            is_smaller &= is_static and shapes != first_shapes
+        # Measuring free memory needs all workers. This one may be the only one with a new shape,
+        # and would wait for the others in vain.
+        cannot_measure = self._has_other_workers and isinstance(request.budget, FreeOnDevice)
+        if is_smaller or cannot_measure:
+            return for_a_smaller_batch(request, first)
+        return request, NO_LEEWAY
 
 
 def _rebuilt(fn: Any, request: Request, options: dict[str, Any]) -> PlannedFunction:

@@ -56,7 +56,7 @@ class Outcome:
     devices: list[str]
     is_compiled: bool
     has_other_workers: bool
-    misses_budget: bool  # allowed by `Request.may_miss_budget`, or because a size was guessed
+    misses_budget: bool  # allowed by `Leeway.may_miss_budget`, or because a size was guessed
     loop_counters: frozenset[str]  # the names in `guessed` that stand for the length of a loop
     bounded: frozenset[str]  # the loop counters whose value does not affect the peak
     autotuning_runs: int  # how many first runs with each set of shapes may autotune kernels
@@ -228,7 +228,7 @@ def _plan(
         backend = GraphBackend(
             graph, joint, request, context, given, dumper, plan_inner, is_whole_program
         )
-        shapes = backend.original[0].shapes
+        shapes = backend.original.devices[0].shapes
         if shapes.guessed and context.watch and not request.saved and given is candidates[0]:
             context.watch(graph, shapes.guessed)
             joint = finished_joint(graph)
@@ -245,7 +245,7 @@ def _plan(
     if request.has_absolute_budget and is_whole_program and not (context.dry or context.compiled):
         is_reported = context.watch and not request.saved
         open_ended.warn_of_unchecked(shapes, guessed if is_reported else bounded)
-    used = [device.step.device for device in backend.original]
+    used = [step.device for step in backend.original.steps]
     return Outcome(
         plan,
         given,
@@ -294,24 +294,28 @@ def _plan_for_guesses(
     last attempt takes the lowest peak instead of raising `BudgetError`.
     """
 
-    def planned(request: Request) -> Plan:
-        if is_dry:
-            return planning.plan_only(backend, request)
-        return planning.plan_and_apply(backend, request, quietly=not backend.is_whole_program)
+    def planned(may_miss_budget: bool) -> Plan:
+        decision = planning.decide(
+            backend, request, replace(leeway, may_miss_budget=may_miss_budget)
+        )
+        if not is_dry:
+            backend.apply(decision)
+        return decision.plan
 
-    request, shapes = backend.request, backend.original[0].shapes
+    leeway = backend.context.leeway
+    request, shapes = backend.request, backend.original.devices[0].shapes
     guessed = [tensor for tensor in shapes.guessed if tensor.name not in backend.context.foreseen]
     try:
-        return planned(replace(request, may_miss_budget=False)), False
+        return planned(may_miss_budget=False), False
     except BudgetError as error:
-        if not (is_last_chance and (guessed or request.may_miss_budget)):
+        if not (is_last_chance and (guessed or leeway.may_miss_budget)):
             raise
-        if not (request.may_miss_budget or isinstance(request.budget, Share)):
+        if not (leeway.may_miss_budget or isinstance(request.budget, Share)):
             least = {tensor.name: (1,) * len(shapes.guess_for(tensor)) for tensor in guessed}
             least.update(backend.context.foreseen)
             hopeful = replace(backend, context=replace(backend.context, observed=least, dry=True))
             try:
-                planning.plan_only(hopeful, request)
+                planning.decide(hopeful, request, leeway)
             except BudgetError:
                 raise error from None
     if guessed and not backend.context.watch:
@@ -320,4 +324,4 @@ def _plan_for_guesses(
             "data. It takes the lowest peak. memsaver.function would measure that size.",
             stacklevel=2,
         )
-    return planned(replace(request, may_miss_budget=True)), True
+    return planned(may_miss_budget=True), True

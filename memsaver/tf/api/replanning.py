@@ -5,7 +5,6 @@ for larger sizes or after exceeding its budget, that plan is made on a copy of t
 """
 
 import dataclasses
-import math
 import threading
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,15 +13,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from memsaver.core.shapes import is_within
 from memsaver.planning.request import Request
+from memsaver.planning.sizes import TOLERATED_GROWTH, InputSizes, covers, is_within, with_room
 from memsaver.search.choose import Mode
 from memsaver.tf.analysis import size_values
 from memsaver.tf.analysis.chosen import chosen_ops
 from memsaver.tf.analysis.shapes import Shape, Shapes
-from memsaver.tf.api import arguments
-from memsaver.tf.api.arguments import Call, InputSizes
-from memsaver.tf.api.supervisor import TOLERATED_GROWTH, SupervisedPlan
+from memsaver.tf.api.arguments import Call
+from memsaver.tf.api.supervisor import SupervisedPlan
 from memsaver.tf.graph import drafts
 from memsaver.tf.graph.joint import finished_joint
 from memsaver.tf.graph.state import state_of
@@ -170,7 +168,7 @@ class TracePlans:
         """
         before = self.choices[-1].supervised.outcome.guessed
         roomy = {
-            name: arguments.with_room([shape], [before[name]], _ROOM)[0]
+            name: with_room([shape], [before[name]], _ROOM)[0]
             for name, shape in need.foreseen.items()
             if len(before.get(name, ())) == len(shape) and not is_within([shape], [before[name]])
         }
@@ -207,12 +205,7 @@ class TracePlans:
             if made_for.shapes is None and self._has_open_inputs:
                 return False
             pairs += zip(need.shapes, made_for.shapes or (), strict=False)
-        return all(self._covers(planned, real) for real, planned in pairs)
-
-    def _covers(self, planned: Shape, real: Shape) -> bool:
-        if len(planned) != len(real) or self._has_limit:
-            return len(planned) == len(real) and is_within([real], [planned])
-        return math.prod(map(max, real, planned)) <= TOLERATED_GROWTH * math.prod(planned)
+        return all(covers(p, real, has_limit_in_bytes=self._has_limit) for real, p in pairs)
 
     def _find_deciding(self, ops: Sequence[tf.Operation], call: Call) -> None:
         """Find the small arguments and variables whose values determine the size of a tensor."""

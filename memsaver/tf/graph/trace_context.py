@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import tensorflow as tf
 
+from memsaver.planning.request import NO_LEEWAY, Leeway
+
 InputShapes = dict[tf.Operation, tuple[int, ...]]
 
 
@@ -14,6 +16,7 @@ class TraceContext:
     device: str | None = None  # for ops with no device set; `None` is TensorFlow's default
     compiled: bool = False  # whether XLA compiles the step
     dry: bool = False  # make a plan, but do not apply it
+    leeway: Leeway = NO_LEEWAY
     # Returns sets of real input shapes, best first. The first that fits the budget is planned for.
     real_shapes: Callable[[tf.Graph], list[InputShapes]] = lambda graph: []
     variables: Sequence[tf.Tensor] = ()  # the handles of the variable arguments, in order

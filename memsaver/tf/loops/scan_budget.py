@@ -9,7 +9,6 @@ from memsaver.core.graph import Graph, Node, Value
 from memsaver.core.loops import LoopCandidate
 from memsaver.core.simulator import simulate
 from memsaver.core.units import Budget, Share, format_bytes
-from memsaver.machine import bfc
 from memsaver.planning.budget import PlainPeak, budget_in_bytes
 from memsaver.search import loop_spacing
 from memsaver.search.loop_spacing import Layout
@@ -19,6 +18,7 @@ from memsaver.tf.analysis.shapes import Shapes
 from memsaver.tf.graph.while_op import MAXIMUM
 from memsaver.tf.loops.pairs import Pair
 from memsaver.tf.loops.twins import OVERLAPPING_STEPS
+from memsaver.tf.runtime import bfc
 
 _LONG = 1024  # a loop of unknown length is laid out as if it had this many iterations
 

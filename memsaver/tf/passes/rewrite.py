@@ -9,8 +9,6 @@ import tensorflow as tf
 
 from memsaver.core.coarsen import small_bytes
 from memsaver.core.graph import Schedule
-from memsaver.machine.stages import find_stages
-from memsaver.machine.waits import find_waits
 from memsaver.planning import DeviceSchedule
 from memsaver.tf.analysis.extract import Extracted
 from memsaver.tf.graph import edit, rules
@@ -18,6 +16,8 @@ from memsaver.tf.graph.state import state_of
 from memsaver.tf.passes import barriers, lean
 from memsaver.tf.passes.unfolding import Unfolding
 from memsaver.tf.private import graph_edits, xla
+from memsaver.tf.runtime.waits import find_waits
+from memsaver.xla.stages import find_stages
 
 _JOINED_AT_ONCE = 8  # how many awaited ops each `NoOp` of `_Joins` adds
 
@@ -32,7 +32,9 @@ def rewrite(extracted: Extracted, planned: DeviceSchedule) -> None:
 
 def _with_control_edges(run: "_Run", schedule: Schedule, planned: DeviceSchedule) -> None:
     graph, extracted = run.graph, run.extracted
-    waits = find_waits(graph, schedule, planned.timeline, planned.limit_bytes)
+    waits = find_waits(
+        graph, schedule, planned.timeline, planned.limit_bytes, extracted.unorderable
+    )
     awaited = {position for positions in waits.values() for position in positions}
     made: list[tf.Operation] = []
     signals: list[tf.Operation] = []  # for each position, the op that signals that it is done

@@ -10,11 +10,11 @@ import pytest
 import tensorflow as tf
 
 import memsaver
-from memsaver.machine.allocator import BfcAllocator
 from memsaver.planning import DeviceSchedule
 from memsaver.planning.request import Request
 from memsaver.tf.api import pipeline
 from memsaver.tf.graph.trace_context import TraceContext
+from memsaver.tf.runtime.executor import Executor
 from tests.helpers import HELPERS
 from tests.helpers.steps import TENSOR_BYTES, X, assert_close, peak, tape_step
 
@@ -26,9 +26,7 @@ def first_call(step, *args):
 
 @pytest.fixture
 def wrong_prediction(monkeypatch):
-    monkeypatch.setattr(
-        BfcAllocator, "peak_bytes", lambda self, graph, order, line: line.peak_bytes // 2
-    )
+    monkeypatch.setattr(Executor, "peak_bytes", lambda self, run: run.timeline.peak_bytes // 2)
 
 
 @pytest.mark.usefixtures("wrong_prediction")
@@ -40,7 +38,7 @@ def test_a_step_over_its_budget_warns_with_both_figures_and_later_steps_hold():
 
 
 def test_a_budget_that_a_run_shows_to_be_out_of_reach_is_not_missed_in_silence(monkeypatch):
-    monkeypatch.setattr(BfcAllocator, "peak_bytes", lambda *args: args[-1].peak_bytes // 8)
+    monkeypatch.setattr(Executor, "peak_bytes", lambda self, run: run.timeline.peak_bytes // 8)
     monkeypatch.setattr(DeviceSchedule, "most_bytes", property(lambda planned: planned.peak_bytes))
     step = memsaver.function(tape_step, budget="2MiB", split=False)
     with pytest.warns(UserWarning, match="plans again"):

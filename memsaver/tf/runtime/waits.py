@@ -7,11 +7,12 @@ only for the ops before that point on which it does not already depend. Where me
 still run in parallel.
 """
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from memsaver.core.coarsen import small_bytes
 from memsaver.core.graph import Graph, Schedule
-from memsaver.core.simulator import Timeline, simulate, simulate_plain
+from memsaver.core.simulator import Timeline
 
 _MOST_LEAD = 256  # the most large ops that an op may run ahead of; it keeps the work linear
 
@@ -32,8 +33,16 @@ class _Finished(NamedTuple):
         return _Finished(high.prefix + run, more >> run)
 
 
+@dataclass(frozen=True)
+class Unorderable:
+    """The nodes on which a control edge would prevent a fusion, or might never be signalled."""
+
+    cannot_wait: frozenset[int] = frozenset()  # they may get no control input
+    cannot_be_awaited: frozenset[int] = frozenset()  # they may not be a control input
+
+
 def find_waits(
-    graph: Graph, schedule: Schedule, timeline: Timeline, limit_bytes: int
+    graph: Graph, schedule: Schedule, timeline: Timeline, limit_bytes: int, unorderable: Unorderable
 ) -> dict[int, list[int]]:
     """Map each position that must be held back to the earlier positions that it waits for."""
     small = small_bytes(graph, timeline.peak_bytes)
@@ -54,7 +63,7 @@ def find_waits(
         # Grappler merges a copy with its original unless their inputs or control inputs differ.
         twin = last_run.get(index, -1)
         twin = twin if max(sources, default=-1) < twin else -1
-        may_wait = node.may_wait and (position >= graph.fixed_count)
+        may_wait = index not in unorderable.cannot_wait and position >= graph.fixed_count
         if twin >= 0 or (may_wait and needed > small):
             due = len(large_positions) - 1
             while due >= known.prefix:
@@ -71,9 +80,9 @@ def find_waits(
                     waits.setdefault(position, []).append(large_positions[due])
                     known = known.union(finished[large_positions[due]])
                 due -= 1
-        if node.fused_into_reader and node.expensive:
+        if node.fused and node.expensive:
             fused_bytes = max(fused_bytes, int(timeline.held_bytes[position]))
-        if node.may_be_awaited and graph.touched_bytes[index] > small:
+        if index not in unorderable.cannot_be_awaited and graph.touched_bytes[index] > small:
             known = known.union(_Finished(known.prefix, 1 << len(large_positions) - known.prefix))
             large_positions.append(position)
             room.append(limit_bytes - max(int(timeline.held_bytes[position]), fused_bytes))
@@ -81,27 +90,9 @@ def find_waits(
         finished.append(known)
         last_run[index] = position
         for reader in readers_before.get(index, ()) if may_wait else ():
-            if reader in last_run and graph.nodes[reader].may_be_awaited:
+            if reader in last_run and reader not in unorderable.cannot_be_awaited:
                 waits.setdefault(position, []).append(last_run[reader])
     return waits
-
-
-def unordered_peak_bytes(graph: Graph) -> int:
-    """Return the peak to allow for a step that runs with no added control edges.
-
-    The executor may run it breadth first, hold the scratch of two ops at once, and copy each
-    variable that it writes.
-    """
-    depth: list[int] = []
-    for earlier in graph.predecessors:
-        depth.append(1 + max((depth[before] for before in earlier), default=0))
-    rest = sorted(graph.plain[graph.fixed_count :], key=depth.__getitem__)
-    breadth_first = simulate(graph, (*graph.plain[: graph.fixed_count], *rest))
-    pure = (node for node in graph.nodes if not node.kept_because)
-    scratch_bytes = max((n.scratch_bytes + n.plain_extra_scratch_bytes for n in pure), default=0)
-    copied_bytes = sum(graph.copied_bytes.values())
-    peak_bytes = max(breadth_first.peak_bytes, simulate_plain(graph).peak_bytes)
-    return peak_bytes + scratch_bytes + copied_bytes
 
 
 def _backward_readers_by_write(graph: Graph) -> dict[int, list[int]]:

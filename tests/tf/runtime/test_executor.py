@@ -7,8 +7,9 @@ import pytest
 
 from memsaver.core.graph import Borrowed, Graph, Node, Value
 from memsaver.core.simulator import simulate
-from memsaver.machine.allocator import BfcAllocator
-from memsaver.machine.bfc import Heap, Refused
+from memsaver.machine.runtime import Simulated
+from memsaver.tf.runtime.bfc import Heap, Refused
+from memsaver.tf.runtime.executor import Executor
 
 MIB = 2**20
 
@@ -64,7 +65,9 @@ def test_the_replay_wastes_something_and_less_than_it_holds():
     nodes = tuple(Node(tuple(range(max(i - 5, 0), i)), (i,), 1.0) for i in range(30))
     graph = Graph(nodes, tuple(map(Value, sizes)))
     timeline = simulate(graph, graph.plain)
-    assert 1 < BfcAllocator().peak_bytes(graph, graph.plain, timeline) / timeline.peak_bytes < 2
+    assert (
+        1 < Executor().peak_bytes(Simulated(graph, graph.plain, timeline)) / timeline.peak_bytes < 2
+    )
 
 
 def test_a_write_before_the_last_use_of_a_read_holds_a_copy():
@@ -89,7 +92,9 @@ def test_the_least_limit_allows_for_holes_where_tensors_are_large():
         nodes = (*(Node((), (i,), 1) for i in range(count)), Node(tuple(range(count)), (), 1))
         graph = Graph(nodes, (Value(330 * MIB // count),) * count)
         timeline = simulate(graph, graph.plain)
-        return BfcAllocator().least_limit(graph, graph.plain, timeline, 60 * MIB) / (390 * MIB)
+        return Executor().least_limit(Simulated(graph, graph.plain, timeline), 60 * MIB) / (
+            390 * MIB
+        )
 
     assert 1 <= over_what_is_held(500) < 1.05 < 1.15 < over_what_is_held(5) < 2
 
@@ -99,7 +104,7 @@ def test_a_loop_over_chunks_needs_holes_for_its_largest_tensors():
     timeline = simulate(graph, graph.plain)
 
     def limit(largest_bytes):
-        allocator = BfcAllocator(chunked={0: largest_bytes})
-        return allocator.least_limit(graph, graph.plain, timeline, 60 * MIB)
+        executor = Executor(chunked={0: largest_bytes})
+        return executor.least_limit(Simulated(graph, graph.plain, timeline), 60 * MIB)
 
     assert limit(66 * MIB) > 1.1 * limit(MIB)

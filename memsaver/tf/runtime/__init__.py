@@ -1,0 +1,1 @@
+"""Models of TensorFlow's executor and of its allocator."""
