@@ -18,6 +18,7 @@ JOBS = {  # each is the module of that name in runners/, with "_" for "-"
     "tf-run-exported": "run and time those steps with JAX alone",
     "tf-first-call": "the time of the first call, with an empty cache and a filled one",
     "tf-budgets": "whether budgets hold on many kinds of model",
+    "tf-ablation": "what each search, heuristic and pass buys",
     "tf-refit": "fit the CPU's op rates or the allowance for XLA again",
 }
 

@@ -198,7 +198,8 @@ def _as_data(answer: Any) -> dict[str, Any]:
             **{name: list(map(_as_data, getattr(summary, name))) for name in lists},
             **({"note": note} if note else {}),
         }
-    data = {name: value for name, value in vars(answer).items() if name != "note" or value}
+    fields = ((name, value) for name, value in vars(answer).items() if not name.startswith("_"))
+    data = {name: value for name, value in fields if name != "note" or value}
     if "reason" in data:
         data["reason"] = data["reason"].value
     if "settings" in data:

@@ -1,19 +1,16 @@
 """The three commands as Python functions. None runs the model, unless asked to measure.
 
-Options are parsed before TensorFlow is imported, so that a mistake is reported at once.
+Options are parsed before a framework is imported, so that a mistake is reported at once.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from memsaver import frameworks
 from memsaver.planning import Plan
 from memsaver.planning.request import read_request
 from memsaver.tools import max_batch as _max_batch
 from memsaver.tools import sweep as _sweep
 from memsaver.tools.options import read_count, read_memory, read_options, read_overhead
-
-if TYPE_CHECKING:
-    from memsaver.tools.workload import Workload
+from memsaver.tools.workload import read_workload
 
 __all__ = ["max_batch", "plan", "sweep"]
 
@@ -39,8 +36,9 @@ def plan(
         checkpoints: Without a budget: `"auto"`, `"memory"` or `"speed"`, as in `checkpoint_model`.
         max_overhead: The most extra time, as `0.2` or `"20%"`.
         **options: `input_shape` without the batch, as in `"224x224x3"` or `"128:int32"`; `device`,
-            `"cpu"` or `"gpu"`, which this machine need not have; `xla`, whether to compile; and,
-            but for a model object, names for `loss`, `optimizer`, `metrics` and `precision`.
+            `"cpu"` or `"gpu"`, which this machine need not have; `xla`, whether to compile;
+            `split`, whether ops may run in chunks; and, unless `model` is a model object, names for
+            `loss`, `optimizer`, `metrics` and `precision`.
 
     >>> hidden = [keras.layers.Dense(64, "tanh") for _ in range(12)]
     >>> model = keras.Sequential([keras.Input((64,)), *hidden])
@@ -51,7 +49,7 @@ def plan(
     """
     batch = _read_batch(batch)
     request = read_request(checkpoints, budget, read_overhead(max_overhead))
-    workload = _workload(model, options)
+    workload = read_workload(model, read_options(**options))
     return workload.plan(batch or workload.usual_batch, request)
 
 
@@ -78,7 +76,7 @@ def sweep(
     True
     """
     batch, points = _read_batch(batch), read_count(points, "the number of points")
-    workload = _workload(model, options)
+    workload = read_workload(model, read_options(**options))
     return _sweep.sweep(workload, batch or workload.usual_batch, points, measure)
 
 
@@ -108,16 +106,10 @@ def max_batch(
     overhead = read_request(max_overhead=read_overhead(max_overhead)).max_overhead
     if overhead is None:
         raise TypeError("max_overhead must be a number: 0.2 is 20% more time")
-    return _max_batch.max_batch(_workload(model, options), memory_bytes, overhead)
+    return _max_batch.max_batch(
+        read_workload(model, read_options(**options)), memory_bytes, overhead
+    )
 
 
 def _read_batch(batch: int | None) -> int | None:
     return None if batch is None else read_count(batch, "the batch size")
-
-
-def _workload(model: Any, options: dict[str, Any]) -> "Workload":
-    read = read_options(**options)
-    frameworks.first_installed("memsaver.commands")
-    from memsaver.tools.workload import Workload
-
-    return Workload(model, read)

@@ -12,15 +12,21 @@ from typing import Any
 
 
 @dataclass(frozen=True)
+class KerasModules:
+    """The modules of memsaver that serve Keras on one of its backends."""
+
+    training: str  # has `check_can_be_planned`, `planned_step` and `train_function`
+    blocks: str  # has `as_block`, for the method of a layer
+    steps: str  # has `ModelSteps`; see `tools.keras_workload.Steps`
+    plans_validation: bool  # whether `checkpoint_model` also plans `evaluate` and `predict`
+
+
+@dataclass(frozen=True)
 class Framework:
     package: str  # what users import; also the name of its extra, and of Keras' backend for it
     title: str
-    # The modules of memsaver that serve it.
-    entry_points: str  # see `dispatch.choosing.EntryPoints`
-    keras_training: str  # has `check_can_be_planned`, `planned_step` and `train_function`
-    keras_blocks: str  # has `as_block`, for the method of a layer
-    command_steps: str  # has `ModelSteps`; see `tools.workload.Steps`
-    plans_validation: bool  # whether `checkpoint_model` also plans `evaluate` and `predict`
+    entry_points: str  # the module that the public functions call; see `dispatch.choosing`
+    model_reader: str  # the module whose `read_workload` the command calls; see `tools.workload`
 
     @property
     def is_imported(self) -> bool:
@@ -31,24 +37,21 @@ class Framework:
         return self.is_imported or importlib.util.find_spec(self.package) is not None
 
 
-JAX = Framework(
-    "jax",
-    "JAX",
-    entry_points="dispatch.on_jax",
-    keras_training="keras.jax_training",
-    keras_blocks="keras.jax_blocks",
-    command_steps="tools.jax_steps",
-    plans_validation=False,
-)
+JAX = Framework("jax", "JAX", "memsaver.dispatch.on_jax", "memsaver.tools.keras_workload")
 TENSORFLOW = Framework(
-    "tensorflow",
-    "TensorFlow",
-    entry_points="dispatch.on_tensorflow",
-    keras_training="keras.tf_training",
-    keras_blocks="tf.api.block",
-    command_steps="tools.tf_steps",
-    plans_validation=True,
+    "tensorflow", "TensorFlow", "memsaver.dispatch.on_tensorflow", "memsaver.tools.keras_workload"
 )
+KERAS_BACKENDS = {
+    TENSORFLOW: KerasModules(
+        "memsaver.keras.tf_training", "memsaver.tf.api.block", "memsaver.tools.tf_steps", True
+    ),
+    JAX: KerasModules(
+        "memsaver.keras.jax_training",
+        "memsaver.keras.jax_blocks",
+        "memsaver.tools.jax_steps",
+        False,
+    ),
+}
 
 # TensorFlow is first because it imports any JAX that is installed: where both are imported, the
 # user may never have asked for JAX.
@@ -57,7 +60,7 @@ ALL = (TENSORFLOW, JAX)
 
 def load(module: str) -> Any:
     """Import one of the modules that a `Framework` names."""
-    return importlib.import_module(f"memsaver.{module}")
+    return importlib.import_module(module)
 
 
 def imported() -> list[Framework]:
@@ -75,11 +78,11 @@ def first_installed(needed_by: str, among: Sequence[Framework] = ALL) -> Framewo
 
 
 def of_keras_backend(backend: str) -> Framework:
-    for framework in ALL:
+    for framework in KERAS_BACKENDS:
         if framework.package == backend:
             return framework
-    titles = " and ".join(framework.title for framework in ALL)
-    settings = " or ".join(f"KERAS_BACKEND={framework.package}" for framework in ALL)
+    titles = " and ".join(framework.title for framework in KERAS_BACKENDS)
+    settings = " or ".join(f"KERAS_BACKEND={framework.package}" for framework in KERAS_BACKENDS)
     raise RuntimeError(
         f"memsaver works on {titles}, and Keras is using {backend}. Set {settings} before "
         "importing Keras, or use keras.remat there."

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 import memsaver
 from memsaver import Plan
+from memsaver.core.graph import Reason
 from tests.helpers import DATA, released_programs
 from tests.helpers.released_programs import STEPS, X
 from tests.helpers.steps import assert_close, peak
@@ -34,7 +35,9 @@ def test_a_plan_opens_whole_and_saves_again(file, tmp_path):
     assert all(kept["source"] in plan.report() for kept in written["summary"]["kept"])
     plan.save(tmp_path / "again.json")
     again = json.loads((tmp_path / "again.json").read_bytes())
-    assert again["summary"]["kept"] == written["summary"]["kept"]
+    for new, old in zip(again["summary"]["kept"], written["summary"]["kept"], strict=True):
+        assert old["reason"] in (new["reason"], Reason[new["reason"]].value)  # 1 stored the words
+        assert new | {"reason": ""} == old | {"reason": ""}
     assert Plan.load(tmp_path / "again.json") == plan
 
 

@@ -16,6 +16,7 @@ from benchmarks.common import results
 from benchmarks.common.results import Row
 from benchmarks.methods import tf_steps
 from benchmarks.models.tf_workloads import Workload
+from memsaver import planning
 
 # Without oneDNN only this allocator keeps statistics. TensorFlow reads it at its first op.
 os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")
@@ -92,7 +93,7 @@ class FitMeter(keras.callbacks.Callback):
 
 def lower_bound_bytes(plan: memsaver.Plan) -> int:
     """What the largest single op, or the gradients, take under any schedule."""
-    return plan._record.summary.lower_bound_bytes
+    return planning.summary_of(plan).lower_bound_bytes
 
 
 class Variant:

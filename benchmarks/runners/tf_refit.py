@@ -102,7 +102,7 @@ def fit_compiler(works: Sequence[tf_workloads.Workload]) -> Iterator[str]:
         share = max(0, *((got - chunks * largest) / peak - 1 for peak, largest, got in points))
         allowed = (((1 + share) * peak + chunks * largest) / got for peak, largest, got in points)
         yield (
-            f"  _COMPILER_SHARE, _COMPILER_CHUNKS = {share:.2f}, {chunks}"
+            f"  _EXTRA_SHARE, _EXTRA_BUFFERS = {share:.2f}, {chunks}"
             f"  # on average {statistics.mean(allowed):.2f} times the compiler's peak"
         )
 

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -14,8 +14,18 @@ from memsaver.jax.extract import Extracted
 from memsaver.jax.program import Op, Program
 from memsaver.jax.rules import params_for, rule_of
 from memsaver.jax.splittable import operand_labels, stored_labels
-from memsaver.machine.splittable import AxisSplit, Combine, Cut, Labels
-from memsaver.search.split_loops import SUM_ITEM_BYTES, Loop
+from memsaver.machine.splittable import Combine, Cut, Labels
+from memsaver.search.chunk_loop import (
+    SUM_ITEM_BYTES,
+    Accumulate,
+    Chunk,
+    Loop,
+    Lowering,
+    Part,
+    Run,
+    Slice,
+    Store,
+)
 
 _COMBINING = {
     Combine.SUM: jnp.add,
@@ -27,51 +37,30 @@ _COMBINING = {
 _WIDE = jnp.dtype("float32")
 
 
-@dataclass(frozen=True)
-class Chunk:
-    """Slices tensors for one iteration of a loop, which covers `size` of its `extent` units."""
-
-    size: int
-    extent: int
-
-    def shape(self, whole: Sequence[int], cut: Cut) -> tuple[int, ...]:
-        size = whole[cut.axis] // self.extent * self.size
-        return (*whole[: cut.axis], size, *whole[cut.axis + 1 :])
-
-    def take(self, cut: Cut, start: Any, whole: Any) -> Any:
-        unit, axis = self._unit(whole.shape, cut), cut.axis + (cut.groups > 1)
-        part = jax.lax.dynamic_slice_in_dim(
-            _grouped(whole, cut), start * unit, self.size * unit, axis, allow_negative_indices=False
-        )
-        return part.reshape(self.shape(whole.shape, cut))
-
-    def put(self, cut: Cut, start: Any, whole: Any, part: Any) -> Any:
-        unit, axis = self._unit(whole.shape, cut), cut.axis + (cut.groups > 1)
-        written = jax.lax.dynamic_update_slice_in_dim(
-            _grouped(whole, cut),
-            _grouped(part, cut),
-            start * unit,
-            axis,
-            allow_negative_indices=False,
-        )
-        return written.reshape(whole.shape)
-
-    def indices(self, whole: Sequence[int], cut: Cut, start: Any) -> list[Any]:
-        """Return, for each axis, the indices that the chunk covers in the whole tensor."""
-        found = [jnp.arange(size, dtype=jnp.int32) for size in self.shape(whole, cut)]
-        unit = self._unit(whole, cut)
-        groups, offsets = jnp.divmod(found[cut.axis], self.size * unit)
-        found[cut.axis] = (groups * self.extent + start) * unit + offsets
-        return found
-
-    def _unit(self, whole: Sequence[int], cut: Cut) -> int:
-        return whole[cut.axis] // cut.groups // self.extent
+def _take(chunk: Chunk, cut: Cut, start: Any, whole: Any) -> Any:
+    unit, grouped = chunk.unit(whole.shape, cut), whole.reshape(cut.grouped(whole.shape))
+    part = jax.lax.dynamic_slice_in_dim(
+        grouped, start * unit, chunk.size * unit, cut.grouped_axis, allow_negative_indices=False
+    )
+    return part.reshape(chunk.shape(whole.shape, cut))
 
 
-def _grouped(x: Any, cut: Cut) -> Any:
-    if cut.groups == 1:
-        return x
-    return x.reshape(*x.shape[: cut.axis], cut.groups, -1, *x.shape[cut.axis + 1 :])
+def _put(chunk: Chunk, cut: Cut, start: Any, whole: Any, part: Any) -> Any:
+    grouped, update = (each.reshape(cut.grouped(each.shape)) for each in (whole, part))
+    offset = start * chunk.unit(whole.shape, cut)
+    written = jax.lax.dynamic_update_slice_in_dim(
+        grouped, update, offset, cut.grouped_axis, allow_negative_indices=False
+    )
+    return written.reshape(whole.shape)
+
+
+def _indices(chunk: Chunk, whole: Sequence[int], cut: Cut, start: Any) -> list[Any]:
+    """Return, for each axis, the indices that the chunk covers in the whole tensor."""
+    found = [jnp.arange(size, dtype=jnp.int32) for size in chunk.shape(whole, cut)]
+    unit = chunk.unit(whole, cut)
+    groups, offsets = jnp.divmod(found[cut.axis], chunk.size * unit)
+    found[cut.axis] = (groups * chunk.extent + start) * unit + offsets
+    return found
 
 
 def total_type(program: Program, loop: Loop, value: int) -> Any:
@@ -98,7 +87,7 @@ def _is_narrow(kind: Any) -> bool:
 
 
 class Body:
-    """The computation of one chunk, as a `Program`.
+    """The `Emitter` that builds the computation of one chunk as a `Program`.
 
     `program` takes the chunk's start, the loop's `given` values and the outputs accumulated so far,
     and returns the updated outputs. `origin` maps each value of `program` to the value of the step
@@ -117,7 +106,7 @@ class Body:
             for value in loop.inputs
             if value not in self._step.constants and not cudnn.is_reserve(self._step, value)
         ]
-        self._parts: dict[tuple[int, Cut | Combine | None], int] = {}
+        self._parts: dict[Part, int] = {}
         for value in loop.inputs:
             self._parts[value, None] = self._new(value, None)
         constants = {
@@ -127,12 +116,47 @@ class Body:
         }
         totals = {v: self._new(v, None, total_type(self._step, loop, v)) for v in loop.outputs}
         inputs = (self._start, *(self._parts[v, None] for v in self.given), *totals.values())
-        for node, axis_split in loop.axis_splits.items():
-            self._add_node(op := extracted.ops[node - 1], node, axis_split)
-            for value in op.outputs:
-                if value in totals:
-                    totals[value] = self._add_to_total(op, value, totals[value])
+        Lowering(self, totals).emit(*loop.instructions)
         self.program = Program(self._ops, self._types, inputs, tuple(totals.values()), constants)
+
+    def slice(self, instruction: Slice) -> int:
+        node, value, cut = instruction
+        if cudnn.is_reserve(self._step, value):  # it has no slices, and `_part` computes it again
+            return self._parts[value, None]
+        part = self._parts[value, cut] = self._new(value, cut)
+        take = functools.partial(_take, self._chunk, cut)
+        return self._add_own(node, "dynamic_slice", take, [self._parts[value, None]], part)
+
+    def run(self, instruction: Run, inputs: Sequence[int | None]) -> Sequence[int]:
+        """Add a node's op to the body, together with the ops that are fused into it.
+
+        The instruction cuts the stored values that the node reads, which differ from the op's own
+        operands where ops are fused. The label of the split axis links the two.
+        """
+        op = self._extracted.ops[instruction.node - 1]
+        rule = rule_of(self._step, op)
+        assert rule
+        operands = operand_labels(self._extracted, op, rule)
+        sources = [labels for _, labels in stored_labels(self._extracted, op, operands, set())]
+        parts = (*instruction.reads, *instruction.makes)
+        pairs = zip((*sources, *rule.outputs), parts, strict=False)
+        labels, cut = next((labels, cut) for labels, (_, cut) in pairs if isinstance(cut, Cut))
+        made = [part for _, part in instruction.makes]
+        self._add(op, _cuts(operands, labels[cut.axis], cut.groups), made)
+        return [self._parts[part] for part in instruction.makes]
+
+    def store(self, instruction: Store, total: int, part: int) -> int:
+        node, value, cut = instruction
+        put, after = functools.partial(_put, self._chunk, cut), self._new_total(value, total)
+        return self._add_own(node, "dynamic_update_slice", put, [total, part], after)
+
+    def accumulate(self, instruction: Accumulate, total: int, term: int) -> int:
+        node, value, combine = instruction
+        add, after = functools.partial(_combined, combine), self._new_total(value, total)
+        return self._add_own(node, "add_any", add, [total, term], after)
+
+    def _new_total(self, value: int, total: int) -> int:
+        return self._new(value, None, self._types[total])
 
     def _new(self, value: int, cut: Cut | Combine | None, kind: Any = None) -> int:
         kind = kind or self._step.types[value]
@@ -141,22 +165,6 @@ class Body:
         self._types.append(kind)
         self.origin[len(self._types) - 1] = value
         return len(self._types) - 1
-
-    def _add_node(self, op: Op, node: int, axis_split: AxisSplit) -> None:
-        """Add a node's op to the body, with its operands split as `axis_split` implies.
-
-        `axis_split` describes the stored values that the node reads, which differ from the op's own
-        operands where ops are fused into it. The label of the split axis links the two.
-        """
-        rule = rule_of(self._step, op)
-        assert rule
-        operands = operand_labels(self._extracted, op, rule)
-        sources = [labels for _, labels in stored_labels(self._extracted, op, operands, set())]
-        pairs = zip(
-            (*sources, *rule.outputs), (*axis_split.inputs, *axis_split.outputs), strict=False
-        )
-        labels, cut = next((labels, cut) for labels, cut in pairs if isinstance(cut, Cut))
-        self._add(op, _cuts(operands, labels[cut.axis], cut.groups), axis_split.outputs)
 
     def _add(
         self, op: Op, cuts: Sequence[Cut | None], made: Sequence[Cut | Combine | None]
@@ -199,18 +207,12 @@ class Body:
             return self._parts[value, cut]
         if cudnn.is_reserve(self._step, value):
             self._add_forward_again(reader, cut)
-        elif value in self._extracted.fusion.inside:
+        else:  # it is fused into its reader
             op = self._step.producer[value]
             cuts: list[Cut | None] = [None] * len(op.inputs)
             if cut and (rule := rule_of(self._step, op)):
                 cuts = _cuts(rule.inputs, rule.outputs[0][cut.axis], cut.groups)
             self._add(op, cuts, [cut])
-        else:
-            assert cut
-            self._parts[value, cut] = self._new(value, cut)
-            take = functools.partial(self._chunk.take, cut)
-            inputs = self._start, self._parts[value, None]
-            self._add_own(reader, "dynamic_slice", take, inputs, self._parts[value, cut])
         return self._parts[value, cut]
 
     def _add_forward_again(self, backward: Op, cut: Cut | None) -> None:
@@ -222,23 +224,18 @@ class Body:
             forward, *(_cuts(each, label, cut.groups) for each in (rule.inputs, rule.outputs))
         )
 
-    def _add_to_total(self, op: Op, value: int, total: int) -> int:
-        made, after = self._loop.made_as(value), self._new(value, None, self._types[total])
-        part = self._parts[value, made]
-        if isinstance(made, Cut):
-            put = functools.partial(self._chunk.put, made)
-            self._add_own(op, "dynamic_update_slice", put, (self._start, total, part), after)
-        else:
-            assert made
-            combine = functools.partial(_combined, made)
-            self._add_own(op, "add_any", combine, (self._start, total, part), after)
-        return after
-
     def _add_own(
-        self, like: Op, kind: str, fn: Callable[..., Any], inputs: tuple[int, ...], output: int
-    ) -> None:
-        fields: dict[str, Any] = {"kind": kind, "inputs": inputs, "outputs": (output,)}
+        self, node: int, kind: str, fn: Callable[..., Any], inputs: Sequence[int], output: int
+    ) -> int:
+        """Add an op that calls `fn` on the chunk's start and `inputs`, on behalf of a node."""
+        fields: dict[str, Any] = {
+            "kind": kind,
+            "inputs": (self._start, *inputs),
+            "outputs": (output,),
+        }
+        like = self._extracted.ops[node - 1]
         self._ops.append(replace(like, **fields, kept_because=None, run=lambda *args: [fn(*args)]))
+        return output
 
 
 def _cuts(operands: Sequence[Labels], label: Hashable, groups: int) -> list[Cut | None]:
@@ -259,7 +256,7 @@ def _by_position(
     op: Op, chunk: Chunk, whole: tuple[int, ...], cut: Cut, kind: Any, start: Any, *key: Any
 ) -> list[Any]:
     """Compute a chunk of an `iota` or a random draw, whose values depend on their position."""
-    indices = chunk.indices(whole, cut, start)
+    indices = _indices(chunk, whole, cut, start)
     if op.kind == "iota":
         axis = op.params["dimension"]
         found = jax.lax.broadcast_in_dim(indices[axis].astype(kind.dtype), kind.shape, (axis,))

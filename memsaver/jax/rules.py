@@ -1,4 +1,4 @@
-"""Split rules, written like einsums: along which axes each primitive can run in chunks."""
+"""The table of how each primitive can be split. Most entries fill in a shared constructor."""
 
 import math
 from collections.abc import Callable, Collection
@@ -8,6 +8,8 @@ import jax.numpy as jnp
 
 from memsaver.jax import cudnn, draws, primitives
 from memsaver.jax.program import Op, Program
+from memsaver.machine import signatures
+from memsaver.machine.signatures import Signature, numbered
 from memsaver.machine.splittable import Combine, Labels, Rule
 
 Shape = tuple[int, ...]
@@ -29,13 +31,17 @@ def rule_of(program: Program, op: Op) -> Rule | None:
         return None
     if op.kind in primitives.CUDNN_LSTM:
         return cudnn.lstm_rule(program, op)
-    if op.kind not in _RULES:
+    is_attention = op.kind in primitives.CUDNN_ATTENTION
+    if not (op.kind in SIGNATURES or is_attention):
         return None
     inputs, outputs = ([program.shape(v) for v in values] for values in (op.inputs, op.outputs))
-    used = inputs[:3] if op.kind in primitives.CUDNN_ATTENTION else inputs
+    used = inputs[:3] if is_attention else inputs
     if not all(map(program.is_array, op.inputs + op.outputs)) or 0 in map(math.prod, used):
         return None
-    return _RULES[op.kind](op, inputs, outputs)
+    if is_attention:
+        return cudnn.attention_rule(op, inputs, outputs)
+    signature = SIGNATURES[op.kind](op, inputs, outputs)
+    return signature.rule(inputs, outputs) if signature else None
 
 
 def params_for(op: Op, shape: Shape, axis: int) -> dict[str, Any]:
@@ -51,34 +57,26 @@ def params_for(op: Op, shape: Shape, axis: int) -> dict[str, Any]:
     return op.params | changed
 
 
-def _all_but(shape: Shape, touched: Collection[int] = ()) -> Labels:
-    """Label each axis with its index, except the `touched` ones, which cannot be split."""
-    return tuple(None if axis in touched else axis for axis in range(len(shape)))
+def _along(touched: Callable[[Op, list[Shape]], Collection[int]]) -> Callable:
+    """Make the entry for an op that can be split along any axis but the `touched` ones."""
+    return lambda op, inputs, outputs: signatures.along(
+        list(map(len, inputs)), touched(op, inputs + outputs), outputs=len(outputs)
+    )
 
 
-def _along(touched: Callable[[Op, list[Shape], list[Shape]], Collection[int]]) -> Callable:
-    """Make the rule for an op that can be split along any axis but those that `touched` returns.
-
-    The op's operands, scalars apart, must have the same axes as its outputs.
-    """
-
-    def rule(op: Op, inputs: list[Shape], outputs: list[Shape]) -> Rule:
-        labels = _all_but(outputs[0], touched(op, inputs, outputs))
-        return Rule(tuple(labels if shape else () for shape in inputs), (labels,) * len(outputs))
-
-    return rule
+def _resized(op: Op, shapes: list[Shape]) -> set[int]:
+    return {
+        axis
+        for axis, sizes in enumerate(zip(*filter(None, shapes), strict=True))
+        if len(set(sizes)) > 1
+    }
 
 
-def _resized(op: Op, inputs: list[Shape], outputs: list[Shape]) -> set[int]:
-    shapes = [shape for shape in inputs + outputs if shape]
-    return {axis for axis, sizes in enumerate(zip(*shapes, strict=True)) if len(set(sizes)) > 1}
-
-
-def _padded(op: Op, *_: Any) -> set[int]:
+def _padded(op: Op, shapes: list[Shape]) -> set[int]:
     return {axis for axis, padding in enumerate(op.params["padding_config"]) if any(padding)}
 
 
-def _windowed(op: Op, *_: Any) -> set[int]:
+def _windowed(op: Op, shapes: list[Shape]) -> set[int]:
     names = ("window_dimensions", "window_strides", "base_dilation", "window_dilation")
     sizes = [op.params[name] for name in names if name in op.params]
     return {
@@ -88,54 +86,36 @@ def _windowed(op: Op, *_: Any) -> set[int]:
     }
 
 
-def _elementwise(op: Op, inputs: list[Shape], outputs: list[Shape]) -> Rule | None:
-    (output,) = outputs
-    if op.kind == "bitcast_convert_type" and inputs[0] != output:
+def _elementwise(op: Op, inputs: list[Shape], outputs: list[Shape]) -> Signature | None:
+    if op.kind == "bitcast_convert_type" and inputs != outputs:
         return None
-    labels = (tuple(a if n == output[a] else None for a, n in enumerate(s)) for s in inputs)
-    return Rule(tuple(labels), (_all_but(output),))
+    return signatures.elementwise(list(map(len, inputs)))
 
 
-def _spread(op: Op, inputs: list[Shape], outputs: list[Shape]) -> Rule:
-    (output,) = outputs
-    if op.kind == "iota":
-        return Rule((), (_all_but(output),))
-    pairs = zip(op.params["broadcast_dimensions"], inputs[0], strict=True)
-    labels = tuple(int(axis) if size == output[axis] else None for axis, size in pairs)
-    return Rule((labels,), (_all_but(output),))
+def _spread(op: Op, inputs: list[Shape], outputs: list[Shape]) -> Signature:
+    return signatures.broadcast(outputs[0], op.params.get("broadcast_dimensions", ()))
 
 
-def _transpose(op: Op, inputs: list[Shape], outputs: list[Shape]) -> Rule:
-    return Rule((_all_but(inputs[0]),), (tuple(map(int, op.params["permutation"])),))
-
-
-def _reshape(op: Op, inputs: list[Shape], outputs: list[Shape]) -> Rule | None:
+def _reshape(op: Op, inputs: list[Shape], outputs: list[Shape]) -> Signature | None:
     if op.kind == "reshape" and op.params["dimensions"] is not None:
         return None
     if primitives.regroups(inputs[0], outputs[0]):
-        return Rule(reshapes=True)
+        return signatures.reshape(outputs[0])
 
+    # It only adds or drops axes of size 1. XLA may fuse it, and a fused op needs labels.
     def labels(shape: Shape) -> Labels:
-        return tuple(
-            math.prod(shape[:axis]) if size > 1 else None for axis, size in enumerate(shape)
-        )
+        return tuple(math.prod(shape[:axis]) for axis in range(len(shape)))
 
-    return Rule((labels(inputs[0]),), (labels(outputs[0]),))
+    return Signature([labels(inputs[0])], [labels(outputs[0])])
 
 
-def _reduction(op: Op, inputs: list[Shape], outputs: list[Shape]) -> Rule:
-    labels = _all_but(inputs[0])
-    kept = tuple(axis for axis in labels if axis not in op.params["axes"])
-    return Rule((labels,), (kept,), _COMBINES.get(op.kind))
+def _reduction(op: Op, inputs: list[Shape], outputs: list[Shape]) -> Signature:
+    return signatures.reduction(len(inputs[0]), op.params["axes"], _COMBINES.get(op.kind))
 
 
-def _stack(op: Op, inputs: list[Shape], outputs: list[Shape]) -> Rule:
-    is_stack, axis = op.kind == "stack", op.params["axis"]
-    whole = _all_but(outputs[0] if is_stack else inputs[0], [axis])
-    each = whole[:axis] + whole[axis + 1 :]
-    if is_stack:
-        return Rule((each,) * len(inputs), (whole,))
-    return Rule((whole,), (each,) * len(outputs))
+def _stack(op: Op, inputs: list[Shape], outputs: list[Shape]) -> Signature:
+    constructor = signatures.stack if op.kind == "stack" else signatures.unstack
+    return constructor(len(inputs[0]), op.params["axis"], max(len(inputs), len(outputs)))
 
 
 def _drops_digits(op: Op) -> bool:
@@ -155,20 +135,13 @@ def _dtypes(op: Op) -> list[Any]:
     return [variable.aval.dtype for variable in variables]
 
 
-def _product(op: Op, inputs: list[Shape], outputs: list[Shape]) -> Rule | None:
+def _product(op: Op, inputs: list[Shape], outputs: list[Shape]) -> Signature | None:
     if _drops_digits(op):
         return None
-    summed, batch = op.params["dimension_numbers"]
-    sides, free = [], []
-    for side, shape in enumerate(inputs):
-        shared = {axis: f"sum{index}" for index, axis in enumerate(summed[side])}
-        shared |= {axis: f"batch{index}" for index, axis in enumerate(batch[side])}
-        sides.append(tuple(shared.get(axis, f"{side}:{axis}") for axis in range(len(shape))))
-        free += [label for axis, label in enumerate(sides[-1]) if axis not in shared]
-    return Rule(tuple(sides), ((*(sides[0][axis] for axis in batch[0]), *free),), Combine.SUM)
+    return signatures.contraction(list(map(len, inputs)), *op.params["dimension_numbers"])
 
 
-def _convolution(op: Op, inputs: list[Shape], outputs: list[Shape]) -> Rule | None:
+def _convolution(op: Op, inputs: list[Shape], outputs: list[Shape]) -> Signature | None:
     if _drops_digits(op):
         return None
     batch = "batch" if op.params["batch_group_count"] == 1 else None
@@ -183,7 +156,7 @@ def _convolution(op: Op, inputs: list[Shape], outputs: list[Shape]) -> Rule | No
     # Integers may be convolved as floats. The whole sum then saturates, while adding partial sums
     # would wrap around, so an integer convolution is not split along the summed axis.
     combine = Combine.SUM if jnp.issubdtype(_dtypes(op)[-1], jnp.inexact) else None
-    return Rule(operands, (labels(result, batch, features),), combine)
+    return Signature(operands, (labels(result, batch, features),), combine)
 
 
 def _indexed(operand: Shape, batched: Collection[tuple[int, int]]) -> Labels:
@@ -196,47 +169,50 @@ def _around_windows(shape: Shape, windows: Collection[int], labels: Labels) -> L
     return tuple(None if axis in windows else next(rest) for axis in range(len(shape)))
 
 
-def _gather(op: Op, inputs: list[Shape], outputs: list[Shape]) -> Rule:
-    numbers, indices = op.params["dimension_numbers"], _all_but(inputs[1], [len(inputs[1]) - 1])
+def _gather(op: Op, inputs: list[Shape], outputs: list[Shape]) -> Signature:
+    numbers, indices = (
+        op.params["dimension_numbers"],
+        numbered(len(inputs[1]), [len(inputs[1]) - 1]),
+    )
     pairs = list(
         zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True)
     )
     output = _around_windows(outputs[0], numbers.offset_dims, indices)
-    return Rule((_indexed(inputs[0], pairs), indices), (output,))
+    return Signature((_indexed(inputs[0], pairs), indices), (output,))
 
 
-def _scatter(op: Op, inputs: list[Shape], outputs: list[Shape]) -> Rule:
+def _scatter(op: Op, inputs: list[Shape], outputs: list[Shape]) -> Signature:
     numbers = op.params["dimension_numbers"]
     batched = numbers.scatter_indices_batching_dims
     operand = _indexed(inputs[0], list(zip(numbers.operand_batching_dims, batched, strict=True)))
     indices = tuple(axis if axis in batched else None for axis in range(len(inputs[1])))
     updates = _around_windows(inputs[2], numbers.update_window_dims, indices)
-    return Rule((operand, indices, updates), (operand,))
+    return Signature((operand, indices, updates), (operand,))
 
 
-def _draw(op: Op, inputs: list[Shape], outputs: list[Shape]) -> Rule | None:
-    return Rule((_all_but(inputs[0]),), (_all_but(outputs[0]),)) if draws.has_parts(op) else None
+def _draw(op: Op, inputs: list[Shape], outputs: list[Shape]) -> Signature | None:
+    """Label a random draw. Under `vmap`, the axes of its keys are its first ones."""
+    return signatures.broadcast(outputs[0], range(len(inputs[0]))) if draws.has_parts(op) else None
 
 
-_RULES: dict[str, Callable[[Op, list[Shape], list[Shape]], Rule | None]] = {
+SIGNATURES: dict[str, Callable[[Op, list[Shape], list[Shape]], Signature | None]] = {
     **dict.fromkeys(primitives.ELEMENTWISE | primitives.PLACEMENTS, _elementwise),
     **dict.fromkeys(primitives.SPREADS, _spread),
     **dict.fromkeys(primitives.RESHAPES, _reshape),
     **dict.fromkeys(primitives.REDUCTIONS, _reduction),
-    **dict.fromkeys(primitives.CUMULATIVE, _along(lambda op, *_: [op.params["axis"]])),
+    **dict.fromkeys(primitives.CUMULATIVE, _along(lambda op, _: [op.params["axis"]])),
     **dict.fromkeys(primitives.WINDOWS | {"select_and_scatter_add"}, _along(_windowed)),
     **dict.fromkeys(("slice", "dynamic_slice", "dynamic_update_slice"), _along(_resized)),
     **dict.fromkeys(primitives.UPDATES - {"dynamic_update_slice"}, _scatter),
     **dict.fromkeys(("stack", "unstack"), _stack),
-    **dict.fromkeys(primitives.CUDNN_ATTENTION, cudnn.attention_rule),
-    "concatenate": _along(lambda op, *_: [op.params["dimension"]]),
+    "concatenate": _along(lambda op, _: [op.params["dimension"]]),
     "conv_general_dilated": _convolution,
     "dot_general": _product,
     "gather": _gather,
     "pad": _along(_padded),
     "random_bits": _draw,
-    "rev": _along(lambda op, *_: op.params["dimensions"]),
-    "sort": _along(lambda op, *_: [op.params["dimension"]]),
-    "split": _along(lambda op, *_: [op.params["axis"]]),
-    "transpose": _transpose,
+    "rev": _along(lambda op, _: op.params["dimensions"]),
+    "sort": _along(lambda op, _: [op.params["dimension"]]),
+    "split": _along(lambda op, _: [op.params["axis"]]),
+    "transpose": lambda op, *_: signatures.transpose(op.params["permutation"]),
 }

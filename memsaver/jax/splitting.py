@@ -16,10 +16,11 @@ from memsaver.jax.chunks import Body, as_output, total_type
 from memsaver.jax.extract import CompileContext, Extracted, extract
 from memsaver.jax.program import Op, Program, zeros_after
 from memsaver.jax.stages import enforce
-from memsaver.machine.costs import Cost
 from memsaver.planning import DeviceSchedule
-from memsaver.search.split_loops import Layout, Loop, loop_seconds, wide_sums_bytes
-from memsaver.search.splitting import Chunking, schedule_body
+from memsaver.planning.loop_bodies import cost_of_loop, plan_body
+from memsaver.search.chunk_loop import Loop
+from memsaver.search.split_loops import Layout
+from memsaver.search.splitting import Chunking
 
 
 def with_loops(extracted: Extracted, layout: Layout, chunkings: Sequence[Chunking]) -> Program:
@@ -65,7 +66,6 @@ def _loop_op(extracted: Extracted, loop: Loop, chunking: Chunking) -> Op:
     main = max(loop.axis_splits, key=lambda node: loop.splittable.graph.nodes[node].seconds)
     totals = [total_type(program, loop, value) for value in loop.outputs]
     kinds = [program.types[value] for value in loop.outputs]
-    seconds = loop_seconds(loop, chunk, plans[0].overhead)
     return replace(
         extracted.ops[main - 1],
         kind="chunks",
@@ -74,7 +74,7 @@ def _loop_op(extracted: Extracted, loop: Loop, chunking: Chunking) -> Op:
         backward=any(extracted.ops[node - 1].backward for node in loop.axis_splits),
         kept_because=Reason.CHUNKED,
         run=functools.partial(_run, programs, chunk, loop.extent, totals, kinds),
-        cost=Cost(seconds, plans[0].timeline.peak_bytes + wide_sums_bytes(loop)),
+        cost=cost_of_loop(loop, chunk, plans[0]),
     )
 
 
@@ -87,9 +87,7 @@ def _planned(outer: Extracted, body: Body, chunking: Chunking) -> tuple[Program,
         spreads={value: spreads[whole] for value, whole in body.origin.items() if whole in spreads},
     )
     extracted = extract(program, context)
-    planned = DeviceSchedule(
-        extracted.step, extracted.step, schedule_body(extracted.step.graph, chunking)
-    )
+    planned = plan_body(extracted.step, chunking)
     return enforce(extracted, planned), planned
 
 

@@ -44,7 +44,7 @@ def _register_loader(keras: Any) -> None:
 
 def _as_block(keras: Any, fn: Callable[..., Any], *, like: Callable[..., Any]) -> Any:
     framework = frameworks.of_keras_backend(keras.backend.backend())
-    return frameworks.load(framework.keras_blocks).as_block(fn, like=like)
+    return frameworks.load(frameworks.KERAS_BACKENDS[framework].blocks).as_block(fn, like=like)
 
 
 def _under_its_own_class(method: Callable[..., Any]) -> Callable[..., Any]:

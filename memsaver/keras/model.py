@@ -87,7 +87,7 @@ class Training:
     def __init__(self, model: Any, request: Request) -> None:
         self.model, self.request = model, request
         self.step: Any = None  # the planned function, once Keras has asked for one
-        is_validated = request.may_split and versions.framework_of(model).plans_validation
+        is_validated = request.may_split and versions.modules_for(model).plans_validation
         kinds = validation.KINDS if is_validated else ()
         self._makers = {"train": self, **{k: validation.Validation(self, k) for k in kinds}}
 
@@ -199,7 +199,7 @@ def _needs_targets(model: Any) -> bool:
 
 def _backend(model: Any) -> Any:
     """Return the module that trains a model on its Keras backend."""
-    return frameworks.load(versions.framework_of(model).keras_training)
+    return frameworks.load(versions.modules_for(model).training)
 
 
 def _check_layers(model: Any, request: Request) -> None:

@@ -34,6 +34,10 @@ def framework_of(layer: Any) -> frameworks.Framework:
     return frameworks.of_keras_backend(keras_of(layer).backend.backend())
 
 
+def modules_for(layer: Any) -> frameworks.KerasModules:
+    return frameworks.KERAS_BACKENDS[framework_of(layer)]
+
+
 def check_backend(layer: Any) -> None:
     """Raise if Keras runs on a framework that memsaver does not support."""
     framework_of(layer)

@@ -60,6 +60,16 @@ class Cut(NamedTuple):
     axis: int
     groups: int = 1
 
+    @property
+    def grouped_axis(self) -> int:
+        """The axis of the `grouped` shape of which a chunk is one range."""
+        return self.axis + (self.groups > 1)
+
+    def grouped(self, shape: Sequence[int]) -> tuple[int, ...]:
+        """Return the shape with the groups, if there are several, as an axis of their own."""
+        sizes = (self.groups, shape[self.axis] // self.groups)[self.groups == 1 :]
+        return (*shape[: self.axis], *sizes, *shape[self.axis + 1 :])
+
 
 class AxisSplit(NamedTuple):
     """How one node runs on a chunk: where each input and output is cut, or how it is combined.

@@ -121,6 +121,10 @@ def splits_of(plan: Plan) -> tuple[Split | None, ...]:
     return plan._record.splits
 
 
+def remedies_of(plan: Plan) -> tuple[Remedy, ...]:
+    return plan._advised.remedies
+
+
 def summary_of(plan: Plan) -> Summary:
     return plan._record.summary
 

@@ -17,7 +17,7 @@ from memsaver.planning.device_schedule import DeviceSchedule
 from memsaver.planning.request import Request
 from memsaver.records.summary import Remedy
 from memsaver.search.choose import Mode, choose_schedule
-from memsaver.search.splitting import estimate_lowest
+from memsaver.search.splitting import estimate
 
 _WORTH_SAYING = 0.9  # a remedy is listed only if it lowers the peak to this share or less
 _LARGE_SHARE = 0.02  # a metric's ops count only if they touch a tensor above this share of the peak
@@ -96,7 +96,7 @@ class WhatIf:
             change += ", without max_overhead"
         elif self.mode is not Mode.AUTO:
             return None
-        if not (self.unsplit and (lowest := estimate_lowest(*self.unsplit))):
+        if not (self.unsplit and (lowest := estimate(*self.unsplit, Mode.MEMORY))):
             # A rough search with more time seldom beats the full one that made this plan.
             return self._searched(change, self.graph, Mode.MEMORY, None, rough=False)
         # The chunks of "memory" are smaller than this plan's, so `self.graph` does not show them.

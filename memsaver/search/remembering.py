@@ -33,6 +33,11 @@ def remembered(graph: Graph, terms: tuple, search: Callable[[], tuple]) -> tuple
     return found
 
 
+def forget() -> None:
+    """Drop the results that are in memory."""
+    _schedules.clear()
+
+
 def _from_disk(key: str, search: Callable[[], tuple]) -> tuple:
     if (found := cache.load("schedule", key)) is None:
         cache.store("schedule", key, found := search())

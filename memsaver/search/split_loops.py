@@ -1,82 +1,21 @@
-"""Turns regions into loops over chunks, and builds the graphs that estimate those loops' cost."""
+"""Turns regions into loops over chunks, in an order in which no loop depends on itself."""
 
 import bisect
 import functools
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from memsaver.core.graph import Graph, Node, Reason, Value
-from memsaver.core.order import topological_order
-from memsaver.machine.splittable import AxisSplit, Combine, Cut, Splittable
+from memsaver.machine.splittable import Cut
+from memsaver.search.chunk_loop import Loop
 from memsaver.search.regions import (
     Regions,
     is_needed_whole,
     made_as,
-    pass_seconds,
-    uncut_seconds,
 )
 
-SUM_ITEM_BYTES = 4  # partial sums of a narrower dtype are accumulated in one of this size
-
 _Edge = tuple[int, bool]  # a predecessor, and whether the level (see `lay_out`) rises after it
-
-
-@dataclass(frozen=True)
-class Loop:
-    """Nodes that run together, once for each chunk. A node may be in several loops."""
-
-    splittable: Splittable
-    extent: int  # how many units the split axis has (see `Cut`); chunk sizes count these units
-    axis_splits: dict[int, AxisSplit]  # by node, in a topological order
-    outputs: tuple[int, ...]  # the values that it makes whole, for the rest of the step
-    stands_for: tuple[int, ...]  # whatever had to run after one of these now runs after the loop
-
-    def chunks(self, chunk: int) -> int:
-        """Return the number of iterations, for chunks of this size."""
-        return -(-self.splittable.planned(self.extent) // chunk)
-
-    def made_as(self, value: int) -> Cut | Combine | None:
-        return made_as(self.splittable, self.axis_splits, value)
-
-    def is_inside(self, value: int, cut: Cut | None) -> bool:
-        """Return whether the body computes this cut of a value, and need not read the whole one."""
-        return cut is not None and self.made_as(value) == cut
-
-    @functools.cached_property
-    def inputs(self) -> tuple[int, ...]:
-        """The whole values that the loop reads, from earlier loops or from nodes in no loop."""
-        found = (
-            value
-            for index, axis_split in self.axis_splits.items()
-            for value, cut in zip(
-                self.splittable.graph.nodes[index].inputs, axis_split.inputs, strict=True
-            )
-            if not self.is_inside(value, cut)
-        )
-        return tuple(dict.fromkeys(found))
-
-    @functools.cached_property
-    def after(self) -> tuple[int, ...]:
-        """The nodes that must run first. Each is in no loop, or an earlier loop stands for it."""
-        nodes = self.splittable.graph.nodes
-        return tuple(
-            sorted({before for index in self.axis_splits for before in nodes[index].after})
-        )
-
-    @functools.cached_property
-    def seconds(self) -> float:
-        """The time that the loop's nodes take on whole tensors."""
-        return sum(self.splittable.graph.nodes[index].seconds for index in self.axis_splits)
-
-    @functools.cached_property
-    def uncut_seconds(self) -> dict[int, float]:
-        return {
-            index: uncut_seconds(self.splittable, index, axis_split)
-            for index, axis_split in self.axis_splits.items()
-        }
 
 
 @dataclass(frozen=True)
@@ -261,155 +200,3 @@ class _Members:
             for before, rises in edges[index]:
                 latest[before] = min(latest[before], latest[index] - rises)
         return latest
-
-
-def outer_graph(splittable: Splittable, layout: Layout) -> tuple[Graph, list[int]]:
-    """Return the step's graph with each loop as one node, and the indices of those nodes.
-
-    The loops' nodes have no time or scratch yet.
-    """
-    graph = splittable.graph
-    # A loop takes the number of the node that makes its last output.
-    nodes = {i: node for i, node in enumerate(graph.nodes) if i not in layout.replaced}
-    place = {index: index for index in nodes}
-    homes = []
-    for loop in layout.loops:
-        own = [*(graph.producer[value] for value in loop.outputs), *loop.stands_for]
-        homes.append(home := max(own))
-        place.update(dict.fromkeys(own, home))
-        backward = any(graph.nodes[index].backward for index in loop.axis_splits)
-        nodes[home] = Node(
-            loop.inputs,
-            loop.outputs,
-            0.0,
-            loop.after,
-            kept_because=Reason.CHUNKED,
-            backward=backward,
-        )
-    keys = sorted(nodes)
-    rank = {index: position for position, index in enumerate(keys)}
-    earlier = [(*nodes[i].after, *(graph.producer[v] for v in nodes[i].inputs)) for i in keys]
-    order = [keys[i] for i in topological_order([[rank[place[b]] for b in e] for e in earlier])]
-    assert len(order) == len(keys), "levels rule out a cycle"
-    position = {index: at for at, index in enumerate(order)}
-    old_values = [value for index in order for value in nodes[index].outputs]
-    number = {value: at for at, value in enumerate(old_values)}
-
-    def new_value(value: int) -> Value:
-        if graph.producer[value] in layout.replaced:
-            return Value(splittable.whole_bytes(value))
-        old = graph.values[value]
-        return old if old.view_of is None else Value(0, number[old.view_of])
-
-    outer = Graph(
-        tuple(
-            _renumbered(nodes[i], number, [position[place[b]] for b in nodes[i].after])
-            for i in order
-        ),
-        tuple(map(new_value, old_values)),
-        tuple(number[value] for value in graph.results),
-        graph.fixed_count,
-    )
-    return outer, [position[home] for home in homes]
-
-
-def _renumbered(node: Node, number: Mapping[int, int], after: Sequence[int]) -> Node:
-    return replace(
-        node,
-        inputs=tuple(number[value] for value in node.inputs),
-        outputs=tuple(number[value] for value in node.outputs),
-        overwrites=tuple(number[value] for value in node.overwrites),
-        after=tuple(sorted(set(after))),
-    )
-
-
-def body_graph(loop: Loop, chunk: int) -> Graph:
-    """Return the graph of a loop's work on one chunk.
-
-    It leaves out the loop's whole inputs, and the whole outputs that the loop writes in place.
-    """
-    splittable, graph = loop.splittable, loop.splittable.graph
-    share = chunk / splittable.planned(loop.extent)
-    nodes: list[Node] = []
-    values: list[Value] = []
-    number: dict[tuple[int, Cut | Combine | None], int] = {}
-    outputs = set(loop.outputs)
-
-    def new(value: int, part: Cut | Combine | None, made: Value) -> int:
-        number[value, part] = len(values)
-        values.append(made)
-        return len(values) - 1
-
-    for index, axis_split in loop.axis_splits.items():
-        node, read = graph.nodes[index], {}
-        for value, cut in zip(node.inputs, axis_split.inputs, strict=True):
-            if cut and (value, cut) not in number:
-                size = int(splittable.whole_bytes(value) * share)
-                sliced = new(value, cut, Value(size))
-                nodes.append(Node((), (sliced,), pass_seconds(splittable, 2 * size)))
-            if cut:
-                read[value] = number[value, cut]
-        made, moved_bytes = [], 0
-        for value, part in zip(node.outputs, axis_split.outputs, strict=True):
-            old = graph.values[value]
-            if isinstance(part, Combine):
-                made.append(new(value, part, Value(splittable.whole_bytes(value))))
-            elif old.view_of in read:
-                made.append(new(value, part, Value(0, read[old.view_of])))
-            else:
-                moved_bytes += old.bytes
-                made.append(new(value, part, Value(int(old.bytes * share))))
-        # What does not shrink with the chunk: whole operands, and the launch of a kernel.
-        fixed = loop.uncut_seconds[index] + pass_seconds(
-            splittable, min(int(moved_bytes * share), 2**14)
-        )
-        touched_bytes = sum(map(splittable.whole_bytes, (*node.inputs, *node.outputs)))
-        # Large scratch, such as a convolution's, may not shrink with the chunk. That of an op which
-        # reads no chunk, such as a random draw, does shrink.
-        is_fixed = any(axis_split.inputs) and node.scratch_bytes > 2 * touched_bytes
-        is_cut = all(isinstance(part, Cut) for part in axis_split.outputs)
-        nodes.append(
-            Node(
-                tuple(read.values()),
-                tuple(made),
-                share * node.seconds + (1 - share) * fixed,
-                scratch_bytes=node.scratch_bytes if is_fixed else int(node.scratch_bytes * share),
-                overwrites=tuple(read[v] for v in node.overwrites if v in read and is_cut),
-                backward=node.backward,
-                expensive=node.expensive,
-            )
-        )
-        for value, part, own in zip(node.outputs, axis_split.outputs, made, strict=True):
-            if value in outputs:
-                size = int(splittable.whole_bytes(value) * (share if isinstance(part, Cut) else 1))
-                nodes.append(
-                    Node(
-                        (own,),
-                        (),
-                        pass_seconds(splittable, 3 * size),
-                        scratch_bytes=_widened_bytes(loop, value),
-                        kept_because=Reason.RESULT,
-                        backward=node.backward,
-                    )
-                )
-    return Graph(tuple(nodes), tuple(values))
-
-
-def loop_seconds(loop: Loop, chunk: int, body_overhead: float) -> float:
-    """Return a loop's total time, estimated as the search estimated it.
-
-    With a different estimate, the plan could exceed the overhead that it was allowed.
-    """
-    return loop.chunks(chunk) * body_graph(loop, chunk).seconds * (1 + body_overhead)
-
-
-def wide_sums_bytes(loop: Loop) -> int:
-    """Return the bytes of the wider accumulators that a loop needs to sum its narrow outputs."""
-    return sum(_widened_bytes(loop, value) for value in loop.outputs)
-
-
-def _widened_bytes(loop: Loop, value: int) -> int:
-    is_narrow = (
-        loop.made_as(value) is Combine.SUM and loop.splittable.item_bytes[value] < SUM_ITEM_BYTES
-    )
-    return SUM_ITEM_BYTES * loop.splittable.elements[value] if is_narrow else 0

@@ -5,20 +5,13 @@ value, and a `Rule` for each node that it can run on a chunk. Give none to a nod
 any reason, is among the fixed ones, or reads from another device. Scalars need no rule.
 
 `choose_split` returns a `Split`, which is plain data. `loops_of` turns it into a `Layout`. To carry
-that out, drop the nodes in `Layout.replaced` and build each `Loop`, with its `Chunking`:
+that out, drop the nodes in `Layout.replaced`, and build each `Loop` with its `Chunking`:
 
-- It runs over `range(0, loop.extent, chunking.chunk)`, and the last chunk may be shorter.
-- The body runs `loop.axis_splits` in order. An input with a `Cut` is the body's own value if
-  `loop.is_inside(value, cut)`, and else that part of the whole value. An input with `None` is
-  whole. A whole value comes from a node that stays, or from an earlier loop's `outputs`.
-- Where an op holds a size (a reshape, a broadcast), it gets the chunk's. Where its result depends
-  on the position (an iota, a random draw), the backend makes the right part of it.
-- Each of `loop.outputs` is written in place, part by part, if `loop.made_as(value)` is a `Cut`. If
-  it is a `Combine`, the terms are combined in place, and sums in at least float32.
+- It runs `loop.instructions` (chunk_loop.py) for each start in `range(0, loop.extent,
+  chunking.chunk)`. The last chunk may be shorter.
 - It comes after `loop.after`, and whatever came after `loop.stands_for` comes after it.
-- Extract the body as a graph in which the in-place outputs have no bytes, and enforce
-  `schedule_body(graph, chunking)` on it. In the step, the loop is then one node with the body's
-  peak as scratch. The estimates here assume that the loop is never recomputed.
+- `planning/loop_bodies.py` schedules its body, and gives the cost of the loop as one op. The
+  estimates here assume that this op is never recomputed.
 """
 
 import math
@@ -30,16 +23,11 @@ from memsaver.core.order import low_peak_order
 from memsaver.core.simulator import lower_bound_bytes, simulate
 from memsaver.machine.splittable import Splittable
 from memsaver.search.choose import Mode, choose_schedule, goal_for
+from memsaver.search.chunk_loop import Loop
+from memsaver.search.loop_costs import body_graph, outer_graph, wide_sums_bytes
 from memsaver.search.regions import Regions, Seed
 from memsaver.search.remembering import remembered
-from memsaver.search.split_loops import (
-    Layout,
-    Loop,
-    body_graph,
-    lay_out,
-    outer_graph,
-    wide_sums_bytes,
-)
+from memsaver.search.split_loops import Layout, lay_out
 
 LEAST_PEAK_BYTES = 16 * 2**20  # a step with a lower plain peak is not worth a loop's overhead
 LEAST_TENSOR_BYTES = 2**20  # nor is a step that has no tensor this large
@@ -125,9 +113,11 @@ def choose_split(
     return best.split if best else None
 
 
-def estimate_lowest(graph: Graph, splittable: Splittable) -> tuple[int, float] | None:
-    """Return the simulated peak and overhead of the split that "memory" picks, or else `None`."""
-    best = _best_outcome(graph, splittable, Mode.MEMORY, None, None)
+def estimate(
+    graph: Graph, splittable: Splittable, mode: Mode, budget_bytes: int | None = None
+) -> tuple[int, float] | None:
+    """Return the simulated peak and overhead of the split that `choose_split` picks, if any."""
+    best = _best_outcome(graph, splittable, mode, budget_bytes, None)
     return (best.peak_bytes, best.extra_seconds / graph.seconds) if best else None
 
 

@@ -6,7 +6,7 @@ import jax
 import keras
 import numpy as np
 
-from memsaver.jax import compiler, measuring
+from memsaver.jax import compiler, devices, measuring
 from memsaver.keras import jax_training
 from memsaver.machine.devices import Measurement
 from memsaver.planning import Plan
@@ -17,6 +17,7 @@ from memsaver.tools import batches
 class ModelSteps:
     takes_any_batch = False
     xla = True
+    withheld_bytes = staticmethod(devices.withheld_bytes)
 
     def __init__(self, model: Any, device: str | None, xla: bool | None) -> None:
         if xla is False:

@@ -2,22 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from memsaver import planning
 from memsaver.core.errors import BudgetError
 from memsaver.core.units import format_bytes
-from memsaver.keras import versions
-from memsaver.machine import cards
 from memsaver.planning import Plan
 from memsaver.planning.request import AS_WRITTEN, Request
 from memsaver.records.summary import Settings
 from memsaver.report.advice import note_on_absent_device
 from memsaver.report.document import Column, Paragraph, Report, Table
 from memsaver.tools.announce import announce
-
-if TYPE_CHECKING:
-    from memsaver.tools.workload import Workload
+from memsaver.tools.workload import Workload
 
 # The batch size at which the search starts without memsaver, and the largest that it ever tries.
 _FIRST_BATCH, _MOST_BATCH = 32, 2**31 - 1
@@ -49,6 +44,7 @@ class MaxBatch:
     memory_bytes: int
     settings: Settings
     note: str = ""  # a caveat, if the plan is for a GPU that this machine lacks
+    _left_free: str = ""  # says what the totals leave of the memory
 
     def report(self) -> str:
         """Return a table of the two batch sizes, and how to train with the larger."""
@@ -82,7 +78,7 @@ class MaxBatch:
                 Paragraph(how),
                 Paragraph(
                     "Totals count the step, the weights, the optimizer state and the batch, and "
-                    f"leave {_spare(self.memory_bytes, self.settings.device)}."
+                    f"leave {self._left_free}."
                 ),
             ]
         )
@@ -91,13 +87,13 @@ class MaxBatch:
         return str(self.report())
 
 
-def max_batch(workload: "Workload", memory_bytes: int, max_overhead: float) -> MaxBatch:
+def max_batch(workload: Workload, memory_bytes: int, max_overhead: float) -> MaxBatch:
     if workload.fixed_batch:
         raise ValueError(
-            f"{workload.model.name!r} fixes its batch size at {workload.fixed_batch}: "
+            f"{workload.name!r} fixes its batch size at {workload.fixed_batch}: "
             "it has a stateful layer"
         )
-    usable_bytes = _usable(memory_bytes, workload.device)
+    usable_bytes = _usable(memory_bytes, workload)
     plain_totals: dict[int, int] = {}
     holes: dict[int, int] = {}  # for each batch size, the bytes lost to fragmentation
 
@@ -132,6 +128,7 @@ def max_batch(workload: "Workload", memory_bytes: int, max_overhead: float) -> M
         memory_bytes=memory_bytes,
         settings=workload.settings(batch),
         note=note_on_absent_device(planning.summary_of(plan)),
+        _left_free=_spare(memory_bytes, workload),
     )
 
 
@@ -171,7 +168,7 @@ def _most_batch(plain_batch: int) -> int:
 
 
 def _confirm(
-    workload: "Workload", batch: int, memory_bytes: int, hole_bytes: int, max_overhead: float
+    workload: Workload, batch: int, memory_bytes: int, hole_bytes: int, max_overhead: float
 ) -> tuple[Plan, int]:
     """Plan the exact step that `fit` will run, and return the plan and its batch size.
 
@@ -179,7 +176,7 @@ def _confirm(
     """
     while True:
         resident_bytes = _resident(workload.plan(batch, AS_WRITTEN))
-        budget_bytes = max(_usable(memory_bytes, workload.device) - hole_bytes - resident_bytes, 1)
+        budget_bytes = max(_usable(memory_bytes, workload) - hole_bytes - resident_bytes, 1)
         try:
             request = Request(budget=budget_bytes, max_overhead=max_overhead)
             return workload.plan(batch, request), batch
@@ -188,7 +185,7 @@ def _confirm(
                 needed = format_bytes(error.lowest_peak_bytes + resident_bytes, round_up=True)
                 raise BudgetError(
                     f"not even a batch of 1 fits in {format_bytes(memory_bytes)} with "
-                    f"{_spare(memory_bytes, workload.device)}: it needs {needed}, of which "
+                    f"{_spare(memory_bytes, workload)}: it needs {needed}, of which "
                     f"weights, optimizer state and inputs take {format_bytes(resident_bytes)}.",
                     budget_bytes,
                     error.lowest_peak_bytes,
@@ -198,24 +195,18 @@ def _confirm(
             batch = max(int(batch * share), 1)
 
 
-def _usable(memory_bytes: int, device: str) -> int:
-    return max(int((1 - _SPARE_SHARE) * (memory_bytes - _withheld(memory_bytes, device))), 0)
+def _usable(memory_bytes: int, workload: Workload) -> int:
+    return max(int((1 - _SPARE_SHARE) * (memory_bytes - _withheld(memory_bytes, workload))), 0)
 
 
-def _withheld(memory_bytes: int, device: str) -> int:
-    if not device.startswith("GPU"):
-        return 0
-    if versions.is_on_jax():
-        from memsaver.jax import devices
-
-        return devices.withheld_bytes(memory_bytes)
-    return cards.withheld_bytes(memory_bytes)
+def _withheld(memory_bytes: int, workload: Workload) -> int:
+    return workload.withheld_bytes(memory_bytes) if workload.device.startswith("GPU") else 0
 
 
-def _spare(memory_bytes: int, device: str) -> str:
+def _spare(memory_bytes: int, workload: Workload) -> str:
     text = f"{_SPARE_SHARE:.0%} to spare"
-    if withheld_bytes := _withheld(memory_bytes, device):
-        framework = "JAX" if versions.is_on_jax() else "TensorFlow"
+    if withheld_bytes := _withheld(memory_bytes, workload):
+        framework = workload.framework.title
         text += f", and the {format_bytes(withheld_bytes)} that {framework} may withhold of a card"
     return text
 

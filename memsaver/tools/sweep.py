@@ -1,7 +1,7 @@
 """The curve of memory against time for one step."""
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -15,9 +15,7 @@ from memsaver.report.document import Column, Paragraph, Report, Table
 from memsaver.report.plots import plot_tradeoff
 from memsaver.report.tables import format_saving
 from memsaver.tools.announce import announce
-
-if TYPE_CHECKING:
-    from memsaver.tools.workload import Workload
+from memsaver.tools.workload import Workload
 
 # The range of `max_overhead` that a sweep plans for: 5% to 100% more time.
 _LEAST_OVERHEAD, _MOST_OVERHEAD = 0.05, 1.0
@@ -104,7 +102,7 @@ class Sweep:
         ]
 
 
-def sweep(workload: "Workload", batch: int, count: int, measure: bool) -> Sweep:
+def sweep(workload: Workload, batch: int, count: int, measure: bool) -> Sweep:
     if measure:
         workload.check_can_measure()
     plain = workload.plan(batch, AS_WRITTEN)

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from memsaver.keras import private
 from memsaver.keras.tf_training import one_step, uses_xla, warn_of_cudnn
+from memsaver.machine import cards
 from memsaver.machine.devices import Measurement
 from memsaver.planning import Plan
 from memsaver.planning.request import Request
@@ -20,6 +21,7 @@ from memsaver.tools import batches
 
 class ModelSteps:
     takes_any_batch = True
+    withheld_bytes = staticmethod(cards.withheld_bytes)
 
     def __init__(self, model: Any, device: str | None, xla: bool | None) -> None:
         self.model, self.here = model, devices.default_device()

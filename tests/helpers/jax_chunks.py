@@ -5,7 +5,8 @@ import itertools
 from memsaver.jax.splittable import splittable_of
 from memsaver.jax.splitting import with_loops
 from memsaver.machine.splittable import Cut
-from memsaver.search.split_loops import Layout, Loop
+from memsaver.search.chunk_loop import Loop
+from memsaver.search.split_loops import Layout
 from memsaver.search.splitting import Chunking
 
 

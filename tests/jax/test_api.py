@@ -12,6 +12,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 
 import memsaver
+from memsaver import planning
 from memsaver.jax import compiler
 from tests.helpers.jax_steps import (
     assert_close,
@@ -299,7 +300,7 @@ def test_the_report_prices_half_the_batch():
     def planned(rows):
         return memsaver.plan(jax.grad(chain), layers(6), normal(rows, 32), split=False)
 
-    remedies = {remedy.change: remedy.peak_bytes for remedy in planned(2000)._advised.remedies}
+    remedies = {remedy.change: remedy.peak_bytes for remedy in planning.remedies_of(planned(2000))}
     # Scratch stays whole.
     assert 0.9 <= remedies["Halve the batch"] / planned(1000).peak_bytes <= 1.5
 

@@ -26,7 +26,9 @@ from memsaver.jax.splitting import with_loops
 from memsaver.machine.splittable import Combine, Cut
 from memsaver.planning import decide
 from memsaver.planning.request import read_request
-from memsaver.search.split_loops import Layout, Loop, body_graph
+from memsaver.search.chunk_loop import Loop
+from memsaver.search.loop_costs import body_graph
+from memsaver.search.split_loops import Layout
 from memsaver.search.splitting import Chunking
 from tests.helpers.jax_chunks import split_programs
 from tests.helpers.jax_cudnn import fused_attention, traceable_cudnn  # noqa: F401

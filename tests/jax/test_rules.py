@@ -15,7 +15,7 @@ from memsaver.jax import primitives
 from memsaver.jax.bodies import bodies_of
 from memsaver.jax.extract import CompileContext, extract
 from memsaver.jax.program import flatten
-from memsaver.jax.rules import _RULES
+from memsaver.jax.rules import SIGNATURES
 from tests.helpers.jax_chunks import split_programs
 from tests.helpers.jax_rule_cases import ADDED_SINCE_0_10, CASES
 
@@ -124,7 +124,7 @@ def is_in_this_jax(kind):
 
 def test_every_rule_has_a_case():
     """cuDNN's kernels cannot run on a CPU, and test_cudnn.py checks their rules."""
-    assert set(CASES) == set(_RULES) - primitives.CUDNN_ATTENTION
+    assert set(CASES) == set(SIGNATURES)
 
 
 @pytest.mark.slow

@@ -12,12 +12,13 @@ import memsaver
 from memsaver.jax.extract import CompileContext, extract
 from memsaver.jax.primitives import reason_to_keep
 from memsaver.jax.program import flatten
-from memsaver.jax.rules import _RULES
+from memsaver.jax.rules import SIGNATURES
 from memsaver.jax.splittable import splittable_of
 from memsaver.jax.splitting import with_loops
 from memsaver.machine.splittable import Cut
+from memsaver.search.chunk_loop import Loop
 from memsaver.search.regions import Regions
-from memsaver.search.split_loops import Layout, Loop, lay_out
+from memsaver.search.split_loops import Layout, lay_out
 from memsaver.search.splitting import Chunking
 from tests.helpers.jax_programs import SHAPE, inputs, random_loss
 from tests.helpers.jax_steps import assert_close, assert_same_in_less, normal, peak, slow
@@ -131,7 +132,7 @@ def test_each_way_to_cut_an_op_gives_the_whole_op(kinds):
 
 
 def test_only_what_may_be_repeated_has_a_rule():
-    assert [kind for kind in _RULES if reason_to_keep(kind)] == []
+    assert [kind for kind in SIGNATURES if reason_to_keep(kind)] == []
 
 
 @pytest.mark.parametrize("impl", ["rbg", "legacy"])

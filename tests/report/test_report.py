@@ -14,6 +14,7 @@ import tensorflow as tf
 import tf_keras
 
 import memsaver
+from memsaver import planning
 from memsaver.core.units import format_bytes
 from memsaver.records.layer_names import name_for_all
 from memsaver.report.document import Column, Paragraph, Report, Table
@@ -122,12 +123,12 @@ def test_report_names_a_metric_and_its_advice_comes_true():
     holder = " ".join(report.split()).partition("The peak is at ")[2].split()[:2]
     assert holder[0] in ("metric", "loss")  # by the version of Keras
     assert " ".join(holder)[:11] in plan.plot().axes[0].texts[0].get_text()
-    remedies = {remedy.change: remedy.peak_bytes for remedy in plan._advised.remedies}
+    remedies = {remedy.change: remedy.peak_bytes for remedy in planning.remedies_of(plan)}
     for change, changed in (
         ("Train without the metric sparse_categorical_accuracy", planned([], 8)),
         ("Halve the batch", planned(["accuracy"], 4)),
     ):  # the allocator may waste up to as much again on so few tensors
-        held_bytes = max(changed._record.summary.after.bytes)
+        held_bytes = max(planning.summary_of(changed).after.bytes)
         assert 0.9 * held_bytes <= remedies[change] <= min(2 * held_bytes, 0.9 * plan.peak_bytes)
 
 
@@ -146,7 +147,7 @@ def test_report_names_layers_as_the_model_does(package):
     model = package.Sequential([package.Input((64,)), *layers], name="net_2")
     model.compile("sgd", "mse")
     plan = memsaver.plan(model, tf.zeros((4096, 64)), tf.zeros((4096, 64)))
-    summary = plan._record.summary
+    summary = planning.summary_of(plan)
     shown = {row.layer for row in (*summary.held_before, *summary.chunked) if "/" in row.layer}
     assert {"net_2/dense", "net_2/dense_1"} <= shown
     assert {path for path in shown if "net" in path} <= {f"net_2/{name}" for name in names}
@@ -173,7 +174,7 @@ def test_the_advice_to_spend_more_time_allows_for_smaller_chunks():
     ids = tf.TensorSpec((8, 128), tf.int32)
     plan = memsaver.plan(language_model([]), ids, ids, max_overhead=0.05)
     lowest = memsaver.plan(language_model([]), ids, ids, checkpoints="memory")
-    (remedy,) = (remedy for remedy in plan._advised.remedies if "memory" in remedy.change)
+    (remedy,) = (remedy for remedy in planning.remedies_of(plan) if "memory" in remedy.change)
     assert 0.8 * lowest.peak_bytes <= remedy.peak_bytes <= 2 * lowest.peak_bytes
     assert remedy.overhead == pytest.approx(lowest.overhead, abs=0.1)
 
@@ -232,7 +233,7 @@ def test_a_loop_over_the_whole_step_is_not_blamed_on_one_layer():
 
 
 def test_the_allocators_waste_has_a_row_of_its_own(keras_plan):
-    curve = keras_plan._record.summary.after
+    curve = planning.summary_of(keras_plan).after
     waste = format_bytes(keras_plan.peak_bytes - max(curve.bytes))
     assert re.search(rf"{waste} +\d+% +\(room for the waste of the allocator", keras_plan.report())
 

@@ -23,7 +23,7 @@ def line(length, size):
 
 def test_an_answer_outlives_the_process_for_the_same_graph_terms_and_version(monkeypatch):
     def answer(graph, terms, searched):
-        remembering._schedules.clear()
+        remembering.forget()
         return remembering.remembered(graph, terms, lambda: searched)
 
     assert answer(line(100, 1), ("a",), (1,)) == answer(line(100, 1), ("a",), (2,)) == (1,)

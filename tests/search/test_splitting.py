@@ -8,8 +8,8 @@ from memsaver.core.simulator import lower_bound_bytes, simulate
 from memsaver.machine.splittable import Combine, Cut
 from memsaver.search import splitting
 from memsaver.search.choose import Mode, choose_schedule
+from memsaver.search.loop_costs import body_graph, outer_graph
 from memsaver.search.regions import Regions
-from memsaver.search.split_loops import body_graph, outer_graph
 from tests.helpers.array_programs import Program, random_program
 
 MIB = 2**20

@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from memsaver.core.graph import Node
+from memsaver.machine.signatures import Signature
 from memsaver.machine.splittable import Labels, Rule, Splittable
 from memsaver.tf.analysis import kernels
 from memsaver.tf.analysis.extract import Extracted
@@ -15,7 +16,7 @@ from memsaver.tf.analysis.shapes import SHAPE_ELEMENTS, Shape
 from memsaver.tf.graph import edit, rules
 from memsaver.tf.graph.backward import makes_gradient
 from memsaver.tf.splitting.arithmetic import Arithmetic
-from memsaver.tf.splitting.signatures import SIGNATURES, NoRule, Operands, Signature
+from memsaver.tf.splitting.signatures import SIGNATURES, NoRule, Operands
 from memsaver.tf.splitting.sizes import Dims, Measured, Sizes, is_known
 
 # The dtypes that TensorFlow has the kernels to slice, store and combine.
@@ -247,18 +248,11 @@ class _Reader:
             (dims[slot] or ()) if signature.hands_on else self._output_dims(tensor, labels, sizes)
             for slot, (tensor, labels) in enumerate(zip(op.outputs, signature.outputs, strict=True))
         ]
-        if signature.reshapes:
-            if not self.sizes.equate(math.prod(dims[0] or ()), math.prod(made[0])):
-                raise NoRule
-            return Rule(reshapes=True), list(made)
-
-        def cut(labels: Labels, own: Dims | None) -> Labels:
-            pairs = zip(labels, own or (), strict=False)
-            return tuple(None if size == 1 or k in signature.uncut else k for k, size in pairs)
-
-        outputs = tuple(map(cut, signature.outputs, made))
-        rule = Rule(tuple(map(cut, inputs, dims)), outputs, signature.combine)
-        return replace(rule, most_runs=signature.most_runs), list(made)
+        if signature.reshapes and not self.sizes.equate(
+            math.prod(dims[0] or ()), math.prod(made[0])
+        ):
+            raise NoRule
+        return signature.rule([own or () for own in dims], made), list(made)
 
     def _output_dims(self, tensor: tf.Tensor, labels: Labels, sizes: dict[Hashable, int]) -> Dims:
         """Return an output's sizes, from the labels of its axes.

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import tensorflow as tf
 
-from memsaver.search.split_loops import Loop
+from memsaver.search.chunk_loop import Loop
 from memsaver.search.splitting import Split, loops_of
 from memsaver.tf.analysis.extract import Extracted
 from memsaver.tf.graph import edit, functions

@@ -9,12 +9,12 @@ import tensorflow as tf
 
 from memsaver.core.graph import Node
 from memsaver.machine.splittable import AxisSplit, Combine, Cut
-from memsaver.search.split_loops import SUM_ITEM_BYTES, Loop
+from memsaver.search.chunk_loop import SUM_ITEM_BYTES, Accumulate, Loop, Run, Slice, Store
 from memsaver.tf.analysis.extract import Extracted
 from memsaver.tf.analysis.shapes import attributes
 from memsaver.tf.graph import edit
-from memsaver.tf.private import graph_edits, op_facts
-from memsaver.tf.splitting import formulas
+from memsaver.tf.private import graph_edits, op_facts, xla
+from memsaver.tf.splitting import formulas, stores
 from memsaver.tf.splitting.analysis import SplitAnalysis
 from memsaver.tf.splitting.einsums import Arrangement, Order
 from memsaver.tf.splitting.formulas import Size
@@ -37,7 +37,7 @@ def sum_dtype(dtype: tf.DType) -> tf.DType:
 
 @dataclass
 class Chunk:
-    """Builds, in the current graph, the ops that run a loop's nodes on one chunk.
+    """The `Emitter` that builds, in the current graph, the ops that a loop runs on one chunk.
 
     `start`, `size` and `stride` are in units of the loop's extent, and `start` is a multiple of
     `stride`.
@@ -55,30 +55,40 @@ class Chunk:
     einsums: Mapping[int, Arrangement] = field(default_factory=dict)  # by node
 
     def __post_init__(self) -> None:
-        self.parts: dict[tuple[int, Cut | Combine | None], tf.Tensor] = {}
         self._vectors: dict[tuple, tf.Tensor] = {}
         self._constants: dict[tuple, tf.Tensor] = {}  # equal ones are made once
         self._captured = op_facts.captured_constants(self.extracted.ops[0].graph)
         self._shapes = self.analysis.dims
         self._ranges: dict[int, tuple[Size, Size]] = {1: (self.start, self.size)}  # by `is_cut`
 
-    def run(self, index: int) -> None:
-        """Build the ops for one node, and store its outputs in `parts`."""
-        op, axis_split = self.extracted.ops[index], self.loop.axis_splits[index]
-        node = self.analysis.splittable.graph.nodes[index]
-        maker = _MAKERS.get(op.type, Chunk._copy)
-        call = _Call(self, index, op, axis_split, node.inputs, node.outputs)
-        arranged = self.einsums.get(index)
-        outputs = self._einsum(call, arranged) if arranged else maker(self, call)
-        self.parts.update(
-            zip(zip(node.outputs, axis_split.outputs, strict=True), outputs, strict=True)
-        )
+    def slice(self, instruction: Slice) -> tf.Tensor:
+        _, value, cut = instruction
+        return self.sliced(self.whole(value), self._shapes[value], cut)
 
-    def read(self, value: int, cut: Cut | None) -> tf.Tensor:
-        if (value, cut) not in self.parts:
-            whole = self._whole(value)
-            self.parts[value, cut] = self.sliced(whole, self._shapes[value], cut) if cut else whole
-        return self.parts[value, cut]
+    def run(self, instruction: Run, inputs: Sequence[tf.Tensor | None]) -> Sequence[tf.Tensor]:
+        index = instruction.node
+        op, node = self.extracted.ops[index], self.analysis.splittable.graph.nodes[index]
+        axis_split = self.loop.axis_splits[index]
+        call = _Call(self, index, op, axis_split, node.inputs, node.outputs, inputs)
+        if arranged := self.einsums.get(index):
+            return self._einsum(call, arranged)
+        return _MAKERS.get(op.type, Chunk._copy)(self, call)
+
+    # The kernels of `store` and `accumulate` work in place, as nothing else refers to the total.
+    def store(self, instruction: Store, total: tf.Tensor, part: tf.Tensor) -> tf.Tensor:
+        corner, shape = self.window(self._shapes[instruction.value], instruction.cut)
+        part = tf.cast(tf.reshape(part, shape), total.dtype)
+        if self.extracted.target.compiled:
+            return xla.dynamic_update_slice(total, part, corner)
+        strides = tf.constant([1] * shape.shape[0])
+        return stores.stored_in_place(total, corner, corner + shape, strides, part)
+
+    def accumulate(self, instruction: Accumulate, total: tf.Tensor, term: tf.Tensor) -> tf.Tensor:
+        if instruction.combine is Combine.SUM:
+            return total + tf.cast(term, total.dtype)
+        if total.dtype.is_bool:
+            return total | term if instruction.combine is Combine.MAX else total & term
+        return (tf.maximum if instruction.combine is Combine.MAX else tf.minimum)(total, term)
 
     def sliced(self, whole: tf.Tensor, dims: Dims, cut: Cut) -> tf.Tensor:
         folded = tf.reshape(whole, self.shape(self.spans.folded(dims, cut)))
@@ -118,7 +128,7 @@ class Chunk:
     def _length(self, span: Span) -> Size:
         return times(self.sizes[span.groups * span.rest], self._range(span)[1])
 
-    def _whole(self, value: int) -> tf.Tensor:
+    def whole(self, value: int) -> tf.Tensor:
         """Return the body's tensor for a value that is not cut.
 
         Axes and other small constants are rebuilt in the body, because kernels and XLA need to know
@@ -132,7 +142,7 @@ class Chunk:
             return self._constants[key]
         if not self._is_small_constant(value):
             return self.capture(value, ())
-        op, inputs = tensor.op, list(map(self._whole, self._producer(value).inputs))
+        op, inputs = tensor.op, list(map(self.whole, self._producer(value).inputs))
         key = (op.type, op.device, attributes(op), tensor.value_index, *map(id, inputs))
         if key not in self._constants:
             self._constants[key] = _copied(op, inputs).outputs[tensor.value_index]
@@ -322,9 +332,11 @@ class _Call:
     axis_split: AxisSplit
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
+    parts: Sequence[tf.Tensor | None]  # the chunk of each input that is cut
 
     def read(self, slot: int) -> tf.Tensor:
-        return self.chunk.read(self.inputs[slot], self.axis_split.inputs[slot])
+        part = self.parts[slot]
+        return self.chunk.whole(self.inputs[slot]) if part is None else part
 
     @property
     def dims(self) -> Dims:

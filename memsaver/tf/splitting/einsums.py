@@ -8,7 +8,7 @@ transposed once, outside the loop.
 from dataclasses import dataclass
 
 from memsaver.machine.splittable import AxisSplit, Combine, Cut
-from memsaver.search.split_loops import Loop
+from memsaver.search.chunk_loop import Loop
 from memsaver.tf.analysis.extract import Extracted
 
 Order = tuple[int, ...]

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from memsaver.search.split_loops import Loop
+from memsaver.search.chunk_loop import Loop, Lowering, Run, Slice
 from memsaver.tf.analysis.extract import Extracted
 from memsaver.tf.graph import splice
 from memsaver.tf.private import op_facts, op_gradients
@@ -76,21 +76,30 @@ class WholeGradient:
         def counterpart(tensor: tf.Tensor) -> tf.Tensor:
             return stand_in(tensor, lambda each: whole.get(id(each)))
 
-        for index, axis_split in loop.axis_splits.items():
-            chunk.run(index)
-            op, node = self.extracted.ops[index], loop.splittable.graph.nodes[index]
-            keys = list(zip(node.outputs, axis_split.outputs, strict=True))
-            made = [tf.cast(chunk.parts[key], tensors[key[0]].dtype) for key in keys]
+        lowering = Lowering(chunk, {})
+        for instruction in loop.instructions:  # one chunk is the whole, so nothing is stored
+            if isinstance(instruction, Slice | Run):
+                lowering.emit(instruction)
+            if not isinstance(instruction, Run):
+                continue
+            op, keys, parts = (
+                self.extracted.ops[instruction.node],
+                instruction.makes,
+                lowering.parts,
+            )
+            made = [tf.cast(parts[key], tensors[key[0]].dtype) for key in keys]
             if op_facts.has_attribute(op, op_gradients.OVERRIDE):
                 read = [
-                    chunk.read(value, cut) if _has_gradient(tensors[value]) else None
-                    for value, cut in zip(node.inputs, axis_split.inputs, strict=True)
+                    (parts[value, cut] if cut else chunk.whole(value))
+                    if _has_gradient(tensors[value])
+                    else None
+                    for value, cut in instruction.reads
                 ]
                 custom = splice.rebound_gradient(op, counterpart)
                 made = _with_gradient(
                     read, made, lambda *given, custom=custom: custom(None, *given)
                 )
-            chunk.parts.update(zip(keys, made, strict=True))
+            parts.update(zip(keys, made, strict=True))
             whole.update(zip(map(id, op.outputs), made, strict=True))
         outputs = [whole[id(tensors[value])] for value in loop.outputs]
         pairs = [

@@ -12,11 +12,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from memsaver.core.graph import Reason, Value
+from memsaver.machine.costs import Cost
 from memsaver.machine.splittable import Combine, Cut
 from memsaver.planning import DeviceSchedule
-from memsaver.search.split_loops import Loop, loop_seconds, wide_sums_bytes
-from memsaver.search.splitting import Chunking, schedule_body
+from memsaver.planning.loop_bodies import cost_of_loop, plan_body
+from memsaver.search.chunk_loop import Loop, Lowering
+from memsaver.search.splitting import Chunking
 from memsaver.tf.analysis.extract import Extracted, extract
 from memsaver.tf.analysis.shapes import Shapes
 from memsaver.tf.graph import edit, rules
@@ -24,7 +25,7 @@ from memsaver.tf.graph.joint import finished_joint
 from memsaver.tf.graph.state import state_of
 from memsaver.tf.passes import barriers
 from memsaver.tf.passes.rewrite import rewrite
-from memsaver.tf.private import graph_edits, libraries, op_facts, op_gradients, xla
+from memsaver.tf.private import graph_edits, libraries, op_facts, op_gradients
 from memsaver.tf.private.op_facts import FuncGraph
 from memsaver.tf.splitting import stores
 from memsaver.tf.splitting.analysis import SplitAnalysis
@@ -90,14 +91,14 @@ class LoopBuilder:
             *(tensors[value] for value in values),
             *(outer_sizes[p] for p in gradient.unknowns),
         ]
-        seconds = loop_seconds(self.loop, self.chunk, planned.overhead)
+        cost = cost_of_loop(self.loop, self.chunk, planned)
         attrs = {
             "f": AttrValue(func={"name": libraries.register(self.wrapper)}),
             "Tin": edit.types_attr(inputs),
             "Tout": edit.types_attr(self.wrapper.outputs),
-            rules.CHUNKED_SCRATCH: AttrValue(i=self._scratch_bytes(planned)),
+            rules.CHUNKED_SCRATCH: AttrValue(i=self._scratch_bytes(planned, cost)),
             rules.CHUNKED_LARGEST: AttrValue(i=max(v.bytes for v in planned.step.graph.values)),
-            rules.CHUNKED_SECONDS: AttrValue(f=seconds),
+            rules.CHUNKED_SECONDS: AttrValue(f=cost.seconds),
         }
         name = f"{self.origin.name}/in_chunks"
         call = edit.make_op("PartitionedCall", inputs, attrs, origin=self.origin, name=name)
@@ -106,12 +107,14 @@ class LoopBuilder:
         op_gradients.set_gradient(call, gradient)
         return call
 
-    def _scratch_bytes(self, body: DeviceSchedule) -> int:
+    def _scratch_bytes(self, body: DeviceSchedule, cost: Cost) -> int:
+        """Return the loop's scratch, with the transposed and the widened tensors that it adds."""
         size = self.loop.splittable.whole_bytes
-        during = body.timeline.peak_bytes + sum(size(v) for v, order in self.values if order)
+        transposed_before = sum(size(value) for value, order in self.values if order)
+        transposed_after = sum(map(size, self.turned)) - body.timeline.peak_bytes
         dtypes = {value: self.extracted.tensors[value].dtype for value in self.loop.outputs}
         widened = sum(2 * size(v) for v, dtype in dtypes.items() if _stored_dtype(dtype) != dtype)
-        return max(during, sum(map(size, self.turned))) + wide_sums_bytes(self.loop) + widened
+        return cost.scratch_bytes + max(transposed_before, transposed_after) + widened
 
     def _result(self, value: int) -> tuple[Dims, tf.DType]:
         """Return the shape and the dtype of the buffer in which the loop collects an output."""
@@ -151,40 +154,19 @@ class LoopBuilder:
             self.chunk,
             self.einsums,
         )
-        updated = {}
-        for index in loop.axis_splits:
+        lowering = Lowering(chunk, dict(results))
+        for instruction in loop.instructions:
             first = op_facts.op_count(body)
-            chunk.run(index)
-            for value in filter(results.__contains__, nodes[index].outputs):
-                updated[value] = self._updated(results[value], value, chunk)
-            if nodes[index].backward:
+            lowering.emit(instruction)
+            if nodes[instruction.node].backward:
                 state_of(body).backward.update(op.name for op in op_facts.ops_since(body, first))
+        updated = lowering.totals
         read = [*self.values.values(), *self.unknowns.values()]
         body.inputs = [*counters, *results.values(), *read]
         # Each result is returned through an `Identity`, which can be delayed like any other op.
         returned = [tf.identity(updated[value]) for value in results]
         body.outputs = [start + size, end, size, *returned, *read]
         return list(updated.values())
-
-    def _updated(self, result: tf.Tensor, value: int, chunk: Chunk) -> tf.Tensor:
-        """Return `result` with this chunk's part stored in it, or combined with it.
-
-        Each of these kernels updates `result` in place, as nothing else refers to it.
-        """
-        made = self.loop.made_as(value)
-        part = chunk.parts[value, made]
-        if isinstance(made, Cut):
-            corner, shape = chunk.window(self.shapes[value], made)
-            part = tf.cast(tf.reshape(part, shape), result.dtype)
-            if self.compiled:
-                return xla.dynamic_update_slice(result, part, corner)
-            strides = tf.constant([1] * shape.shape[0])
-            return stores.stored_in_place(result, corner, corner + shape, strides, part)
-        if made is Combine.SUM:
-            return result + tf.cast(part, result.dtype)
-        if result.dtype.is_bool:
-            return result | part if made is Combine.MAX else result & part
-        return (tf.maximum if made is Combine.MAX else tf.minimum)(result, part)
 
     def _make_convertible(self, updated: list[tf.Tensor]) -> None:
         """Give each in-place store a fallback for TensorFlow Lite (see `stores.py`).
@@ -217,20 +199,10 @@ class LoopBuilder:
             as_one_device=True,
             profile=original.pricing.is_profiled,
         )
-        graph, in_place = extracted.step.graph, {id(tensor) for tensor in updated}
-        held = {value for value, tensor in enumerate(extracted.tensors) if id(tensor) in in_place}
-        graph = replace(
-            graph,
-            values=tuple(Value(0) if v in held else old for v, old in enumerate(graph.values)),
-        ).with_nodes(
-            {
-                index: replace(graph.nodes[index], overwrites=(), kept_because=Reason.RESULT)
-                for index in (graph.producer[value] for value in held)
-            }
-        )
-        step = replace(extracted.step, graph=graph)
-        planned = DeviceSchedule(step, step, schedule_body(graph, self.chunking))
-        rewrite(replace(extracted, step=step), planned)
+        in_place = {id(tensor) for tensor in updated}
+        totals = {value for value, tensor in enumerate(extracted.tensors) if id(tensor) in in_place}
+        planned = plan_body(extracted.step, self.chunking, totals)
+        rewrite(replace(extracted, step=planned.step), planned)
         return planned
 
     def _fill_wrapper(self, taken: list[int]) -> WholeGradient:

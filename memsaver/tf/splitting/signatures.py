@@ -1,15 +1,17 @@
-"""Labels the axes of each op's inputs and outputs, as an einsum does, to say how it can be split.
+"""The table of how each op can be split. Most entries fill in a shared constructor's arguments.
 
 An op that is not listed here is never split.
 """
 
 import math
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import tensorflow as tf
 
+from memsaver.machine import signatures
+from memsaver.machine.signatures import Signature, numbered
 from memsaver.machine.splittable import Combine, Labels
 from memsaver.tf.private.op_facts import attribute, captured_constants
 from memsaver.tf.splitting.arithmetic import Stretched
@@ -42,6 +44,12 @@ class Operands:
             raise NoRule
         return dims
 
+    def rank(self, slot: int) -> int:
+        return len(self.dims(slot))
+
+    def ranks(self) -> list[int]:
+        return list(map(self.rank, range(len(self.all_dims))))
+
     def axes(self, slot: int) -> tuple[int, ...]:
         return tuple(range(len(self.dims(slot))))
 
@@ -59,24 +67,6 @@ class Operands:
     def axis(self, slot: int, rank: int) -> int:
         (axis,) = self.numbers(slot)
         return axis % rank
-
-
-@dataclass(frozen=True)
-class Signature:
-    """The labels of an op's axes, from which its `Rule` and its outputs' sizes are worked out.
-
-    An output axis labelled `None` has its static size.
-    """
-
-    inputs: Sequence[Labels]  # inputs past the end of this list are read whole
-    outputs: Sequence[Labels]
-    combine: Combine | None = None
-    uncut: Collection[Hashable] = ()  # labels that carry a size, but whose axes are never cut
-    sizes: Mapping[Hashable, int] = field(default_factory=dict)  # sizes that no input's axis gives
-    reshapes: bool = False
-    most_runs: int | None = None
-    broadcasts: Collection[Hashable] = ()  # labels whose size may be 1 on some of the tensors
-    hands_on: bool = False  # each output has the sizes of the input at the same index
 
 
 SIGNATURES: dict[str, Callable[[Operands], Signature]] = {}
@@ -103,14 +93,6 @@ def _rule_of(names: str) -> Callable[[Callable[[Operands], Signature]], Callable
     return register
 
 
-def _from_the_right(rank: int) -> tuple[int, ...]:
-    return tuple(range(-rank, 0))
-
-
-def _without(labels: Sequence[Hashable], axes: Collection[Hashable]) -> Labels:
-    return tuple(None if axis in axes else label for axis, label in enumerate(labels))
-
-
 _ELEMENTWISE_NAMES = (
     "Identity StopGradient PreventGradient Snapshot Cast ZerosLike OnesLike Abs Neg Square Sign "
     "Floor Ceil Round Rint Reciprocal Inv Sqrt Rsqrt Exp Expm1 Log Log1p Sin Cos Tan Asin Acos "
@@ -133,10 +115,8 @@ def _elementwise(given: Operands) -> Signature:
         for a, b in zip(given.dims(0)[::-1], given.dims(1)[::-1], strict=False):
             _require(given.unknowns.broadcast(a, b) is not None)
             given.unknowns.check_broadcast(a, b)
-    inputs = [_from_the_right(len(given.dims(slot))) for slot in range(len(given.all_dims))]
-    output = max(inputs, key=len)
     takes_one_shape = op.type.endswith("Grad") or op.type in ("AddN", "ClipByValue")
-    return Signature(inputs, [output], broadcasts=() if takes_one_shape else output)
+    return signatures.elementwise(given.ranks(), broadcasts=not takes_one_shape)
 
 
 def _require(condition: object) -> None:
@@ -168,7 +148,7 @@ def _identities(given: Operands) -> Signature:
 
 
 def _channels(given: Operands) -> int:
-    return 1 if given.op.get_attr("data_format") == b"NCHW" else len(given.dims(0)) - 1
+    return 1 if given.op.get_attr("data_format") == b"NCHW" else given.rank(0) - 1
 
 
 @_rule_of("BiasAdd")
@@ -183,7 +163,7 @@ def _bias_gradient(given: Operands) -> Signature:
 
 @_rule_of("L2Loss")
 def _squares(given: Operands) -> Signature:
-    return Signature([given.axes(0)], [()], Combine.SUM)
+    return signatures.reduction(given.rank(0), given.axes(0), Combine.SUM)
 
 
 @_rule_of("Sum Mean Max Min Any All Prod ArgMax ArgMin")
@@ -200,18 +180,17 @@ def _reduction(given: Operands) -> Signature:
         "All": Combine.MIN,
     }.get(op.type)
     keeps = not op.type.startswith("Arg") and op.get_attr("keep_dims")
-    output = tuple("one" if a in reduced else a for a in axes if keeps or a not in reduced)
-    sizes: dict[Hashable, int] = {"one": 1}
+    found = signatures.reduction(len(axes), reduced, combine, keeps_axes=keeps)
+    sizes = dict(found.sizes)
     for axis, (own, broadcast) in given.stretched.items():
         _require(axis in axes and given.unknowns.equate(given.dims(0)[axis], broadcast))
         sizes[axis] = own
-    uncut = {"one", *([] if combine else reduced)}
-    return Signature([axes], [output], combine, uncut, sizes, broadcasts=given.stretched)
+    return replace(found, sizes=sizes, broadcasts=given.stretched)
 
 
 @_rule_of("Softmax LogSoftmax")
 def _softmax(given: Operands) -> Signature:
-    return Signature([given.axes(0)], [given.axes(0)], uncut=given.axes(0)[-1:])
+    return signatures.along(given.ranks(), given.axes(0)[-1:])
 
 
 @_rule_of("SparseSoftmaxCrossEntropyWithLogits SoftmaxCrossEntropyWithLogits")
@@ -232,38 +211,24 @@ def _in_top(given: Operands) -> Signature:
     return Signature([(0, None), (0,)], [(0,)])
 
 
-@_rule_of("MatMul BatchMatMul BatchMatMulV2 BatchMatMulV3")
+@_rule_of("MatMul BatchMatMul BatchMatMulV2 BatchMatMulV3 Einsum")
 def _product(given: Operands) -> Signature:
-    names = ("transpose_a", "transpose_b") if given.op.type == "MatMul" else ("adj_x", "adj_y")
-    batches = [_from_the_right(len(given.dims(slot)) - 2) for slot in range(2)]
-    inputs = [
-        (*batch, *(labels[::-1] if given.op.get_attr(name) else labels))
-        for batch, labels, name in zip(batches, ("ik", "kj"), names, strict=True)
-    ]
-    batch = max(batches, key=len)
-    broadcasts = () if given.op.type == "BatchMatMul" else batch
-    return Signature(inputs, [(*batch, "i", "j")], Combine.SUM, broadcasts=broadcasts)
-
-
-@_rule_of("Einsum")
-def _einsum(given: Operands) -> Signature:
-    operands, result = given.op.get_attr("equation").decode().replace(" ", "").split("->")
-
-    def spelled_out(term: str, hidden: int) -> Labels:
-        head, dots, tail = term.partition("...")
-        return (*head, *_from_the_right(hidden if dots else 0), *tail)
-
-    terms = operands.split(",")
-    hidden = [len(given.dims(slot)) - len(t.replace("...", "")) for slot, t in enumerate(terms)]
-    inputs, output = list(map(spelled_out, terms, hidden)), spelled_out(result, max(hidden))
-    _require(all(len(set(labels)) == len(labels) for labels in (*inputs, output)))  # no diagonals
-    return Signature(inputs, [output], Combine.SUM, broadcasts=_from_the_right(max(hidden)))
+    op = given.op
+    if op.type == "Einsum":
+        equation = op.get_attr("equation").decode()
+    else:
+        names = ("transpose_a", "transpose_b") if op.type == "MatMul" else ("adj_x", "adj_y")
+        turns_left, turns_right = map(op.get_attr, names)
+        equation = f"...{'ki' if turns_left else 'ik'},...{'jk' if turns_right else 'kj'}->...ij"
+    if (found := signatures.einsum(equation, given.ranks())) is None:
+        raise NoRule
+    return replace(found, broadcasts=()) if op.type == "BatchMatMul" else found
 
 
 @_rule_of("Transpose")
 def _transpose(given: Operands) -> Signature:
-    axes = given.axes(0)
-    return Signature([axes], [tuple(axes[axis] for axis in given.numbers(1))])
+    _require(given.rank(0) == len(permutation := given.numbers(1)))
+    return signatures.transpose(permutation)
 
 
 @_rule_of("Reshape ExpandDims Squeeze")
@@ -283,7 +248,7 @@ def _reshape(given: Operands) -> Signature:
             if rest <= 0 or (size := given.unknowns.quotient(total, rest)) is None:
                 raise NoRule
             dims[dims.index(-1)] = size
-    return Signature([], [tuple(range(len(dims)))], sizes=dict(enumerate(dims)), reshapes=True)
+    return signatures.reshape(dims)
 
 
 @_rule_of("Tile")
@@ -291,40 +256,35 @@ def _tile(given: Operands) -> Signature:
     pairs = list(enumerate(zip(given.dims(0), given.sizes(1), strict=True)))
     repeated = {axis for axis, (_, times) in pairs if times != 1}
     return Signature(
-        [_without(given.axes(0), repeated)],
+        [numbered(given.rank(0), but=repeated)],
         [given.axes(0)],
         uncut={axis for axis, (size, _) in pairs if axis in repeated and size != 1},
         sizes={axis: size * times for axis, (size, times) in pairs},
     )
 
 
-def _of_shape(given: Operands, slot: int, inputs: Sequence[Labels], runs: int | None) -> Signature:
-    labels = _from_the_right(len(dims := given.sizes(slot)))
-    sizes: dict[Hashable, int] = dict(zip(labels, dims, strict=True))
-    return Signature(inputs, [labels], sizes=sizes, most_runs=runs, broadcasts=labels)
-
-
 @_rule_of("BroadcastTo")
 def _broadcast(given: Operands) -> Signature:
-    return _of_shape(given, 1, [_from_the_right(len(given.dims(0)))], None)
+    rank = len(shape := given.sizes(1))
+    return signatures.broadcast(shape, range(rank - given.rank(0), rank))
 
 
 @_rule_of("Fill")
 def _fill(given: Operands) -> Signature:
-    return _of_shape(given, 0, [], None)
+    return signatures.broadcast(given.sizes(0))
 
 
 @_rule_of("StatelessRandomUniformV2")
 def _draw(given: Operands) -> Signature:
     _require(given.numbers(3) in ([_PHILOX], [_AUTO_SELECT]) and given.dims(2) == (2,))
     _require(given.op.outputs[0].dtype in VALUES_PER_COUNT)
-    return _of_shape(given, 0, [], _MOST_DRAWS)
+    return replace(signatures.broadcast(given.sizes(0)), most_runs=_MOST_DRAWS)
 
 
 @_rule_of("MatrixBandPart")
 def _band(given: Operands) -> Signature:
     _require(given.numbers(1) and given.numbers(2))
-    return Signature([given.axes(0)], [given.axes(0)])
+    return signatures.along([given.rank(0)])
 
 
 @_rule_of("Cumsum")
@@ -337,7 +297,7 @@ def _running_sum(given: Operands) -> Signature:
     axis = given.axis(1, len(axes))
     counts = given.unknowns.planned(given.dims(0)[axis]) < _EXACT_COUNTS.get(op.outputs[0].dtype, 0)
     counts = counts and not op.get_attr("reverse") and _is_all_ones(op.inputs[0])
-    return Signature([axes], [axes], uncut=[] if counts else [axis])
+    return signatures.along([len(axes)], [] if counts else [axis])
 
 
 def _is_all_ones(tensor: tf.Tensor) -> bool:
@@ -354,7 +314,7 @@ def _concatenation(given: Operands) -> Signature:
     axis = given.axis(count, len(axes))
     parts = [given.dims(slot)[axis] for slot in range(count)]
     _require(all(map(is_known, parts)))
-    return Signature([_without(axes, [axis])] * count, [axes], None, [axis], {axis: sum(parts)})
+    return signatures.along([len(axes)] * count, resized={axis: sum(parts)})
 
 
 @_rule_of("Split SplitV")
@@ -367,23 +327,21 @@ def _split(given: Operands) -> Signature:
     parts = [whole // count] * count if given.op.type == "Split" else given.numbers(1)
     sizes = {("part", i): n if n >= 0 else whole - sum(parts) - 1 for i, n in enumerate(parts)}
     outputs = [(*axes[:axis], label, *axes[axis + 1 :]) for label in sizes]
-    return Signature([()] * data + [_without(axes, [axis])], outputs, None, sizes, dict(sizes))
+    return Signature(
+        [()] * data + [numbered(len(axes), but=[axis])], outputs, None, sizes, dict(sizes)
+    )
 
 
 @_rule_of("Pack")
 def _stack(given: Operands) -> Signature:
-    axes, count = given.axes(0), len(given.all_dims)
-    axis = given.op.get_attr("axis") % (len(axes) + 1)
-    output = (*axes[:axis], "new", *axes[axis:])
-    return Signature([axes] * count, [output], None, ["new"], {"new": count})
+    axis = given.op.get_attr("axis") % (given.rank(0) + 1)
+    return signatures.stack(given.rank(0), axis, len(given.all_dims))
 
 
 @_rule_of("Unpack")
 def _unstack(given: Operands) -> Signature:
-    axes = given.axes(0)
-    axis = given.op.get_attr("axis") % len(axes)
-    output = (*axes[:axis], *axes[axis + 1 :])
-    return Signature([_without(axes, [axis])], [output] * len(given.op.outputs))
+    axis = given.op.get_attr("axis") % given.rank(0)
+    return signatures.unstack(given.rank(0), axis, len(given.op.outputs))
 
 
 @_rule_of("Pad PadV2 MirrorPad")
@@ -391,26 +349,25 @@ def _pad(given: Operands) -> Signature:
     margins, dims = given.numbers(1), given.dims(0)
     added = {a: n for a in given.axes(0) if (n := margins[2 * a] + margins[2 * a + 1])}
     _require(all(is_known(dims[axis]) for axis in added))
-    sizes: dict[Hashable, int] = {axis: dims[axis] + n for axis, n in added.items()}
-    return Signature([_without(given.axes(0), added)], [given.axes(0)], None, added, sizes)
+    return signatures.along([len(dims)], resized={a: dims[a] + n for a, n in added.items()})
 
 
 @_rule_of("ReverseV2")
 def _reverse(given: Operands) -> Signature:
     axes = given.axes(0)
-    return Signature([axes], [axes], uncut=[axes[axis] for axis in given.numbers(1)])
+    return signatures.along([len(axes)], [axes[axis] for axis in given.numbers(1)])
 
 
 @_rule_of("Slice")
 def _slice(given: Operands) -> Signature:
-    sizes: dict[Hashable, int] = {}
+    sizes = {}
     for axis, whole, begin, size in zip(
         given.axes(0), given.dims(0), given.numbers(1), given.sizes(2), strict=True
     ):
         if begin or size not in (-1, whole):
             _require(size >= 0 or is_known(whole))
             sizes[axis] = size if size >= 0 else whole - begin
-    return Signature([_without(given.axes(0), sizes)], [given.axes(0)], None, sizes, sizes)
+    return signatures.along([given.rank(0)], resized=sizes)
 
 
 @_rule_of("StridedSlice StridedSliceGrad")
@@ -457,16 +414,13 @@ def _strided_slice(given: Operands) -> Signature:
 
 @_rule_of("GatherV2")
 def _gather(given: Operands) -> Signature:
-    axes, shared = given.axes(0), given.op.get_attr("batch_dims")
-    _require(shared >= 0)
-    axis, own = given.axis(2, len(axes)), [("index", a) for a in given.axes(1)[shared:]]
-    output = (*axes[:axis], *own, *axes[axis + 1 :])
-    return Signature([_without(axes, [axis]), (*axes[:shared], *own)], [output])
+    _require((shared := given.op.get_attr("batch_dims")) >= 0)
+    return signatures.gather(given.rank(0), given.rank(1), given.axis(2, given.rank(0)), shared)
 
 
 @_rule_of("UnsortedSegmentSum")
 def _segment_sum(given: Operands) -> Signature:
-    output, (count,) = ("segment", *given.axes(0)[len(given.dims(1)) :]), given.sizes(2)
+    output, (count,) = ("segment", *given.axes(0)[given.rank(1) :]), given.sizes(2)
     inputs = [given.axes(0), given.axes(1)]
     return Signature(inputs, [output], Combine.SUM, ["segment"], {"segment": count})
 
@@ -480,7 +434,7 @@ def _one_hot(given: Operands) -> Signature:
 
 
 def _images(given: Operands, slot: int) -> Labels:
-    return (0, *[None] * (len(given.dims(slot)) - 1))
+    return (0, *[None] * (given.rank(slot) - 1))
 
 
 def _pools_no_batch(given: Operands) -> None:
@@ -513,7 +467,7 @@ def _gradient_like_an_input(given: Operands) -> Signature:
 def _gradient_of_a_shape(given: Operands) -> Signature:
     _pools_no_batch(given)
     last, dims = len(given.all_dims) - 1, given.sizes(0)
-    _require(len(dims) == len(given.dims(last)))
+    _require(len(dims) == given.rank(last))
     inputs = [*[()] * last, _images(given, last)]
     return Signature(inputs, [given.axes(last)], None, given.axes(last)[1:], dict(enumerate(dims)))
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from memsaver.machine.splittable import Combine, Cut
-from memsaver.search.split_loops import Loop
+from memsaver.search.chunk_loop import Loop
 from memsaver.tf.splitting import formulas
 from memsaver.tf.splitting.analysis import SplitAnalysis
 from memsaver.tf.splitting.sizes import Dims

@@ -6,6 +6,7 @@ import pytest
 import tensorflow as tf
 
 import memsaver
+from memsaver import planning
 from memsaver.machine import host
 from memsaver.tf.analysis import devices
 from memsaver.tf.analysis.pricing import Pricing
@@ -35,7 +36,7 @@ def test_a_short_last_batch_keeps_the_first_batchs_device_budget():
     step, budgets = memsaver.function(tape_step, budget="device"), set()
     for rows in (2048, 700):
         step(X[:rows], 4)
-        budgets.add(memsaver.plan_of(step)._record.budget_bytes)
+        budgets.add(planning.budget_of(memsaver.plan_of(step)))
     assert len(budgets) == 1
 
 

@@ -8,7 +8,8 @@ import pytest
 import tensorflow as tf
 
 from memsaver.machine.splittable import Combine
-from memsaver.search.split_loops import Layout, Loop
+from memsaver.search.chunk_loop import Loop
+from memsaver.search.split_loops import Layout
 from memsaver.search.splitting import Chunking, Split
 from memsaver.tf.splitting.signatures import SIGNATURES
 from tests.helpers.splits import assert_same, axis_splits_of, forced

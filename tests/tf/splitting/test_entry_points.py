@@ -64,7 +64,7 @@ def test_logits_never_exist_whole(loss, xla):
 def test_the_last_chunk_does_not_run_beside_the_others(rows):
     x = normal(2053, 128)
     step = planned(tape_step, budget="16MiB", input_signature=[tf.TensorSpec((rows, 128))])
-    assert peak(step, x) <= 1.1 * memsaver.plan_of(step).peak_bytes
+    assert peak(step, x) <= 16 * 2**20
     assert is_split(step) and step.experimental_get_tracing_count() == 1
 
 

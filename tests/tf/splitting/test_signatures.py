@@ -6,7 +6,8 @@ import tensorflow as tf
 from tensorflow.python.framework import kernels
 
 from memsaver.machine.splittable import Cut
-from memsaver.search.split_loops import Layout, Loop
+from memsaver.search.chunk_loop import Loop
+from memsaver.search.split_loops import Layout
 from memsaver.search.splitting import Chunking, Split
 from memsaver.tf.private import op_facts
 from memsaver.tf.splitting.signatures import SIGNATURES

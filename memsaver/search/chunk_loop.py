@@ -1,0 +1,215 @@
+"""A loop over chunks, as a small program that is the same for every framework.
+
+For each chunk the program slices inputs, runs ops, stores or accumulates outputs, and frees what is
+no longer needed. A backend supplies an `Emitter`, which has a method for each kind of instruction.
+The *total* of an output is the whole tensor in which the loop collects it.
+"""
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Generic, NamedTuple, Protocol, TypeVar
+
+from memsaver.machine.splittable import AxisSplit, Combine, Cut, Splittable
+from memsaver.search.regions import made_as, uncut_seconds
+
+SUM_ITEM_BYTES = 4  # partial sums of a narrower dtype are accumulated in one of this size
+
+T = TypeVar("T")  # whatever stands for a tensor in a backend
+Part = tuple[int, Cut | Combine | None]
+"""One chunk's share of a value: a slice of it, a partial result, or with `None` all of it."""
+
+
+class Slice(NamedTuple):
+    """Take the chunk's part of a whole value, for `node` to read."""
+
+    node: int
+    value: int
+    cut: Cut
+
+
+class Run(NamedTuple):
+    """Run a node's op on the chunk."""
+
+    node: int
+    reads: tuple[tuple[int, Cut | None], ...]
+    makes: tuple[Part, ...]
+
+
+class Store(NamedTuple):
+    """Write the chunk's part of an output into its total, in place."""
+
+    node: int
+    value: int
+    cut: Cut
+
+
+class Accumulate(NamedTuple):
+    """Combine the chunk's partial result with an output's total, in place."""
+
+    node: int
+    value: int
+    combine: Combine
+
+
+class Free(NamedTuple):
+    node: int
+    part: Part
+
+
+Instruction = Slice | Run | Store | Accumulate | Free
+
+
+class Emitter(Protocol[T]):
+    """Carries out the instructions for one chunk, or builds the framework's ops that will."""
+
+    def slice(self, instruction: Slice) -> T: ...
+
+    def run(self, instruction: Run, inputs: Sequence[T | None]) -> Sequence[T]:
+        """Return the op's outputs. `inputs` has `None` for each value that the op reads whole.
+
+        An op that holds a size, such as a reshape, must get the chunk's. One whose result depends
+        on the position, such as a random draw, must make the chunk's part of it.
+        """
+
+    def store(self, instruction: Store, total: T, part: T) -> T: ...
+
+    def accumulate(self, instruction: Accumulate, total: T, term: T) -> T: ...
+
+
+@dataclass
+class Lowering(Generic[T]):
+    """Passes instructions to an emitter, and holds the tensors that they hand to each other."""
+
+    emitter: Emitter[T]
+    totals: dict[int, T]  # by value
+    parts: dict[Part, T] = field(default_factory=dict)
+
+    def emit(self, *instructions: Instruction) -> None:
+        emitter, totals, parts = self.emitter, self.totals, self.parts
+        for each in instructions:
+            match each:
+                case Slice(_, value, cut):
+                    parts[value, cut] = emitter.slice(each)
+                case Run(_, reads, makes):
+                    inputs = [parts[value, cut] if cut else None for value, cut in reads]
+                    parts.update(zip(makes, emitter.run(each, inputs), strict=True))
+                case Store(_, value, cut):
+                    totals[value] = emitter.store(each, totals[value], parts[value, cut])
+                case Accumulate(_, value, combine):
+                    totals[value] = emitter.accumulate(each, totals[value], parts[value, combine])
+                case Free(_, part):
+                    del parts[part]
+
+
+class Chunk(NamedTuple):
+    """The shapes of a chunk that covers `size` of a loop's `extent` units, if all are known."""
+
+    size: int
+    extent: int
+
+    def shape(self, whole: Sequence[int], cut: Cut) -> tuple[int, ...]:
+        size = whole[cut.axis] // self.extent * self.size
+        return (*whole[: cut.axis], size, *whole[cut.axis + 1 :])
+
+    def unit(self, whole: Sequence[int], cut: Cut) -> int:
+        """Return how many indices one unit of the extent covers, along `Cut.grouped_axis`."""
+        return whole[cut.axis] // cut.groups // self.extent
+
+
+@dataclass(frozen=True)
+class Loop:
+    """Nodes that run together, once for each chunk. A node may be in several loops."""
+
+    splittable: Splittable
+    extent: int  # how many units the split axis has (see `Cut`); chunk sizes count these units
+    axis_splits: dict[int, AxisSplit]  # by node, in a topological order
+    outputs: tuple[int, ...]  # the values that it makes whole, for the rest of the step
+    stands_for: tuple[int, ...]  # whatever had to run after one of these now runs after the loop
+
+    def chunks(self, chunk: int) -> int:
+        """Return the number of iterations, for chunks of this size."""
+        return -(-self.splittable.planned(self.extent) // chunk)
+
+    def made_as(self, value: int) -> Cut | Combine | None:
+        return made_as(self.splittable, self.axis_splits, value)
+
+    def is_inside(self, value: int, cut: Cut | None) -> bool:
+        """Return whether the body computes this cut of a value, and need not read the whole one."""
+        return cut is not None and self.made_as(value) == cut
+
+    @functools.cached_property
+    def inputs(self) -> tuple[int, ...]:
+        """The whole values that the loop reads, from earlier loops or from nodes in no loop."""
+        found = (
+            value
+            for index, axis_split in self.axis_splits.items()
+            for value, cut in zip(
+                self.splittable.graph.nodes[index].inputs, axis_split.inputs, strict=True
+            )
+            if not self.is_inside(value, cut)
+        )
+        return tuple(dict.fromkeys(found))
+
+    @functools.cached_property
+    def after(self) -> tuple[int, ...]:
+        """The nodes that must run first. Each is in no loop, or an earlier loop stands for it."""
+        nodes = self.splittable.graph.nodes
+        return tuple(
+            sorted({before for index in self.axis_splits for before in nodes[index].after})
+        )
+
+    @functools.cached_property
+    def seconds(self) -> float:
+        """The time that the loop's nodes take on whole tensors."""
+        return sum(self.splittable.graph.nodes[index].seconds for index in self.axis_splits)
+
+    @functools.cached_property
+    def uncut_seconds(self) -> dict[int, float]:
+        return {
+            index: uncut_seconds(self.splittable, index, axis_split)
+            for index, axis_split in self.axis_splits.items()
+        }
+
+    def is_widened(self, value: int) -> bool:
+        """Return whether an output is summed in a wider type than its own."""
+        is_narrow = self.splittable.item_bytes[value] < SUM_ITEM_BYTES
+        return is_narrow and self.made_as(value) is Combine.SUM
+
+    @functools.cached_property
+    def instructions(self) -> list[Instruction]:
+        """What the loop does for each chunk."""
+        return _with_frees(list(self._work()))
+
+    def _work(self) -> Iterator[Slice | Run | Store | Accumulate]:
+        present, outputs = set[Part](), set(self.outputs)
+        for index, axis_split in self.axis_splits.items():
+            node = self.splittable.graph.nodes[index]
+            reads = tuple(zip(node.inputs, axis_split.inputs, strict=True))
+            for value, cut in reads:
+                if cut and (value, cut) not in present:
+                    present.add((value, cut))
+                    yield Slice(index, value, cut)
+            makes = tuple(zip(node.outputs, axis_split.outputs, strict=True))
+            present.update(makes)
+            yield Run(index, reads, makes)
+            for value, made in makes:
+                if value in outputs and isinstance(made, Cut):
+                    yield Store(index, value, made)
+                elif value in outputs and isinstance(made, Combine):
+                    yield Accumulate(index, value, made)
+
+
+def _with_frees(work: list[Slice | Run | Store | Accumulate]) -> list[Instruction]:
+    """Free each part after the last instruction that makes or reads it."""
+    last_use: dict[Part, int] = {}
+    for position, each in enumerate(work):
+        if isinstance(each, Run):
+            parts = [*(part for part in each.reads if part[1]), *each.makes]
+        else:
+            parts = [each[1:]]
+        last_use.update(dict.fromkeys(parts, position))
+    groups: list[list[Instruction]] = [[each] for each in work]
+    for part, position in last_use.items():
+        groups[position].append(Free(work[position].node, part))
+    return [each for group in groups for each in group]
