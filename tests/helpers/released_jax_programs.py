@@ -26,7 +26,10 @@ def _logits(weight, x):
 
 
 # Each step, with the options that it was planned with.
-STEPS = {"jax_chain": (jax.grad(_chain), {"budget": "12MiB"}), "jax_split": (jax.grad(_logits), {})}
+STEPS = {
+    "jax_chain": (jax.grad(_chain), {"budget": "12MiB"}),
+    "jax_split": (jax.grad(_logits), {"checkpoints": "memory"}),
+}
 
 if __name__ == "__main__":
     for name, (step, options) in STEPS.items():
