@@ -82,6 +82,7 @@ def test_the_methods_by_hand_equal_plain_in_less_memory(tmp_path):
     assert all(r.gradient_error < 1e-5 and r.peak_bytes < 0.8 * plain.peak_bytes for r in rows)
 
 
+@pytest.mark.slow
 def test_a_method_that_cannot_run_is_a_row(capsys):
     arguments = "lstm --size small --xla --rounds 1 --methods blocks budget=1KiB"
     tf_compare.main(arguments.split())

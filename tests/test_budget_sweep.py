@@ -8,10 +8,7 @@ import pytest
 
 from benchmarks.models.tf_kinds import KINDS
 from benchmarks.runners import tf_budgets, tf_refit
-
-# docs/benchmarks.md gives 15% both for how far the lowest budget on offer has been passed, and for
-# how far a peak moves between runs. The first is only the worst seen, so its bound leaves room.
-MOST_WITH_A_WARNING, MOST_BY_NOISE = 1.25, 1.15
+from tests.helpers.peaks import MOST_BY_NOISE, MOST_WITH_A_WARNING
 
 
 @pytest.mark.slow

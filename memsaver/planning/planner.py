@@ -272,8 +272,8 @@ class _Planner:
             (1 - _MOST_FUSED_AWAY) * device.timeline.peak_bytes <= (device.budget_bytes or 0)
             for device in as_written.devices
         )
-        if may_fit and self._judged(as_written).fits:
-            return as_written
+        if may_fit and (judged := self._judged(as_written)).fits:
+            return judged
 
         limits, lowest_limits = self._first_limits(), dict.fromkeys(self.original, 0)
         fitting = None

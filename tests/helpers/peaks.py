@@ -1,8 +1,11 @@
-"""Holding a step to "no more memory than plain", on a machine that may be busy."""
+"""Bounds on measured peaks that hold on a machine that may be busy."""
 
 import memsaver
 
 _RUNS = 8
+# docs/benchmarks.md gives 15% both for how far the lowest budget on offer has been passed, and for
+# how far a peak moves between runs. The first is only the worst seen, so its bound leaves room.
+MOST_WITH_A_WARNING, MOST_BY_NOISE = 1.25, 1.15
 
 
 def assert_no_higher_peak(step, plain, *args, slack_bytes):

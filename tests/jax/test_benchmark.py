@@ -39,6 +39,7 @@ def test_a_model_has_the_parameters_of_its_namesake(name, millions):
     assert round(sum(map(math.prod, shapes)) / 1e6, 1) == millions
 
 
+@pytest.mark.slow
 def test_a_method_that_passes_its_deadline_is_ended_and_the_next_is_tried(tmp_path):
     (result,) = benchmark("--models gpt2 --methods memsaver --deadline 0.01 --largest", tmp_path)
     assert [row.method for row in result.rows] == ["plain", "memsaver"]

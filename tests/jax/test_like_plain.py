@@ -290,6 +290,7 @@ def test_later_calls_take_the_fast_path_and_plan_of_follows_them():
         assert memsaver.plan_of(step) is first[n][1]
 
 
+@pytest.mark.slow
 def test_a_step_that_is_dropped_frees_its_plan():
     step = memsaver.jax.jit(jax.grad(sines))
     step(X)

@@ -309,6 +309,7 @@ print(peak(step, normal(ROWS, WIDTH)))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "imports",
     [

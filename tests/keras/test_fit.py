@@ -75,6 +75,7 @@ def test_mixed_precision_with_loss_scaling():
     assert memsaver.plan_of(planned).overhead > 0
 
 
+@pytest.mark.slow
 def test_budget_in_bytes_covers_every_batch():
     model = memsaver.checkpoint_model(mlp(24), budget="14MiB")
     model.compile("sgd", "mse")
@@ -98,6 +99,7 @@ def test_layers_as_checkpoints_then_unfreezing_then_undoing():
     assert peak(model.train_on_batch, X, X) > 0.9 * plain_peak
 
 
+@pytest.mark.slow
 def test_saved_model_holds_nothing_of_memsaver(tmp_path):
     model = memsaver.checkpoint_model(mlp(12))
     model.compile("sgd", "mse")
@@ -114,6 +116,7 @@ def test_saved_model_holds_nothing_of_memsaver(tmp_path):
     assert_close(served.serve(X), model.predict(X, verbose=0))
 
 
+@pytest.mark.slow
 def test_saved_plan_applies_to_fit_with_a_short_last_batch():
     model = mlp(20)
     model.compile("sgd", "mse")
@@ -133,6 +136,7 @@ def test_saved_plan_with_a_budget_refuses_a_larger_batch_after_a_short_one():
         model.fit(X, X, batch_size=2048, verbose=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("xla", [False, True])
 def test_budget_error_leaves_a_model_that_the_first_trace_builds_fit_to_train(xla):
     model = keras.Sequential([keras.layers.Dense(128, "tanh") for _ in range(6)])

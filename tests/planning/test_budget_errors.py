@@ -6,6 +6,7 @@ import tensorflow as tf
 
 import memsaver
 from tests.helpers.graphs import small_graph
+from tests.helpers.peaks import MOST_WITH_A_WARNING
 
 
 def unet_3d(size):
@@ -61,13 +62,13 @@ def test_a_smaller_batch_is_advised_only_if_there_is_one(batch, advice):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:A step took")
-def test_a_volume_trains_under_a_budget_that_its_default_plan_meets():
+def test_a_volume_trains_under_a_budget_that_its_default_plan_meets(recwarn):
     model, volume = unet_3d(48), tf.ones((1, 48, 48, 48, 1))
     lowest = refusal(model, volume, volume).lowest_peak_bytes
     default = memsaver.plan(model, volume, volume).peak_bytes
     for budget in (lowest, max(default, lowest)):
         memsaver.checkpoint_model(model, budget=budget)
         peak = memsaver.measure(model.train_on_batch, volume, volume).peak_bytes
-        assert peak <= 1.1 * budget  # the lowest budget has no room for the allocator's bad luck
+        has_warned = any("budget" in str(warning.message) for warning in recwarn)
+        assert peak <= (MOST_WITH_A_WARNING if has_warned else 1) * budget
     assert lowest <= default + 2**20

@@ -88,6 +88,7 @@ def test_a_saved_plan_applies_in_fit(answer):
     assert memsaver.plan_of(model).peak_bytes == pytest.approx(saved.peak_bytes, rel=0.02)
 
 
+@pytest.mark.slow
 def test_a_model_with_only_a_train_step_is_planned_for_the_batch_that_comes_with_it(answer):
     found = answer("plan tests.helpers.cli_models:own_step --save p")
     assert found["settings"]["inputs"] == "float32 (2048, 16)"

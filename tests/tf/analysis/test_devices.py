@@ -24,6 +24,7 @@ with pytest.raises(RuntimeError, match="TF_CPU_ALLOCATOR_USE_BFC"):
 """
 
 
+@pytest.mark.slow
 def test_only_measuring_needs_an_allocator_that_counts(tmp_path):
     switches = {"TF_CPU_ALLOCATOR_USE_BFC": "false", "TF_ENABLE_ONEDNN_OPTS": "0"}
     environment = os.environ | switches | {"MEMSAVER_CACHE_DIR": str(tmp_path)}

@@ -53,6 +53,7 @@ def test_two_tapes_and_two_optimizers():
     assert_close(planned, plain, 1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loop", [range, tf.range])
 def test_gradient_accumulation(loop):
     model = mlp(24)
@@ -202,6 +203,7 @@ def test_short_batch_gets_the_bytes_of_the_first_batchs_share():
     assert memsaver.plan_of(step).overhead == 0
 
 
+@pytest.mark.slow
 def test_buckets_that_fit_only_one_by_one_are_each_planned_once():
     step = memsaver.function(
         tape_step, budget="16MiB", input_signature=[tf.TensorSpec((None, None))]
@@ -214,6 +216,7 @@ def test_buckets_that_fit_only_one_by_one_are_each_planned_once():
     assert len(set(map(id, plans))) == 2
 
 
+@pytest.mark.slow
 def test_figure_from_inside_a_loop_works_as_a_budget():
     def step(x):
         for _ in tf.range(2):

@@ -114,6 +114,7 @@ def test_step_that_fits_is_left_alone(budget):
     assert not any(op.control_inputs for op in graph.get_operations())
 
 
+@pytest.mark.slow
 def test_budget_error_names_the_line_and_a_budget_that_works():
     with pytest.raises(memsaver.BudgetError, match=r"steps\.py:\d+") as caught:
         chain_step(length=30, budget="1MiB")(X)
@@ -307,6 +308,7 @@ except tf.errors.ResourceExhaustedError:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "outcome"), [("plain", "out of memory"), ("planned", "ran")])
 def test_step_that_runs_out_of_memory_runs_with_a_plan(kind, outcome):
     limit = {"TF_ENABLE_ONEDNN_OPTS": "0", "TF_CPU_BFC_MEM_LIMIT_IN_MB": "48"}

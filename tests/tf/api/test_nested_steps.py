@@ -47,6 +47,7 @@ class Deep(tf.Module):
         return tf.reduce_mean(h * h)
 
 
+@pytest.mark.slow
 @both_entries
 def test_blocks_in_functions_or_in_a_saved_model_save_as_flat_ones_do(entry, tmp_path):
     flat, nested = Deep(lambda block: block), Deep(tf.function)

@@ -126,6 +126,7 @@ def test_ten_times_the_length_takes_at_most_four_times_the_memory(way):
     assert long.peak_bytes < 1000 * 256 * 64 * 4 / 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["eager", "graph", SLOW_WAYS[-1]])
 def test_the_lowest_peak_of_a_budget_error_works_as_a_budget(way):
     xs = normal(300)

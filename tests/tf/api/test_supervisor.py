@@ -130,6 +130,7 @@ def test_under_a_real_limit(case):
     )
 
 
+@pytest.mark.slow
 def test_a_plan_leaves_room_for_a_numpy_batch_and_refuses_no_budget_for_it():
     def step(rows):
         return tape_step(tf.reduce_mean(rows, 0))

@@ -158,6 +158,7 @@ def test_saves_under_a_tape_in_a_function(x, weights):
     assert_saves(make_step, 3)
 
 
+@pytest.mark.slow
 def test_saves_under_tf_gradients_in_a_function(x, weights):
     def make_step(wrap):
         step = tf.function(lambda h: tf.gradients(chain_loss(wrap, h, weights), weights))

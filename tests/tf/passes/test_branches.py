@@ -66,6 +66,7 @@ def test_the_baseline_and_the_options_hold_as_for_any_op():
     assert 0 < memsaver.plan(step, X, TAKEN, max_overhead=0.15).overhead <= 0.15
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not barriers.HOLD_ON_CPU, reason="XLA drops the barriers")
 def test_blocks_in_conditionals_save_under_xla():
     plain = tf.function(deep_step(), jit_compile=True)
