@@ -81,6 +81,16 @@ def test_private_names_of_a_framework_are_in_one_place(private, home):
     assert [module for module in users if not module.startswith(home)] == []
 
 
+def test_messages_of_the_shared_code_name_no_framework():
+    shared = [m for m in SOURCES if m.partition(".")[0] in ("core", "machine", "search", "planning")]
+    for module in shared:
+        tree = ast.parse(SOURCES[module].read_text(encoding="utf-8"))
+        docstrings = {node.value for node in ast.walk(tree) if isinstance(node, ast.Expr)}
+        constants = {node for node in ast.walk(tree) if isinstance(node, ast.Constant)} - docstrings
+        text = " ".join(str(node.value) for node in constants)
+        assert re.findall(r"TensorFlow|JAX|XLA|oneDNN|\btf\.", text) == [], module
+
+
 def test_folders_of_tests_mirror_the_package():
     tests = ROOT / "tests"
     folders = {path.parent.relative_to(tests) for path in tests.rglob("test_*.py")}
