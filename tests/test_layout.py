@@ -82,7 +82,9 @@ def test_private_names_of_a_framework_are_in_one_place(private, home):
 
 
 def test_messages_of_the_shared_code_name_no_framework():
-    shared = [m for m in SOURCES if m.partition(".")[0] in ("core", "machine", "search", "planning")]
+    shared = [
+        m for m in SOURCES if m.partition(".")[0] in ("core", "machine", "search", "planning")
+    ]
     for module in shared:
         tree = ast.parse(SOURCES[module].read_text(encoding="utf-8"))
         docstrings = {node.value for node in ast.walk(tree) if isinstance(node, ast.Expr)}

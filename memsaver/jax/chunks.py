@@ -207,7 +207,8 @@ class Body:
             return self._parts[value, cut]
         if cudnn.is_reserve(self._step, value):
             self._add_forward_again(reader, cut)
-        else:  # it is fused into its reader
+        else:
+            assert value in self._extracted.fusion.inside, "a stored value has been sliced by now"
             op = self._step.producer[value]
             cuts: list[Cut | None] = [None] * len(op.inputs)
             if cut and (rule := rule_of(self._step, op)):

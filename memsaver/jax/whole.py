@@ -123,7 +123,7 @@ class PlannedJit:
         request, leeway, full = self.request, NO_LEEWAY, None
         if self._largest and shapes != self._largest[0] and is_within(shapes, self._largest[0]):
             full = self._largest[1]
-            request, leeway = for_a_smaller_batch(request, full)
+            request, leeway = for_a_smaller_batch(request.without_saved_plan(), full)
         backend, jitted = self._backend(traced, program, args, kwargs, request)
         decision = decide(backend, request, leeway)
         if full is None:

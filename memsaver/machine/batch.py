@@ -33,10 +33,11 @@ def per_example(
         return frozenset()
     derived, derived_nodes = set(data), set[int]()
     for index, node in enumerate(graph.nodes):
-        # An op that reads only a tensor's shape has it in `after`, not among its inputs.
-        if not (derived.isdisjoint(node.inputs) and derived_nodes.isdisjoint(node.after)):
+        # An op that reads only a tensor's shape has no inputs, and has its producer in `after`.
+        reads_a_shape = not node.inputs and not derived_nodes.isdisjoint(node.after)
+        if reads_a_shape or not derived.isdisjoint(node.inputs):
             derived.update(node.outputs)
-        if not derived.isdisjoint(node.outputs) and index >= graph.fixed_count:
+        if not derived.isdisjoint(node.outputs):
             derived_nodes.add(index)
     return frozenset(
         value

@@ -61,7 +61,7 @@ def make_plan(
 
 
 def announce(plan: Plan, devices: Sequence[DeviceSchedule]) -> None:
-    """Log a plan that has been applied, and warn if it saves nothing."""
+    """Log a plan that is put to use, and warn if it saves nothing."""
     logger.info(
         "peak %s -> %s, %.0f%% more time",
         format_bytes(plan.baseline_bytes),

@@ -47,7 +47,7 @@ class Decision(Generic[Program]):
     plan: Plan
     devices: Sequence[DeviceSchedule]
     program: Callable[[], Program]  # builds the backend's program that follows the plan
-    by_compiler: bool  # whether the budget was checked against the compiler's own peak
+    by_compiler: bool  # whether the search judged this plan by the compiler's own peak
 
     def announce(self) -> None:
         """Log the plan, and warn if it saves nothing. Call this when the plan is put to use."""
@@ -55,10 +55,16 @@ class Decision(Generic[Program]):
 
 
 def decide(
-    backend: Backend[Any, Program], request: Request, leeway: Leeway = NO_LEEWAY
+    backend: Backend[Any, Program],
+    request: Request,
+    leeway: Leeway = NO_LEEWAY,
+    versions: Versions[Program] | None = None,
 ) -> Decision[Program]:
-    """Choose the transformations and the schedules that best meet the request."""
-    versions = Versions(backend)
+    """Choose the transformations and the schedules that best meet the request.
+
+    Pass the same `versions` to several calls for one backend, so that they share their work.
+    """
+    versions = versions or Versions(backend)
     planner = _Planner(versions, request, leeway)
     chosen = planner.choose()
     plan = describe.make_plan(chosen.devices, planner.plain, chosen.transformations, request)
@@ -302,7 +308,7 @@ class _Planner:
         """Try a few fallback attempts, and return the fastest that fits or else the lowest.
 
         Raises `BudgetError` if the lowest is over the budget even without its margin, unless the
-        request allows that. No attempt depends on the budget, so the figure in the error succeeds
+        leeway allows that. No attempt depends on the budget, so the figure in the error succeeds
         as one.
         """
         lowest_limits = dict.fromkeys(self.original, 0)

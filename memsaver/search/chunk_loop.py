@@ -1,7 +1,7 @@
 """A loop over chunks, as a small program that is the same for every framework.
 
 For each chunk the program slices inputs, runs ops, stores or accumulates outputs, and frees what is
-no longer needed. A backend supplies an `Emitter`, which has a method for each kind of instruction.
+no longer needed. A backend supplies an `Emitter`, which has a method for each of the first four.
 The *total* of an output is the whole tensor in which the loop collects it.
 """
 
@@ -170,11 +170,6 @@ class Loop:
             index: uncut_seconds(self.splittable, index, axis_split)
             for index, axis_split in self.axis_splits.items()
         }
-
-    def is_widened(self, value: int) -> bool:
-        """Return whether an output is summed in a wider type than its own."""
-        is_narrow = self.splittable.item_bytes[value] < SUM_ITEM_BYTES
-        return is_narrow and self.made_as(value) is Combine.SUM
 
     @functools.cached_property
     def instructions(self) -> list[Instruction]:

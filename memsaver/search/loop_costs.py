@@ -160,4 +160,6 @@ def wide_sums_bytes(loop: Loop) -> int:
 
 
 def _widened_bytes(loop: Loop, value: int) -> int:
-    return SUM_ITEM_BYTES * loop.splittable.elements[value] if loop.is_widened(value) else 0
+    is_narrow = loop.splittable.item_bytes[value] < SUM_ITEM_BYTES
+    is_widened = is_narrow and loop.made_as(value) is Combine.SUM
+    return SUM_ITEM_BYTES * loop.splittable.elements[value] if is_widened else 0

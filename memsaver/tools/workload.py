@@ -39,7 +39,7 @@ class Workload(Protocol):
 def read_workload(source: Any, options: Options) -> Workload:
     """Ask the reader of each installed framework for the model that `source` is or names."""
     frameworks.first_installed("memsaver.commands")
-    # Keras' reader takes any name, so the frameworks that come first in the registry are last here.
+    # TensorFlow's entry is asked last, because its reader, Keras', accepts every string.
     readers = (each.model_reader for each in reversed(frameworks.ALL) if each.is_installed)
     for reader in dict.fromkeys(readers):
         if workload := frameworks.load(reader).read_workload(source, options):

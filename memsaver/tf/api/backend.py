@@ -96,7 +96,7 @@ class GraphBackend:
             self._plan_inner(graph.get_operation_by_name(name), shapes, request)
         for index, split in enumerate(transformations.splits):
             if split:
-                apply_split(found[index], self._analyses[index], split)
+                apply_split(found[index], self._analysis(index), split)
         if transformations.splits and graph is self.graph:
             self.dumper.dump("split")
         if transformations.loops:
@@ -210,12 +210,15 @@ class GraphBackend:
         return step.runtime
 
     def _splittable(self, device: int) -> Callable[[], Splittable]:
-        return lambda: self._analyses[device].splittable
+        return lambda: self._analysis(device).splittable
 
     @functools.cached_property
-    def _analyses(self) -> list[SplitAnalysis]:
-        pairs = zip(self._to_split.devices, self.original.devices, strict=True)
-        return [analyze_splits(own, None if own is user else user) for own, user in pairs]
+    def _analysis(self) -> Callable[[int], SplitAnalysis]:
+        """Analyzes the splits of a device, by its index, when they are first needed."""
+        owns, users = self._to_split.devices, self.original.devices
+        return functools.cache(
+            lambda i: analyze_splits(owns[i], None if owns is users else users[i])
+        )
 
     @functools.cached_property
     def _chosen(self) -> set[str]:

@@ -15,6 +15,7 @@ from memsaver.planning import Plan
 from memsaver.planning.plan import loop_choice_of
 from memsaver.planning.request import AS_WRITTEN, Request
 from memsaver.planning.saved import PlanMismatch
+from memsaver.planning.versions import Versions
 from memsaver.search import splitting
 from memsaver.search.choose import Mode
 from memsaver.tf.analysis import devices, input_sizes
@@ -296,13 +297,13 @@ def _plan_for_guesses(
 
     def planned(may_miss_budget: bool) -> Plan:
         decision = planning.decide(
-            backend, request, replace(leeway, may_miss_budget=may_miss_budget)
+            backend, request, replace(leeway, may_miss_budget=may_miss_budget), versions
         )
         if not is_dry:
             backend.apply(decision)
         return decision.plan
 
-    leeway = backend.context.leeway
+    leeway, versions = backend.context.leeway, Versions(backend)
     request, shapes = backend.request, backend.original.devices[0].shapes
     guessed = [tensor for tensor in shapes.guessed if tensor.name not in backend.context.foreseen]
     try:

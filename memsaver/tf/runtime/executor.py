@@ -66,7 +66,7 @@ class Executor(Runtime):
         return peak_bytes  # more would allow orders for which the allocator was not replayed
 
     def least_limit(self, run: Simulated, resident_bytes: int) -> int:
-        lowest_bytes = super().least_limit(run, resident_bytes)
+        lowest_bytes = replace(self, unseen_bytes={}).peak_bytes(run) + resident_bytes
         return replay.least_limit(self._allocations(run), resident_bytes, lowest_bytes)
 
     def _allocations(self, run: Simulated) -> replay.Allocations:
