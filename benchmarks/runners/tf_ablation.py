@@ -63,16 +63,8 @@ SEARCH = {
     "lowest_threshold": Switch({"search.splitting._RUNGS": (4.5, 36)}),
     "middle_threshold": Switch({"search.splitting._RUNGS": (4.5, 288)}),
     "highest_threshold": Switch({"search.splitting._RUNGS": (36, 288)}),
-    "early_end": Switch({"search.splitting._WHOLE_SHARE": NEVER}),
     "recomputing_in_loops": Switch({"search.splitting._LARGE_BODY_NODES": NEVER}),
-    "small_groups": Switch({"search.splitting._MOST_SAVING": NEVER}),
     "least_shrinking": Switch({"search.splitting._LEAST_SHRINKING": 1}),
-    "second_opinion": Switch(
-        {"search.splitting._ROUGH_PEAK_ERROR": 1, "search.splitting._ROUGH_TIME_ERROR": 1}
-    ),
-    "more_shapes": Switch({"search.regions._SHAPES_TO_TRY": 1}),
-    "more_rounds": Switch({"search.regions._ROUNDS": 1}),
-    "least_cover": Switch({"search.regions._LEAST_COVER": 0}),
     "least_gain": Switch({"search.regions._LEAST_GAIN": 0}),
     "most_passes": Switch({"search.regions._MOST_PASSES": NEVER}),
     "worth_of_time": Switch({"search.regions._WORTH_OF_TIME": 0}),

@@ -3,6 +3,8 @@
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
+import jax.numpy as jnp
+
 from memsaver.core.graph import Reason
 from memsaver.jax import cudnn
 from memsaver.jax.extract import Extracted
@@ -43,8 +45,24 @@ def splittable_of(extracted: Extracted) -> ShardedSplittable:
         [cudnn.shape_for_splitting(program, value) for value in values] + [()] * extra,
         [program.bytes(v) // max(program.elements(v), 1) for v in values] + [0] * extra,
         extracted.context.target,
+        comparisons={
+            i: pairs for i in rules if (pairs := _compared(extracted, extracted.ops[i - 1]))
+        },
         device_bytes={value: extracted.bytes(value) for value in values},
     )
+
+
+def _compared(extracted: Extracted, op: Op) -> list[tuple[int, int]]:
+    """Return the pairs of stored values whose floats the op, or one fused into it, compares."""
+    fusion, types = extracted.fusion, extracted.program.types
+    return [
+        (left, right)
+        for each in (op, *fusion.ops_behind(op.inputs))
+        if each.kind in ("eq", "ne") and jnp.issubdtype(types[each.inputs[0]].dtype, jnp.floating)
+        for left in fusion.stored_behind(each.inputs[:1])
+        for right in fusion.stored_behind(each.inputs[1:])
+        if left != right
+    ]
 
 
 def node_rule(extracted: Extracted, op: Op) -> tuple[Rule, tuple[int, ...]] | None:

@@ -103,6 +103,9 @@ class Splittable:
     target: Target = field(default_factory=Target)
     unknown_sizes: Mapping[int, int] = field(default_factory=dict)
     origins: Sequence[int] = ()  # for each node, the step's node that it is or is a part of
+    # For each node that tests floats for equality, the pairs of values that it compares. Chunks of
+    # different sizes may round differently, and such a test would notice.
+    comparisons: Mapping[int, Sequence[tuple[int, int]]] = field(default_factory=dict)
 
     def origin(self, node: int) -> int:
         return self.origins[node] if self.origins else node
@@ -118,7 +121,9 @@ class Splittable:
     def digest(self) -> str:
         """A hash of all that the search for splits can see."""
         parts = self.rules, self.shapes, self.item_bytes, self.target, self.unknown_sizes
-        return hashlib.sha256(repr((self.graph.digest, parts)).encode()).hexdigest()
+        return hashlib.sha256(
+            repr((self.graph.digest, parts, self.comparisons)).encode()
+        ).hexdigest()
 
     @functools.cached_property
     def elements(self) -> list[int]:

@@ -15,9 +15,6 @@ from memsaver.machine.splittable import AxisSplit, Combine, Cut, Splittable
 Seed = tuple[int, int]
 """Where a region starts: the index of a value in `Regions.large`, and one of its axes."""
 
-_SHAPES_TO_TRY = 3  # only the axes of this many of a component's shapes are tried
-_ROUNDS = 3  # each round after the first looks for regions in what earlier ones left over
-_LEAST_COVER = 0.25  # a region must keep this share of its component's bytes from being whole
 _LEAST_GAIN = 2  # a region must save more than this many times the bytes that it outputs whole
 _MOST_PASSES = 3  # a region's loops together may take this many times the time of its ops
 _MOST_SHRINKING = 64  # an axis is scored for at most this many chunks; a longer one is no better
@@ -56,19 +53,13 @@ class Regions:
         self.found.append(region)
         self.taken.update(region.axis_splits)
 
-    def add_the_best(self, least_bytes: int) -> None:
-        """Add the best useful region of each component that has at least `least_bytes`."""
-        left = self.large
-        for _ in range(_ROUNDS):
-            components, left = list(self._components(left)), []
-            for component in components:
-                if sum(self.graph.values[value].bytes for value in component) < least_bytes:
-                    continue
-                scored = [(self._score(r, component), r) for r in self._candidates(component)]
-                score, best = min(scored, key=self._preference, default=(math.inf, None))
-                if best and score < math.inf:
-                    self.add(best)
-                    left += [v for v in component if self.graph.producer[v] not in self.taken]
+    def add_the_best(self) -> None:
+        """Add the best useful region of each component."""
+        for component in list(self._components(self.large)):
+            scored = [(self._score(r, component), r) for r in self._candidates(component)]
+            score, best = min(scored, key=self._preference, default=(math.inf, None))
+            if best and score < math.inf:
+                self.add(best)
 
     def _preference(self, scored: tuple[float, Region]) -> tuple[float, int]:
         """Return a sort key: the lower score first, and between equal scores the longer axis.
@@ -141,7 +132,7 @@ class Regions:
                         graph.producer[value],
                         *(r for r, _ in splittable.readers[value]),
                     ):
-                        if index in splittable.rules and index not in self.taken:
+                        if index in splittable.rules:
                             node = graph.nodes[index]
                             fresh = unseen.intersection((*node.inputs, *node.outputs))
                             unseen -= fresh
@@ -149,18 +140,13 @@ class Regions:
                 yield sorted(component)
 
     def _candidates(self, component: list[int]) -> list[Region]:
-        """Return a region for each axis of the shapes that hold most of the component's bytes."""
+        """Return a region for each axis of the shape that holds most of the component's bytes."""
         splittable, weights = self.splittable, Counter[tuple[int, ...]]()
-        first: dict[tuple[int, ...], int] = {}
         for value in component:
             weights[splittable.shapes[value]] += splittable.whole_bytes(value)
-            first.setdefault(splittable.shapes[value], value)
-        found: list[Region] = []
-        for shape, _ in weights.most_common(_SHAPES_TO_TRY):
-            value = first[shape]
-            for axis in range(len(shape)):
-                if all(made_as(splittable, r.axis_splits, value) != Cut(axis) for r in found):
-                    found.append(self.grow((self.number[value], axis)))
+        ((shape, _),) = weights.most_common(1)
+        value = next(value for value in component if splittable.shapes[value] == shape)
+        found = (self.grow((self.number[value], axis)) for axis in range(len(shape)))
         return [region for region in found if region.axis_splits]
 
     def _score(self, region: Region, component: list[int]) -> float:
@@ -185,7 +171,7 @@ class Regions:
                         gone += graph.values[value].bytes
                         in_place += graph.values[value].bytes * takes_no_room
             chunk_seconds += uncut_seconds(splittable, index, axis_split)
-        if gone - in_place <= _LEAST_GAIN * handed_on or gone < _LEAST_COVER * total:
+        if gone - in_place <= _LEAST_GAIN * handed_on:
             return math.inf
         seconds = sum(graph.nodes[index].seconds for index in axis_splits)
         if (repeated := self._repeated_seconds(axis_splits)) > (_MOST_PASSES - 1) * seconds:

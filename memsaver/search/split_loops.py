@@ -5,6 +5,7 @@ import functools
 import math
 import operator
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from memsaver.machine.splittable import Cut
@@ -14,6 +15,9 @@ from memsaver.search.regions import (
     is_needed_whole,
     made_as,
 )
+
+# A maximum reaches the test in its gradient through a reshape, a broadcast and a cast at most.
+_MOST_STEPS_TO_A_COMPARISON = 6
 
 _Edge = tuple[int, bool]  # a predecessor, and whether the level (see `lay_out`) rises after it
 
@@ -54,8 +58,8 @@ def lay_out(regions: Regions, most_nodes: float = math.inf) -> Layout | None:
     handed_on = {v for i in members.region_of for v in splittable.graph.nodes[i].outputs}
     handed_on = set(filter(is_handed_on, handed_on))
     awaited = {before for node in splittable.graph.nodes for before in node.after}
-    loops = []
-    for (level, region), own in sorted(groups.items()):
+
+    def loop_for(level: float, region: int, own: list[int]) -> Loop:
         nodes, axis_splits = splittable.graph.nodes, members.axis_splits[region]
         outputs = tuple(v for index in own for v in nodes[index].outputs if v in handed_on)
         stands_for = tuple(index for index in own if index in awaited)
@@ -68,15 +72,44 @@ def lay_out(regions: Regions, most_nodes: float = math.inf) -> Layout | None:
                 if before in axis_splits and before not in seen and not is_there:
                     seen.add(before)
                     body.append(before)
-        if (most_nodes := most_nodes - len(body)) < 0:
-            return None
-        if body:
-            extent, in_order = (
-                regions.found[region].extent,
-                {i: axis_splits[i] for i in sorted(body)},
-            )
-            loops.append(Loop(splittable, extent, in_order, outputs, stands_for))
-    return Layout(loops, frozenset(members.region_of))
+        in_order = {index: axis_splits[index] for index in sorted(body)}
+        return Loop(splittable, regions.found[region].extent, in_order, outputs, stands_for)
+
+    while True:
+        loops, nodes_left = [], most_nodes
+        for (level, region), own in sorted(groups.items()):
+            if (loop := loop_for(level, region, own)).axis_splits:
+                loops.append(loop)
+            if (nodes_left := nodes_left - len(loop.axis_splits)) < 0:
+                return None
+        unsafe = {value for loop in loops for value in _compared_with_an_earlier_run(loop)}
+        if unsafe <= handed_on:
+            return Layout(loops, frozenset(members.region_of))
+        handed_on |= unsafe
+
+
+def _compared_with_an_earlier_run(loop: Loop) -> Iterator[int]:
+    """Yield the values that the loop recomputes, and compares with a result of their earlier run.
+
+    The gradient of a maximum goes to the elements that equal it. If they were recomputed with other
+    rounding, none might, and the gradient would be lost or NaN. So such a value is kept whole.
+    """
+    graph, comparisons = loop.splittable.graph, loop.splittable.comparisons
+    for pair in (pair for index in loop.axis_splits for pair in comparisons.get(index, ())):
+        for value, other in (pair, pair[::-1]):
+            if graph.producer[value] not in loop.axis_splits:
+                continue
+            # Walk back from the other side, and note whether the path has left the loop.
+            paths = {(other, False)}
+            for _ in range(_MOST_STEPS_TO_A_COMPARISON):
+                paths = {
+                    (source, has_left or graph.producer[each] not in loop.axis_splits)
+                    for each, has_left in paths
+                    for source in graph.nodes[graph.producer[each]].inputs
+                }
+                if (value, True) in paths:
+                    yield value
+                    break
 
 
 class _Members:

@@ -36,22 +36,14 @@ LEAST_TENSOR_BYTES = 2**20  # nor is a step that has no tensor this large
 # its elements.
 _RUNGS = (4.5, 36, 288)
 _MOST_CHUNKS = 1024  # an axis is halved until it has about this many chunks, at most
-# A group of tensors gets no loop of its own if the plain peak is over this many times its size.
-_MOST_SAVING = 256
 _MOST_NODES_PER_MEMBER = 4  # caps the nodes in all loop bodies, for each node in a region
 _LEAST_SHRINKING = 0.93  # chunks are halved again only if that cuts the scratch to this share
 # Recomputation inside a loop is tried only if its body has this many nodes, and takes this share of
 # the step's time.
 _LARGE_BODY_NODES, _LARGE_BODY_SHARE = 48, 1 / 3
-# A single loop ends the search if it takes more than this share of the step's time, and the peak is
-# more than this many times what its largest op needs.
-_WHOLE_SHARE, _FEW_OPS = 0.9, 4
 # A split must beat the unsplit step by this much in log(peak), or by this share of the plain time,
 # since the predictions can be off by as much.
 _LEAST_MEMORY_GAIN, _LEAST_TIME_GAIN = 0.15, 0.02
-# How far a full search may beat a rough one: it may divide the peak by the first number, and
-# multiply the extra time by the second.
-_ROUGH_PEAK_ERROR, _ROUGH_TIME_ERROR = 1.5, 0.6
 
 
 @dataclass(frozen=True)
@@ -242,14 +234,12 @@ class _Search:
             outcome = self._price(least_elements, regions, best)
             if outcome and (best is None or self._rank(outcome) < self._rank(best)):
                 best = outcome
-                if self._is_hard_to_beat(best):
-                    break
         return best if best and self._beats_no_split(best) else None
 
     def _ladder(self) -> Iterator[tuple[int, Regions]]:
         """Yield each threshold in elements, with its regions.
 
-        The lowest comes first, because it may give one loop over the batch, which is hard to beat.
+        The lowest comes first. It may give one loop over the batch, which rules out others early.
         """
         splittable, graph = self.splittable, self.splittable.graph
         sizes = {
@@ -258,31 +248,13 @@ class _Search:
             for value in graph.nodes[index].outputs
             if graph.values[value].bytes
         }
-        plain_bytes = simulate(self.graph, self.graph.plain).peak_bytes
         top, tried = max(sizes, default=0), set[int]()
         for least in sorted({min(s for s in sizes if s * rung >= top) for rung in _RUNGS if top}):
             regions = Regions(splittable, least)
-            regions.add_the_best(plain_bytes // _MOST_SAVING)
+            regions.add_the_best()
             if regions.taken and regions.taken != tried:
                 tried = regions.taken
                 yield least, regions
-
-    def _is_hard_to_beat(self, outcome: _Outcome) -> bool:
-        """Return whether the outcome is good enough to skip the other thresholds.
-
-        It is if it meets the goal with one loop over nearly the whole step, and no single op in
-        that loop is much of the peak.
-        """
-        assert outcome.split
-        loops = loops_of(self.splittable, outcome.split).loops
-        return (
-            len(loops) == 1
-            and loops[0].seconds > _WHOLE_SHARE * self.graph.seconds
-            and outcome.extra_seconds <= self.most_extra_seconds
-            and outcome.peak_bytes <= (self.budget_bytes or math.inf)
-            and _FEW_OPS * lower_bound_bytes(body_graph(loops[0], outcome.split.chunkings[0].chunk))
-            < outcome.peak_bytes
-        )
 
     def _rank(self, outcome: _Outcome) -> tuple[float, ...]:
         is_slow = outcome.extra_seconds > self.most_extra_seconds
@@ -302,19 +274,11 @@ class _Search:
         def beats(peak_bytes: float, extra_seconds: float) -> bool:
             return self._rank(best) < self._rank(_Outcome(None, int(peak_bytes), extra_seconds))
 
-        def unsplit(rough: bool) -> tuple[int, float]:
-            limits = self.budget_bytes, self.max_overhead
-            timeline = simulate(graph, choose_schedule(graph, self.mode, *limits, rough=rough))
-            return timeline.peak_bytes, timeline.seconds - graph.seconds
-
         if beats(lower_bound_bytes(graph), 0.0):
             return True
-        peak_bytes, extra_seconds = unsplit(rough=True)
-        if not beats(peak_bytes, extra_seconds):
-            return False
-        if self.budget_bytes is not None:
-            extra_seconds *= _ROUGH_TIME_ERROR
-        return beats(peak_bytes / _ROUGH_PEAK_ERROR, extra_seconds) or beats(*unsplit(rough=False))
+        limits = self.budget_bytes, self.max_overhead
+        unsplit = simulate(graph, choose_schedule(graph, self.mode, *limits, rough=True))
+        return beats(unsplit.peak_bytes, unsplit.seconds - graph.seconds)
 
     def _price(self, least: int, regions: Regions, rival: _Outcome | None) -> _Outcome | None:
         """Choose the best chunk sizes for these regions, and return the outcome.

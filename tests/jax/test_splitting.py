@@ -251,7 +251,7 @@ def test_one_hot_labels_do_not_part_the_forward_pass_from_the_backward_one():
     args = [normal(32, 32)] * 4, normal(8, 16, 32), jnp.zeros((8, 16), "int32")
     splittable = splittable_of(extracted_from(jax.grad(loss), *args))
     regions = Regions(splittable, args[1].size)
-    regions.add_the_best(0)
+    regions.add_the_best()
     assert len(regions.found) == 2, "the labels' gradient is summed by itself"
     loops = lay_out(regions).loops
     assert (

@@ -113,7 +113,7 @@ def test_of_two_axes_at_one_price_the_longer_is_cut(monkeypatch):
     program, results = language_head(batch=4)
     monkeypatch.setattr(Regions, "_score", lambda self, region, component: 0.0)
     regions = Regions(program.splittable(results), 4 * 2048 * 4096)
-    regions.add_the_best(0)
+    regions.add_the_best()
     assert regions.found[0].extent == 2048
 
 

@@ -115,6 +115,7 @@ class _Reader:
             [tensor.dtype.size if _is_plain(tensor) else 0 for tensor in self.extracted.tensors],
             self.extracted.target,
             {p: self.sizes.planned(p) for p in self.sizes.unknown if self.sizes.nominal(p) == p},
+            comparisons=self._comparisons(),
         )
         planned = list(map(self.shapes.of, self.extracted.tensors))
         readers = list(self.shape_readers)
@@ -135,6 +136,14 @@ class _Reader:
             self.unbroadcasts,
             hints,
         )
+
+    def _comparisons(self) -> dict[int, list[tuple[int, int]]]:
+        ops, nodes = self.extracted.ops, self.graph.nodes
+        return {
+            index: [(nodes[index].inputs[0], nodes[index].inputs[1])]
+            for index in self.rules
+            if ops[index].type in ("Equal", "NotEqual") and ops[index].inputs[0].dtype.is_floating
+        }
 
     def _resolved(self, dims: Dims | None) -> Dims | None:
         return tuple(map(self.sizes.resolved, dims)) if dims and self.sizes.checks else dims

@@ -112,7 +112,10 @@ class LoopBuilder:
         size = self.loop.splittable.whole_bytes
         transposed_before = sum(size(value) for value, order in self.values if order)
         transposed_after = sum(map(size, self.turned)) - body.timeline.peak_bytes
-        dtypes = {value: self.extracted.tensors[value].dtype for value in self.loop.outputs}
+        dtypes = {
+            value: self.extracted.tensors[value].dtype
+            for value in (*self.loop.inputs, *self.loop.outputs)
+        }
         widened = sum(2 * size(v) for v, dtype in dtypes.items() if _stored_dtype(dtype) != dtype)
         return cost.scratch_bytes + max(transposed_before, transposed_after) + widened
 
@@ -137,8 +140,8 @@ class LoopBuilder:
             if (value, order) not in self.values:
                 tensor = self.extracted.tensors[value]
                 shape = _in_order(tensor.shape, order) if tensor.shape.rank else tensor.shape
-                self.values[value, order] = _argument(tensor.dtype, shape)
-            return self.values[value, order]
+                self.values[value, order] = _argument(_stored_dtype(tensor.dtype), shape)
+            return tf.cast(self.values[value, order], self.extracted.tensors[value].dtype)
 
         sizes = SizeTensors(self.analysis.sizes, _arguments_into(self.unknowns), derives=False)
         own_size = self.chunk if self.is_even else size
@@ -222,6 +225,7 @@ class LoopBuilder:
             read = [
                 tf.transpose(values[v], order) if order else values[v] for v, order in self.values
             ]
+        read = [tf.cast(tensor, _stored_dtype(tensor.dtype)) for tensor in read]
         read += [sizes[prime] for prime in self.unknowns]
         if self.is_convertible:
             read.append(stores.is_run_by_tensorflow(self.extracted.step.device))
@@ -317,9 +321,9 @@ class LoopBuilder:
 
 
 def _stored_dtype(dtype: tf.DType) -> tf.DType:
-    """Return the dtype in which a loop stores an output's chunks.
+    """Return the dtype in which a loop takes an input, or stores an output's chunks.
 
-    TensorFlow cannot fill a tensor of 8-bit floats, so those use float16, which holds them exactly.
+    `Fill` and `Switch` have no kernels for 8-bit floats. Float16 holds those exactly.
     """
     return tf.float16 if dtype.is_floating and dtype.size == 1 else dtype
 

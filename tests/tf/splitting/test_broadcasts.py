@@ -88,7 +88,7 @@ STEPS = [
     lambda a, b: tf.sin(a) * b,
     lambda a, b: tf.tanh(a @ MIX) - b,
     lambda a, b: tf.where(b > 0, a, tf.cos(b)),
-    lambda a, b: a * tf.cast(tf.sign(a) == tf.sign(b), a.dtype),
+    lambda a, b: a * tf.cast(tf.equal(tf.sign(a), tf.sign(b)), a.dtype),
     lambda a, b: a + tf.reduce_sum(tf.sin(b), 0) / 4,
     lambda a, b: a + tf.reduce_mean(a * b, 1, keepdims=True),
     lambda a, b: a - tf.reduce_max(tf.cos(b), [0, 1]),
@@ -141,11 +141,12 @@ def is_split_and_exact(seed, xla=False):
     split = forced(step, choose, first, unknown=unknown, xla=xla)
     later = [5 if axis in unknown else size for axis, size in enumerate((3, 4))]
     shares = itertools.islice(itertools.cycle([0.3, 0.6]), 2 if xla else 10)
+    plain = tf.function(step, autograph=False, jit_compile=True) if xla else step  # XLA's own draws
     for arguments in [first, *(batch(later, share) for share in shares)]:
         message = f"seed {seed}: {[tuple(x.shape) for x in arguments]}"
         try:
-            want = step(*arguments)
-        except tf.errors.InvalidArgumentError:  # the reshape's sizes do not broadcast
+            want = plain(*arguments)
+        except (tf.errors.InvalidArgumentError, ValueError):  # the reshape's sizes do not broadcast
             continue
         assert_same(split(*arguments), want, message=message)
     return any(split.results)

@@ -5,6 +5,7 @@ Left to the planner at a real size, they take no more memory than plain.
 python -m tests.tf.splitting.test_random_splits FIRST_SEED COUNT
 """
 
+import gc
 import itertools
 import math
 import random
@@ -146,9 +147,17 @@ def is_split_and_exact(seed):
 
 
 def peaks(step, x):
-    """Of single runs, one after another for as long as they are asked for."""
+    """Of single runs, one after another for as long as they are asked for.
+
+    They include the constants that TensorFlow folds in the first call and then keeps, which a plan
+    makes anew in each step.
+    """
+    gc.collect()
+    before = tf.config.experimental.get_memory_info("CPU:0")["current"]
+    step(x)
+    folded_bytes = max(tf.config.experimental.get_memory_info("CPU:0")["current"] - before, 0)
     while True:
-        yield memsaver.measure(step, x, runs=1).peak_bytes
+        yield memsaver.measure(step, x, runs=1).peak_bytes + folded_bytes
 
 
 def is_split_and_no_larger(seed, xla):
@@ -162,11 +171,12 @@ def is_split_and_no_larger(seed, xla):
     planned = memsaver.function(step, checkpoints=draw.choice(["auto", "memory"]), **options)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", memsaver.NothingSavedWarning)
-        planned(x)
+        planned_peaks = peaks(planned, x)
+        next(planned_peaks)
     # The executor's order changes with the machine's load, and with it each peak. So a plan fails
     # only if its best run takes more than the worst plain one. XLA's figures do not vary.
     lowest, highest = math.inf, 0
-    runs = zip(peaks(planned, x), peaks(tf.function(step, **options), x), strict=False)
+    runs = zip(planned_peaks, peaks(tf.function(step, **options), x), strict=False)
     for planned_bytes, plain_bytes in itertools.islice(runs, 1 if xla else MOST_RUNS):
         lowest, highest = min(lowest, planned_bytes), max(highest, plain_bytes)
         if lowest <= highest + SMALL_BYTES:
