@@ -19,6 +19,8 @@ from memsaver.search import slots
 from memsaver.search.goal import Goal
 from memsaver.search.moves import run_moves
 
+# Tuned on the benchmark models. docs/benchmarks.md shows what each part buys.
+
 _ROUNDS = 160  # the price, the temperature and the softness change between rounds
 _FREE_SHARE = 0.8  # in this first share of the rounds, moves may cross the goal's limit
 # The moves that one search tries for each node, and the bounds on their total.

@@ -23,6 +23,8 @@ class Mode(enum.Enum):
     BLOCKS = "blocks"  # recompute the `checkpointed` blocks alone
 
 
+# Tuned on the benchmark models. docs/benchmarks.md shows what each part buys.
+
 # For each mode, as shares of the plain time: the most extra time, and the most extra time that is
 # worth paying to divide the peak by e.
 _TIME_LIMITS = {Mode.AUTO: (0.34, 1.0), Mode.MEMORY: (0.85, 4.0)}

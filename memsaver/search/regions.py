@@ -15,6 +15,8 @@ from memsaver.machine.splittable import AxisSplit, Combine, Cut, Splittable
 Seed = tuple[int, int]
 """Where a region starts: the index of a value in `Regions.large`, and one of its axes."""
 
+# Tuned on the benchmark models. docs/benchmarks.md shows what each part buys.
+
 _LEAST_GAIN = 2  # a region must save more than this many times the bytes that it outputs whole
 _MOST_PASSES = 3  # a region's loops together may take this many times the time of its ops
 _MOST_SHRINKING = 64  # an axis is scored for at most this many chunks; a longer one is no better

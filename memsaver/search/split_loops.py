@@ -16,7 +16,8 @@ from memsaver.search.regions import (
     made_as,
 )
 
-# A maximum reaches the test in its gradient through a reshape, a broadcast and a cast at most.
+# How far to look back from an equality test. A maximum reaches the test in its gradient within a
+# few reshapes, broadcasts and casts.
 _MOST_STEPS_TO_A_COMPARISON = 6
 
 _Edge = tuple[int, bool]  # a predecessor, and whether the level (see `lay_out`) rises after it

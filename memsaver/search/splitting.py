@@ -29,6 +29,8 @@ from memsaver.search.regions import Regions, Seed
 from memsaver.search.remembering import remembered
 from memsaver.search.split_loops import Layout, lay_out
 
+# Tuned on the benchmark models. docs/benchmarks.md shows what each part buys.
+
 LEAST_PEAK_BYTES = 16 * 2**20  # a step with a lower plain peak is not worth a loop's overhead
 LEAST_TENSOR_BYTES = 2**20  # nor is a step that has no tensor this large
 
