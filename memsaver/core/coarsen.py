@@ -62,8 +62,9 @@ def _with_late_writes(graph: Graph, schedule: Schedule) -> Schedule:
 def complete(graph: Graph, partial: Iterable[int]) -> Schedule:
     """Return a full schedule, with each node that `partial` lacks just before its first consumer.
 
-    `partial` starts after the fixed nodes. A view is recomputed whenever its buffer has been, and a
-    fused node is recomputed for each run of its reader.
+    `partial` leaves out the first runs of the graph's first `fixed_count` nodes, which are put in
+    front. A missing node that nothing needs goes last. A view is recomputed whenever its buffer has
+    been, and a fused node is recomputed for each run of its reader.
     """
     schedule = list(range(graph.fixed_count))
     last_run = schedule + [-1] * (len(graph.nodes) - graph.fixed_count)
@@ -162,7 +163,10 @@ def _peak_of_small_values(fine: Graph, small: int) -> int:
 
 
 def small_bytes(graph: Graph, plain_peak_bytes: int) -> int:
-    """Return the size up to which a value is too small to plan for."""
+    """Return the size up to which a value is too small to plan for.
+
+    All values up to that size together take at most `_SMALL_SHARE` of the plain peak.
+    """
     limit = total = 0
     for size, count in sorted(Counter(value.bytes for value in graph.values).items()):
         total += size * count
@@ -175,7 +179,9 @@ def small_bytes(graph: Graph, plain_peak_bytes: int) -> int:
 def _without_small_nodes(fine: Graph, small: int) -> dict[int, Node]:
     """Return the nodes that allocate or read a large buffer, by their index in `fine`.
 
-    Each input that is a view is replaced by the buffer that it views.
+    A buffer is large if it has more than `small` bytes. The returned nodes list only large values,
+    with each view replaced by its buffer. The ordering that a removed node implied moves into the
+    `after` of later nodes.
     """
 
     def large(values: tuple[int, ...]) -> tuple[int, ...]:
@@ -211,10 +217,15 @@ def _without_small_nodes(fine: Graph, small: int) -> dict[int, Node]:
 def _join_followers(
     fine: Graph, nodes: dict[int, Node], members: dict[int, list[int]], results: set[int]
 ) -> None:
-    """Merge each node into its producer if it is the only reader of its one input, and no larger.
+    """Merge followers into the nodes that feed them, changing `nodes` and `members` in place.
 
-    Keeping the value between the two is then never better than keeping the node's own output. This
-    changes `nodes` and `members` in place.
+    A follower, such as an activation function, has one large input, is that input's only reader,
+    and has outputs no larger than that input. Keeping the input is then never better than keeping
+    the follower's outputs, so the search can treat the two nodes as one.
+
+    They stay apart if the input is a result, a checkpoint that the user chose, or one of several
+    outputs; if the follower has to wait for a further node; or if only one of the two is in the
+    backward pass, in a given block or among the fixed nodes.
     """
     readers = Counter(value for node in nodes.values() for value in node.inputs)
     leader = {index: index for index in nodes}

@@ -118,7 +118,7 @@ class Graph:
 
     @functools.cached_property
     def predecessors(self) -> list[list[int]]:
-        """For each node, the nodes that must run before it, in order."""
+        """For each node, the nodes that must run before it, sorted by index."""
         producer = self.producer
         return [sorted({*(producer[v] for v in node.inputs), *node.after}) for node in self.nodes]
 
@@ -158,7 +158,10 @@ class Graph:
 
     @functools.cached_property
     def touched_bytes(self) -> list[int]:
-        """For each node, the larger of what it allocates and its largest input; 0 for a view."""
+        """For each node, the bytes of its outputs and scratch, or of its largest input if more.
+
+        A node that only makes views counts as 0.
+        """
         return [
             0
             if is_view

@@ -31,7 +31,7 @@ def topological_order(predecessors: Sequence[Iterable[int]]) -> list[int]:
 
 
 def low_peak_order(graph: Graph) -> Schedule:
-    """Return the order with the lowest peak of three.
+    """Try three orders that recompute nothing, and return the one with the lowest peak.
 
     They are the plain order, and two heuristic ones that allocate late and free early.
     """

@@ -31,7 +31,10 @@ def track(items: Sequence[T], description: str) -> Iterator[T]:
 
 @contextlib.contextmanager
 def busy(description: str) -> Iterator[None]:
-    """Show a spinner in a terminal, and one line in a notebook."""
+    """Show a spinner while the `with` block runs, if standard error is a terminal.
+
+    In a notebook, print the description instead, once for each process.
+    """
     from rich import console
 
     shown = console.Console(stderr=True)

@@ -38,7 +38,11 @@ def inherited(base: type, derive: Derive, name: str) -> Callable[..., Any]:
 
 
 def subclass(base: Any, derive: Derive, namespace: dict[str, Any], **keywords: Any) -> type:
-    """Create the subclass that `derive` is to return for `base`. Its instances can be pickled."""
+    """Create a subclass of `base` with the same name, and with the members in `namespace`.
+
+    `derive` is the caller's function that maps `base` to this subclass. Unpickling an instance
+    calls `derive` to get the class back.
+    """
 
     def reduce(self: Any, protocol: int) -> Any:
         # Pickle can find only the base class by its name.

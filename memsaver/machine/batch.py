@@ -9,7 +9,10 @@ Shape = tuple[int, ...]
 
 
 def likely_batch_size(graph: Graph, shapes: Sequence[Shape], data: Collection[int]) -> int:
-    """Return the first size of one of the `data` values: the one that most bytes start with."""
+    """Guess the batch size from the leading axes of the `data` values, or return 0 if none has one.
+
+    If their leading sizes differ, take the size that leads the most bytes in the whole graph.
+    """
     leading: Counter[Shape] = Counter()
     for value, shape in zip(graph.values, shapes, strict=False):
         leading[shape[:1]] += value.bytes
@@ -27,7 +30,8 @@ def per_example(
     """Return the values that appear to grow with the batch size.
 
     A value counts if it depends on `data`, has an axis that is a multiple of the batch size, and is
-    not shaped like one of the `weights`.
+    not shaped like one of the `weights`. With a batch size below 2 the shapes show nothing, and the
+    set is empty.
     """
     if batch_size < 2:
         return frozenset()

@@ -21,7 +21,8 @@ _DEFINITION = re.compile(r"(?:class|def) (\w+)")
 def role_of(lines: Iterable[tuple[str, int]], is_users: Callable[[str], bool]) -> str:
     """Return the metric or optimizer in a stack trace, such as "metric AUC", or "" if none is.
 
-    `lines` holds the file path and line number of each frame, the outermost first.
+    `lines` holds the file path and line number of each frame, the outermost first. `is_users` says
+    whether a path is the user's own code, which may define the metric or the optimizer.
     """
     role = ""
     for path, number in lines:

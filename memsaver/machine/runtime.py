@@ -45,7 +45,10 @@ class Runtime:
         return peak_bytes
 
     def margin_bytes(self, run: Simulated, peak_bytes: int) -> int:
-        """Return the part of `most_bytes` that may exceed a budget without a `BudgetError`."""
+        """Return how many bytes of `most_bytes` are only a safety margin.
+
+        The planner tries to fit the margin too, but raises no `BudgetError` if the rest fits.
+        """
         return 0
 
     def first_aim(self, budget_bytes: int) -> int:
@@ -53,7 +56,11 @@ class Runtime:
         return budget_bytes
 
     def limit_for(self, peak_bytes: int, aimed_at_bytes: int) -> int:
-        """Return the simulated peak up to which ops may be reordered, if none is recomputed."""
+        """Return how high the simulated peak may rise when the runtime reorders or overlaps ops.
+
+        This is asked only for a schedule that recomputes nothing. `peak_bytes` is its simulated
+        peak, and `aimed_at_bytes` is the limit that its search was given, or 0.
+        """
         return max(peak_bytes, aimed_at_bytes)
 
     def least_limit(self, run: Simulated, resident_bytes: int) -> int:

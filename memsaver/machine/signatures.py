@@ -79,14 +79,17 @@ def along(
 def reduction(
     rank: int, axes: Collection[int], combine: Combine | None, *, keeps_axes: bool = False
 ) -> Signature:
-    """A reduction over `axes`. They can be cut only if partial results have a `combine`."""
+    """A reduction over `axes`. With no `combine` for partial results, those axes are never cut."""
     output = tuple("one" if a in axes else a for a in range(rank) if keeps_axes or a not in axes)
     uncut = {"one", *([] if combine else axes)}
     return Signature([numbered(rank)], [output], combine, uncut, {"one": 1})
 
 
 def einsum(equation: str, ranks: Sequence[int]) -> Signature | None:
-    """A product with an explicit output, such as "...ik,...kj->...ij". A diagonal has no rule."""
+    """A product with an explicit output, such as "...ik,...kj->...ij".
+
+    Returns `None` if one term repeats a label, as a diagonal does.
+    """
     operands, result = equation.replace(" ", "").split("->")
 
     def spelled_out(term: str, hidden: int) -> Labels:

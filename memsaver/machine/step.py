@@ -66,9 +66,9 @@ class Step:
 
 
 def source_line(path: str, line: int) -> str:
-    """Format a file and a line for `Place.source`.
+    """Return "file:line" without the folders, such as "model.py:42", for `Place.source`.
 
-    Jupyter names each cell's file with a meaningless number, so that is shown as "<cell>".
+    A Jupyter cell gives "<cell>:42", since the name of its file is a meaningless number.
     """
     file = PurePath(path)
     return f"{'<cell>' if file.parent.name.startswith('ipykernel_') else file.name}:{line}"

@@ -50,16 +50,20 @@ class Backend(Protocol[V, Program]):
 
     @property
     def can_compile(self) -> bool:
-        """Whether a compiler here assigns the step's buffers. If not, no peak is asked of one."""
+        """Whether a compiler on this machine can give the step's peak.
+
+        If not, the planner never calls `compiled_peak`.
+        """
 
     @property
     def runs_what_it_compiles(self) -> bool:
         """Whether the step will run what `compiled_peak` compiled, so that asking costs nothing."""
 
     def transform(self, transformations: Transformations, *, in_place: bool) -> V:
-        """Return the version that these transformations make of the original.
+        """Apply the transformations to the original, and return the resulting version.
 
-        With `in_place`, the planner will not go back to the original, so it may be edited.
+        With `in_place`, the backend is allowed to edit the original itself, since the planner will
+        not go back to it.
         """
 
     def schedule(self, version: V, planned: Sequence[DeviceSchedule]) -> Program:

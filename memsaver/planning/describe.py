@@ -78,7 +78,11 @@ def announce(plan: Plan, devices: Sequence[DeviceSchedule]) -> None:
 
 
 def _why_nothing_is_saved(plan: Plan, has_backward_pass: bool) -> str | None:
-    """Return a warning's text if the plan saves next to none of what it might, or else `None`."""
+    """Return the text of a `NothingSavedWarning`, or `None` if no warning is due.
+
+    One is due if the plan has no budget and its peak is close to the plain one, although the plain
+    step holds enough besides its results to be worth saving.
+    """
     record, summary = plan._record, plan._record.summary
     if (
         record.budget_bytes is not None
@@ -137,7 +141,11 @@ def _part(planned: DeviceSchedule) -> Part:
 
 
 def _checkpoints(planned: DeviceSchedule) -> list[int]:
-    """Return the nodes whose large outputs recomputation starts from, and those the user chose."""
+    """Return the nodes that a plan lists as its checkpoints.
+
+    They are the nodes that the user chose, and those whose large outputs a recomputed node reads. A
+    node that is itself recomputed is left out.
+    """
     graph, schedule = planned.step.graph, planned.schedule or ()
     small = small_bytes(graph, planned.plain.peak_bytes)
     found = {i for i, node in enumerate(graph.nodes) if node.kept_because is Reason.REQUESTED}

@@ -35,7 +35,8 @@ class DeviceSchedule:
     def fingerprint(self) -> str:
         """Return the hash by which a saved plan is matched to this step.
 
-        A split step adds the original's, since a loop over chunks is one op that hides its body.
+        If the step is split, the hash of `original` is appended, since a loop over chunks is one op
+        that hides its body.
         """
         return self.step.fingerprint() + (self.original.fingerprint() if self.split else "")
 

@@ -13,7 +13,11 @@ from memsaver.search.splitting import Chunking, schedule_body
 
 
 def plan_body(body: Step, chunking: Chunking, totals: Collection[int] = ()) -> DeviceSchedule:
-    """Schedule the body. `totals` are its values that update an output in place."""
+    """Return a schedule for the body of a loop over chunks, within the limits of `chunking`.
+
+    `totals` are the body's values that update an output of the loop in place. They count as no
+    bytes, and the nodes that make them are never recomputed.
+    """
     graph = body.graph
     values = tuple(Value(0) if v in totals else old for v, old in enumerate(graph.values))
     updates = {

@@ -140,7 +140,11 @@ def with_settings(plan: Plan, settings: Settings) -> Plan:
 
 
 def with_compiled_peaks(plan: Plan, peaks: CompiledPeaks) -> Plan:
-    """Return the plan with the compiler's peaks in place of the predicted ones."""
+    """Return the plan with the compiler's peaks in place of the predicted ones.
+
+    The peaks of its remedies are scaled to match. If the plan compiles to no less than the plain
+    step, it has no remedies.
+    """
     summary = replace(summary_of(plan), device=summary_of(plan).device + AS_COMPILED)
     record = replace(
         plan._record, peak_bytes=peaks.planned, baseline_bytes=peaks.plain, summary=summary

@@ -62,7 +62,9 @@ def decide(
 ) -> Decision[Program]:
     """Choose the transformations and the schedules that best meet the request.
 
-    Pass the same `versions` to several calls for one backend, so that they share their work.
+    Raises `BudgetError` if no plan fits the budget, and `PlanMismatch` if a saved plan does not
+    match the step. `leeway` can waive either. Pass the same `versions` to several calls for one
+    backend, so that they share their work.
     """
     versions = versions or Versions(backend)
     planner = _Planner(versions, request, leeway)
@@ -206,7 +208,9 @@ class _Planner:
     def _if_predicted_to_save(self, attempt: _Attempt) -> _Attempt:
         """Return the attempt, or the plain step if the attempt is predicted to save nothing.
 
-        Recomputation that the user has asked for by hand stays, whatever it saves.
+        The attempt stays, whatever it saves, in three cases: the user asked for its recomputation
+        by hand, it costs no time and raises no simulated peak, or its transformations were allowed
+        to edit the original in place.
         """
         is_by_hand = self.request.mode not in (Mode.AUTO, Mode.MEMORY) or any(
             node.blocks for step in self.steps for node in step.graph.nodes
@@ -247,9 +251,12 @@ class _Planner:
         }
 
     def _from_saved(self, saved: Plan) -> _Attempt | None:
-        """Return the saved plan as an attempt on this step.
+        """Return the saved plan as an attempt on this step, or `None` if the step needs a new plan.
 
-        Returns `None` if the step has to be planned anew, for the saved plan's budget or overhead.
+        If the saved plan does not match the step, this raises `PlanMismatch`. It returns `None`
+        instead when `may_plan_anew` is set, which the leeway or a plan from an older release does.
+        It also returns `None` if the plan matches, but the compiler's peak for it is over its
+        budget.
         """
         inner = transforming.requests_for_inner_steps(
             self.steps, self.request, self._first_limits()
@@ -307,9 +314,9 @@ class _Planner:
     def _last_resort(self, as_written: _Attempt) -> _Attempt:
         """Try a few fallback attempts, and return the fastest that fits or else the lowest.
 
-        Raises `BudgetError` if the lowest is over the budget even without its margin, unless the
-        leeway allows that. No attempt depends on the budget, so the figure in the error succeeds
-        as one.
+        Raises `BudgetError` if the lowest is over the budget even without its margin, unless
+        `leeway.may_miss_budget` is set. No attempt depends on the budget, so passing the error's
+        figure as the budget succeeds.
         """
         lowest_limits = dict.fromkeys(self.original, 0)
         lowest = self._judged(self._attempt(self.request, lowest_limits))
@@ -344,8 +351,9 @@ class _Planner:
     def _budget_to_offer(self, best: _Attempt, unbudgeted: Sequence[_Attempt]) -> int:
         """Return the budget for a `BudgetError` to suggest.
 
-        It is the best attempt's peak with its margin. The margin is cut where a plan without a
-        budget would take less.
+        That is the best attempt's peak with its margin, or the likely peak of an `unbudgeted`
+        attempt if that is lower. It is never below the best attempt's `needed_bytes`, so that it
+        succeeds.
         """
         peaks = [max(best.judged_bytes)]
         if not best.by_compiler:  # a peak from the compiler has no margin to cut
@@ -385,7 +393,10 @@ class _Planner:
 
 
 def _with_rules_if_useful(step: Step, request: Request) -> Step:
-    """Return the step, without its `splittable` if splitting is not allowed or cannot help."""
+    """Return the step, without its `splittable` if splitting is not allowed or cannot help.
+
+    The step always keeps its `splittable` if the request has a saved plan that splits.
+    """
     is_wanted = request.may_split and may_gain(step.graph)
     return (
         step

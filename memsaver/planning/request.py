@@ -40,7 +40,7 @@ class Request:
 
     @property
     def has_absolute_budget(self) -> bool:
-        """Whether the budget is in bytes, and so needs the real sizes."""
+        """Whether the budget is a size or "device", and not a share. It then needs real sizes."""
         return isinstance(self.budget, int | FreeOnDevice)
 
     @property
@@ -52,7 +52,9 @@ class Request:
     def joined_with(self, other: "Request") -> "Request":
         """Merge the requests of two calls of `gradients` that are planned together in one step.
 
-        Raises `ValueError` if they conflict.
+        Two lists of checkpoints are joined, and of two budgets in bytes the lower is taken. Raises
+        `ValueError` if both have a goal and the goals differ in another way, or if both set
+        `max_shapes` and those differ.
         """
         joined = self.or_else(other)
         limits = [repr(r.max_shapes) for r in (self, other) if r.max_shapes is not None]
@@ -72,7 +74,11 @@ class Request:
         return joined
 
     def or_else(self, other: "Request") -> "Request":
-        """Return this request, with the other's options where it has none of its own."""
+        """Return this request, filled in from `other`.
+
+        The goal (see `has_goal`) and `max_shapes` are each taken from `other` only if this request
+        has none. Profiling is on if either asks for it, and splitting only if both allow it.
+        """
         return replace(
             self if self.has_goal or not other.has_goal else other,
             profile=self.profile or other.profile,

@@ -22,7 +22,10 @@ class PlanMismatch(ValueError):
 
 
 def saved_splits(plan: Plan, steps: Sequence[Step]) -> tuple[Split | None, ...]:
-    """Return the plan's splits. Raises `PlanMismatch` if the steps lack their tensors or loops."""
+    """Return the plan's splits, after checking that they apply to `steps`.
+
+    Raises `PlanMismatch` if a step lacks a tensor that its split cuts, or splits into other loops.
+    """
     splits = splits_of(plan)
     try:
         for step, split in zip(steps, splits, strict=bool(splits)):

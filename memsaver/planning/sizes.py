@@ -30,17 +30,22 @@ def is_within(shapes: Sequence[Shape], largest: Sequence[Shape]) -> bool:
 
 
 def covers(planned: Shape, real: Shape, *, has_limit_in_bytes: bool) -> bool:
-    """Return whether a plan that was made for one shape of a tensor can serve another."""
+    """Return whether a plan made for a tensor of shape `planned` can serve one of shape `real`.
+
+    The ranks must be equal. Under a limit in bytes, no axis may be longer than planned. Otherwise
+    the longer axes may together grow the tensor by a factor of `TOLERATED_GROWTH`.
+    """
     if len(planned) != len(real) or has_limit_in_bytes:
         return is_within([real], [planned])
     return math.prod(map(max, real, planned)) <= TOLERATED_GROWTH * math.prod(planned)
 
 
 def for_a_smaller_batch(request: Request, full: Plan) -> tuple[Request, Leeway]:
-    """Return how to plan a batch, such as an epoch's last, that is smaller than the `full` one.
+    """Return the request and the leeway for a smaller batch, such as the last of an epoch.
 
-    A fractional or "device" budget becomes the full batch's bytes, and a saved plan that does not
-    match may be made anew.
+    `full` is the plan for the full batch. A share or "device" as the budget becomes the budget in
+    bytes of `full`. If a saved plan does not match the smaller batch, the planner plans anew and
+    does not raise.
     """
     if isinstance(request.budget, Share | FreeOnDevice):
         return replace(request, budget=budget_of(full)), NO_LEEWAY
@@ -73,10 +78,12 @@ class ShapeHistory:
     def candidates(
         self, shapes: InputSizes | None, needs_room: bool, outgrown: InputSizes | None = None
     ) -> list[InputSizes]:
-        """Return the sizes to try planning for, largest first, for a call that has been noted.
+        """Return the sizes to try planning for, largest first. Pass `shapes` to `note` beforehand.
 
-        `needs_room` means that there is a limit in bytes, which a larger batch would exceed.
-        `outgrown` holds the shapes of the step's latest plan, if it has one.
+        `needs_room` means that there is a limit in bytes, which a larger batch would exceed. The
+        list then starts with the largest sizes seen, or with larger ones still on axes that have
+        grown past `outgrown`, the shapes of the step's latest plan. Without `needs_room`, the list
+        holds the shapes of one real call.
         """
         if shapes is None:
             return []

@@ -43,22 +43,32 @@ class Correction:
     _refused_bytes: float = math.inf  # the lowest predicted peak of a plan that ran out of memory
 
     def applied_to(self, request: Request, leeway: Leeway) -> tuple[Request, Leeway]:
-        """Return how to plan the step again.
+        """Return the request and the leeway with which to plan the step again.
 
-        A revised plan may miss its budget without raising, since training is already under way.
+        The leeway scales predictions by `factor`, and lets the plan miss its budget without
+        raising, since training is already under way. If `factor` is above 1, a saved plan is
+        dropped, and the step is planned anew for that plan's budget or overhead.
         """
         revised = replace(leeway, measured_over_predicted=self.factor, may_miss_budget=True)
         return request.without_saved_plan() if self.factor > 1 else request, revised
 
     def learn_from_overrun(self, plan: Plan, leeway: Leeway, measured_bytes: int) -> bool:
-        """Note that a run exceeded its budget, and return whether a tighter plan may exist."""
+        """Set `factor` from a run that exceeded its budget, and return whether to plan again.
+
+        Returns `False`, and changes nothing, if the plan was already predicted to miss its budget.
+        The planner had then found nothing lower.
+        """
         if leeway.measured_over_predicted * plan.peak_bytes > (budget_of(plan) or 0):
             return False
         self.factor = _HEADROOM * measured_bytes / max(plan.peak_bytes, 1)
         return True
 
     def learn_from_refusal(self, plan: Plan) -> bool:
-        """Note that a run ran out of memory, and return whether a tighter plan may exist."""
+        """Raise `factor` after a run ran out of memory, and return whether to plan again.
+
+        Returns `False`, and changes nothing, if the plan has no budget, or if its peak is hardly
+        below that of the last plan that ran out of memory.
+        """
         budget_bytes = budget_of(plan)
         if not budget_bytes or plan.peak_bytes > _NO_LOWER * self._refused_bytes:
             return False
@@ -82,9 +92,10 @@ class Correction:
 
 
 def taken_between(before: Reading, after: Reading, plan: Plan) -> tuple[int, bool]:
-    """Return a run's peak, and whether that is exact or only an upper bound.
+    """Return a run's peak from the readings before and after it, and whether that peak is exact.
 
-    It is exact only if the run has set a new peak for the process.
+    It is exact only if the run has set a new peak for the process, and else it is an upper bound.
+    It leaves out what was in use before the run, and new state that stays in use after it.
     """
     # Memory still in use, apart from the results, is newly created state or a prefetched batch.
     staying = max(after.in_use_bytes - before.in_use_bytes - summary_of(plan).results_bytes, 0)
@@ -99,12 +110,19 @@ def overrun(plan: Plan, measured_bytes: int) -> str:
 
 
 def is_near_the_limit(plan: Plan, left_bytes: Iterable[int | None]) -> bool:
-    """Return whether a run may be refused, given what each allocator with a limit has left."""
+    """Return whether a run might run out of memory: its peak is over half of what is left.
+
+    `left_bytes` holds what each allocator has left, or `None` for one that has no limit.
+    """
     return any(n is not None and plan.peak_bytes > _NEAR_THE_LIMIT * n for n in left_bytes)
 
 
 def what_would_fit(plan: Plan, left_bytes: Iterable[int | None], was_undone: bool) -> str:
-    """Return the advice for a run that was refused, and has no tighter plan."""
+    """Return the advice for a run that ran out of memory, when there is no tighter plan to try.
+
+    `left_bytes` is as in `is_near_the_limit`. `was_undone` says whether the variables were put
+    back.
+    """
     text = f"memsaver's plan takes {format_bytes(plan.peak_bytes)}"
     if not budget_of(plan):
         return f'{text}. Pass budget="device" to have it fit what is free, or use smaller inputs.'
@@ -128,10 +146,14 @@ def size_ratios(planned: Mapping[str, Shape], seen: Mapping[str, Shape]) -> dict
 def is_far_from_its_guesses(
     plan: Plan, ratios: Mapping[str, float], bounded: Collection[str], is_first_run: bool
 ) -> bool:
-    """Return whether a run's `size_ratios` call for a new plan, even if it kept its budget.
+    """Return whether a run's sizes are so far from the planned ones that it needs a new plan.
+
+    `ratios` comes from `size_ratios`. Without a budget, a tensor counts if it has grown by more
+    than `TOLERATED_GROWTH`, or in the first run if it is that much smaller. With a budget, a tensor
+    counts only in the first run, if it is off by more than `_FAR` either way.
 
     `bounded` names the lengths of loops that fit the budget at any length. Such a loop is slow when
-    it is far longer than planned.
+    it is far longer than planned, so it counts in any run.
     """
     if not budget_of(plan):
         least = 1 / TOLERATED_GROWTH if is_first_run else 0

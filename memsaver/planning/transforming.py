@@ -36,9 +36,11 @@ def choose_transformations(
 def requests_for_inner_steps(
     steps: Sequence[Step], request: Request, limits: Limits
 ) -> tuple[tuple[str, Request], ...]:
-    """Return a request for each inner step, such as a loop body that takes its own gradient.
+    """Return the name of each inner step, and the request with which to plan it.
 
-    Its budget is the limit minus what the outer step holds meanwhile.
+    An inner step is a whole forward and backward pass that one node calls, such as a loop body that
+    takes its own gradient. Its budget is the device's limit minus what the outer step holds
+    meanwhile, or `None` with no limits. `Mode.BLOCKS` gets no requests.
     """
     if request.mode is Mode.BLOCKS:
         return ()

@@ -134,7 +134,10 @@ class WhatIf:
 
 
 def _metrics(step: Step, least_bytes: int) -> dict[str, list[int]]:
-    """Return the large nodes of each metric that the backward pass does not depend on."""
+    """Return, by each metric's name, its large nodes that the backward pass does not depend on.
+
+    A node is large if it reads or writes a buffer of more than `least_bytes`.
+    """
     graph = step.graph
     feeds_backward = [node.backward for node in graph.nodes]
     for index in reversed(graph.plain):

@@ -55,7 +55,10 @@ class Kept:
 
 @dataclass(frozen=True)
 class Chunked:
-    """A loop over chunks, named after the largest tensor that it never holds whole."""
+    """A loop over chunks, named after its op with the largest output.
+
+    `bytes` is the size of that output without splitting.
+    """
 
     name: str
     layer: str
@@ -340,11 +343,11 @@ def _kept(step: Step, schedule: Schedule, timeline: Timeline) -> list[Kept]:
 
 
 def _stood_in_for(graph: Graph, node: int, size: int) -> int:
-    """Return the node at the start of the chain of cheap ops that ends at `node`.
+    """Return the node that explains why `node`'s output, of `size` bytes, is held.
 
-    The chain goes back through ops that are not `expensive` and have just one input of at least
-    `size` bytes. Its start may be why the tensor is held. A dropout mask, for example, is held
-    because the random draw behind it cannot be recomputed.
+    A dropout mask, for example, is held because the random draw behind it cannot be recomputed.
+    This walks back from `node`, each time through the only input of at least `size` bytes. It stops
+    at a node that cannot be recomputed, is `expensive`, or has no single such input.
     """
     while not graph.nodes[node].kept_because and not graph.nodes[node].expensive:
         buffers = {graph.buffer[value] for value in graph.nodes[node].inputs}

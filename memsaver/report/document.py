@@ -35,7 +35,7 @@ class Column:
 
 @dataclass(frozen=True)
 class Table:
-    """A table of text. A report leaves out its empty columns, and all of it if it has no rows."""
+    """A table of text. A report leaves out empty columns, and any table that has no rows."""
 
     title: str
     columns: Sequence[Column]
@@ -94,7 +94,7 @@ def _cleaned(block: Block) -> Block:
 
 @dataclass(frozen=True)
 class _Wrapped:
-    """Text that wraps between the parts of a layer's path, and not before a unit."""
+    """Text that wraps after a space or a "/", but never between a number and its unit of bytes."""
 
     text: str
     style: str = ""

@@ -138,7 +138,10 @@ def _held(which: str, groups: Sequence[Held], curve: Curve, peak_bytes: int) -> 
 
 
 def _chunked(record: Record) -> Table:
-    """Return the table of loops over chunks. Loops that differ only in their layer share a row."""
+    """Return the table of loops over chunks.
+
+    Loops share a row if they have the same largest tensor size, number of chunks and source line.
+    """
     groups = defaultdict(list)
     for loop in sorted(record.summary.chunked, key=lambda loop: -loop.bytes):
         groups[loop.bytes, loop.chunks, loop.source].append(loop)

@@ -44,9 +44,11 @@ _NEAR_THE_BOUND = 1.01  # within this factor of the lower bound, a search could 
 
 
 def settle(graph: Graph, goal: Goal, start: Schedule) -> Schedule:
-    """Run `anneal`, and run it again if much of the extra time allowed is still unused.
+    """Return the result of `anneal`, run twice if the first run leaves much of the time unused.
 
-    On a deep graph the search can cool down before it has used that time.
+    On a deep graph the search can cool down before it has used the extra time that `goal` allows. A
+    small or a huge graph gets one run. If `start` recomputes nothing and is already near the lower
+    bound, it is returned with no search.
     """
     is_lowest = simulate(graph, start).peak_bytes <= _NEAR_THE_BOUND * lower_bound_bytes(graph)
     if is_lowest and len(start) == len(graph.nodes):  # as when one loop makes up the whole peak
@@ -60,7 +62,10 @@ def settle(graph: Graph, goal: Goal, start: Schedule) -> Schedule:
 
 
 def squeeze(graph: Graph, goal: Goal, start: Schedule) -> Schedule:
-    """Search hard for the lowest peak: run `anneal`, then three wider searches from its result."""
+    """Search hard for the lowest peak: run `anneal`, then three wider searches from its result.
+
+    A small or a huge graph gets only the first search.
+    """
     best = anneal(graph, goal, start)
     if _FEWEST_NODES_TO_SQUEEZE <= len(graph.nodes) <= _HUGE_NODES:
         for softness in _WIDE_SOFTNESS:
@@ -80,8 +85,9 @@ def anneal(
 ) -> Schedule:
     """Return the best schedule for `goal` that one search from `start` finds.
 
-    What `start` recomputes of `checkpointed` blocks stays recomputed. With `reorder_only`, every
-    node runs as often as in `start`. That and `rough` both cut the moves to an eighth.
+    A node in a `checkpointed` block stays recomputed if `start` recomputes it. With `reorder_only`,
+    every node runs as often as in `start`. With `reorder_only` or `rough`, the search tries an
+    eighth as many moves.
     """
     timeline = simulate(graph, start)
     if not timeline.peak_bytes:
@@ -143,7 +149,10 @@ def _between(ends: tuple[float, float], progress: float) -> float:
 
 
 def _price_factor(goal: Goal, peak_bytes: float, extra_seconds: float, landing: bool) -> float:
-    """Return the factor by which to change the price of memory for the next round."""
+    """Return the factor by which to change the price of memory for the next round.
+
+    `landing` is true in the last rounds, in which no move may cross the goal's limit.
+    """
     if goal.budget_bytes is not None:
         too_large = math.log(max(peak_bytes, 1) / goal.budget_bytes)
     else:

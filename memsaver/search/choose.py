@@ -48,9 +48,10 @@ def choose_schedule(
 ) -> Schedule:
     """Return the best schedule found, or the one with the lowest peak if none fits the budget.
 
-    That lowest peak then succeeds as a budget. `spent_overhead` is the overhead that
-    transformations have already added. A `rough` search does a fraction of the work. Results are
-    cached.
+    That lowest peak then succeeds as a budget. Only `Mode.AUTO` and `Mode.MEMORY` use the budget
+    and the overheads; any other mode fixes what is recomputed, and only the order is searched.
+    `spent_overhead` is the overhead that transformations have already added, and it is taken off
+    the time allowed. A `rough` search does a fraction of the work. Results are cached.
     """
     if spent_overhead and mode in _TIME_LIMITS:
         if max_overhead is not None:
@@ -67,7 +68,11 @@ def choose_schedule(
 def goal_for(
     graph: Graph, mode: Mode, budget_bytes: int | None, max_overhead: float | None
 ) -> Goal:
-    """Return the goal by which "auto" or "memory" ranks schedules."""
+    """Return the goal by which "auto" or "memory" ranks schedules.
+
+    With a budget, that is the least time within it, whatever `mode` and `max_overhead` are. Without
+    one, it is the lowest peak within `max_overhead`, or else within the mode's own time limit.
+    """
     if budget_bytes is not None:
         return Goal(budget_bytes)
     return _in_time(graph, _time_limits(graph, mode), max_overhead)
@@ -135,7 +140,11 @@ def _search(
 
 
 def _in_time(graph: Graph, limits: tuple[float, float], max_overhead: float | None) -> Goal:
-    """Return the goal of the lowest peak within time `limits`, which `max_overhead` overrides."""
+    """Return a goal that asks for the lowest peak in limited time.
+
+    `limits` is a pair as in `_TIME_LIMITS`. A `max_overhead` replaces the first of the two, and may
+    raise the second.
+    """
     if max_overhead is not None:
         limits = (max_overhead, max(limits[1], 10 * max_overhead))
     seconds = graph.seconds

@@ -103,7 +103,10 @@ class Lowering(Generic[T]):
 
 
 class Chunk(NamedTuple):
-    """The shapes of a chunk that covers `size` of a loop's `extent` units, if all are known."""
+    """Computes the shapes of a chunk that covers `size` of a loop's `extent` units.
+
+    It works only on shapes whose sizes are all known.
+    """
 
     size: int
     extent: int
@@ -153,7 +156,10 @@ class Loop:
 
     @functools.cached_property
     def after(self) -> tuple[int, ...]:
-        """The nodes that must run first. Each is in no loop, or an earlier loop stands for it."""
+        """The nodes that must run before the loop, by the `Node.after` of its own nodes.
+
+        Each is either in no loop, or in the `stands_for` of an earlier loop.
+        """
         nodes = self.splittable.graph.nodes
         return tuple(
             sorted({before for index in self.axis_splits for before in nodes[index].after})

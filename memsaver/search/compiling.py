@@ -43,7 +43,8 @@ event.register("numba:compile", _ShowsCompiles())
 class CachedFunction:
     """A function that Python calls, compiled on its first call or loaded from Numba's disk cache.
 
-    Compiled code cannot call it. What it calls itself is cached as part of it.
+    Compiled code cannot call a `CachedFunction`. The `jit` functions that it calls are cached as
+    part of it.
     """
 
     def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:

@@ -28,7 +28,15 @@ _RUNG = 0.85  # the factor by which `ladder` lowers the loops' budget at each st
 
 @dataclass(frozen=True)
 class Layout:
-    """How one loop is checkpointed."""
+    """How one loop is checkpointed: how many checkpoints it holds, and how much it replays at once.
+
+    The iterations are grouped into leaves of `leaf` iterations each. A checkpoint is the loop's
+    state at the start of a leaf, and `slots` of them are held at once. The gradient loop takes the
+    leaves from last to first, and replays each one to get its activations back.
+
+    Unless the layout `is_binomial`, every leaf has a checkpoint. A binomial layout can have more
+    leaves than slots, and reaches a leaf that has none by running on from an earlier checkpoint.
+    """
 
     leaf: int  # iterations that the gradient loop replays at a time
     slots: int  # checkpoints held at once
@@ -60,7 +68,11 @@ class Layout:
 
 
 def square_root(sizes: LoopSizes) -> Layout:
-    """Return the layout with the least memory that replays each iteration only once."""
+    """Return the layout with the least memory that replays each iteration only once.
+
+    A loop that `must_stay_bounded` also gets spare slots and a binomial layout, in case it runs
+    longer than expected.
+    """
     leaf = max(math.ceil(math.sqrt(sizes.iterations * sizes.ratio)), 1)
     if not sizes.must_stay_bounded:
         return Layout(leaf, max(-(-sizes.iterations // leaf), 1))
@@ -79,7 +91,8 @@ def smallest(sizes: LoopSizes) -> Layout:
 def within(sizes: LoopSizes, budget_bytes: int, *, at_any_length: bool = False) -> Layout:
     """Return the fastest layout that fits the budget, or the smallest if none does.
 
-    With `at_any_length`, the layout is binomial, so that it fits however long the loop runs.
+    With `at_any_length`, the layout is always binomial, so that it fits however long the loop runs.
+    The one with the largest `leaf * slots` is then taken, since the fastest depends on the length.
     """
     simple, least = square_root(sizes), smallest(sizes)
     if not at_any_length and simple.held_bytes(sizes) <= max(budget_bytes, least.held_bytes(sizes)):

@@ -56,7 +56,7 @@ class Regions:
         self.taken.update(region.axis_splits)
 
     def add_the_best(self) -> None:
-        """Add the best useful region of each component."""
+        """Add the best-scoring region of each component to `found`, unless all are useless."""
         for component in list(self._components(self.large)):
             scored = [(self._score(r, component), r) for r in self._candidates(component)]
             score, best = min(scored, key=self._preference, default=(math.inf, None))
@@ -191,7 +191,7 @@ class Regions:
         """Return the time spent on recomputation because some ops need a result of all chunks.
 
         Such an op goes in a later loop, which recomputes its other inputs. Counting stops once the
-        total is past `_MOST_PASSES`.
+        loops together take more than `_MOST_PASSES` times as long as the region's ops.
         """
         splittable, graph = self.splittable, self.graph
         levels: dict[int, int] = {}
@@ -239,7 +239,11 @@ class Regions:
 def made_as(
     splittable: Splittable, axis_splits: Mapping[int, AxisSplit], value: int
 ) -> Cut | Combine | None:
-    """Return the cut or the reduction by which these nodes make a value, or `None` if none does."""
+    """Return how the value is made in chunks: its `Cut`, or the `Combine` of its partial results.
+
+    Returns `None` if its producer is not in `axis_splits`, or if it is an unread output with
+    neither.
+    """
     axis_split = axis_splits.get(producer := splittable.graph.producer[value])
     return axis_split and axis_split.outputs[splittable.graph.nodes[producer].outputs.index(value)]
 
@@ -247,7 +251,7 @@ def made_as(
 def is_needed_whole(
     splittable: Splittable, axis_splits: Mapping[int, AxisSplit], value: int
 ) -> bool:
-    """Return whether a value that these nodes make in chunks is also needed whole.
+    """Return whether a value that a node of `axis_splits` makes in chunks is also needed whole.
 
     It is if the step returns it, or if any node reads it other than in the chunks it is made in.
     """

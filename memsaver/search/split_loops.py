@@ -164,9 +164,10 @@ class _Members:
         return max([first, *(levels[before] + rises for before, rises in edges)])
 
     def add_small_nodes_between(self) -> None:
-        """Add to each region the nodes on paths that leave its loop and come back into it.
+        """Add to each region the outside nodes on paths that leave its loop and come back into it.
 
-        Otherwise the loop would have to end there.
+        Left outside, such a node would cut the loop in two. A node joins only if its rule lets it
+        run on the region's chunks.
         """
         levels: list[int] = []
         joined = []
@@ -215,9 +216,10 @@ class _Members:
         del self.axis_splits[self.region_of.pop(index)][index]
 
     def latest_levels(self) -> list[float]:
-        """Return each node's level, with the node in the last loop of its region that it can join.
+        """Return each node's level, after moving each node to the last loop that it can run in.
 
-        That leaves few loops.
+        A node moves only to a level that its region already uses. Moving nodes late leaves few
+        loops.
         """
         edges = list(map(self._edges, self.graph.plain))
         earliest: list[int] = []

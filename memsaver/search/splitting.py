@@ -64,7 +64,7 @@ class Chunking:
 class Split:
     """The chosen split, as plain data from which `loops_of` rebuilds the loops."""
 
-    least_elements: int
+    least_elements: int  # `layout_for` explains this and `seeds`
     seeds: tuple[Seed, ...]
     chunkings: tuple[Chunking, ...]  # one for each loop
 
@@ -99,9 +99,10 @@ def choose_split(
     budget_bytes: int | None = None,
     max_overhead: float | None = None,
 ) -> Split | None:
-    """Return the best split, or `None` unless it clearly beats `choose_schedule` on `graph` alone.
+    """Return the best split, or `None` if none clearly beats scheduling `graph` without splitting.
 
-    Splits are ranked by the same goal as schedules. Results are cached.
+    Splits are ranked by the same goal as schedules. Only `Mode.AUTO` and `Mode.MEMORY` split; any
+    other mode gets `None`. Results are cached.
     """
     best = _best_outcome(graph, splittable, mode, budget_bytes, max_overhead)
     return best.split if best else None
@@ -142,7 +143,15 @@ def _best_outcome(
 
 
 def layout_for(splittable: Splittable, least_elements: int, seeds: Sequence[Seed]) -> Layout:
-    """Return the loops that grow from these seeds. Raises `ValueError` if a seed does not exist."""
+    """Return the loops over chunks for the regions that `seeds` describe, one region for each seed.
+
+    A value is large if it has at least `least_elements` elements and its producer can be split. A
+    seed is a pair: an index into the list of large values, and an axis of that value. Its region is
+    found by following that axis through the neighbouring large values (`Regions.grow`).
+
+    Raises `ValueError` if the step has no such value or axis, as when the seeds come from a plan
+    for another step. Results are cached on `splittable`.
+    """
     if (key := (least_elements, tuple(seeds))) in splittable.layouts:
         return splittable.layouts[key]
     regions = Regions(splittable, least_elements)
@@ -159,7 +168,11 @@ def layout_for(splittable: Splittable, least_elements: int, seeds: Sequence[Seed
 
 
 def loops_of(splittable: Splittable, split: Split) -> Layout:
-    """Return the loops of a split. Raises `ValueError` if they do not match its chunkings."""
+    """Return the loops of a split.
+
+    Raises `ValueError` if the split does not suit this step: a seed does not exist, or there is not
+    exactly one valid chunking for each loop.
+    """
     layout = layout_for(splittable, split.least_elements, split.seeds)
     if len(layout.loops) != len(split.chunkings) or any(c.chunk < 1 for c in split.chunkings):
         raise ValueError("it splits the step into other loops")
@@ -176,9 +189,11 @@ def schedule_body(body: Graph, chunking: Chunking, *, rough: bool = False) -> Sc
 def what_stopped(
     splittable: Splittable, split: Split | None, peak_bytes: int
 ) -> tuple[int, int] | None:
-    """Return the step's node that keeps the largest tensor whole, and that tensor's bytes.
+    """Return the op that keeps the largest whole tensor from being split, and that tensor's bytes.
 
-    Returns `None` if that tensor is a small part of the peak, or no op without a rule is to blame.
+    The op is the nearest one with no split rule, given as a node of the step. The step's results do
+    not count as candidates for the tensor. Returns `None` if the tensor is a small part of the
+    peak, or if no op without a rule is near it.
     """
     graph = splittable.graph
     layout = loops_of(splittable, split) if split else Layout([], frozenset())
@@ -239,9 +254,11 @@ class _Search:
         return best if best and self._beats_no_split(best) else None
 
     def _ladder(self) -> Iterator[tuple[int, Regions]]:
-        """Yield each threshold in elements, with its regions.
+        """Yield each threshold for a large tensor, in elements, with the regions that it gives.
 
-        The lowest comes first. It may give one loop over the batch, which rules out others early.
+        The lowest threshold comes first: it may give one loop over the batch, which lets `_price`
+        reject the others early. A threshold is skipped if its regions cover no nodes, or the same
+        nodes as the last that was yielded.
         """
         splittable, graph = self.splittable, self.splittable.graph
         sizes = {

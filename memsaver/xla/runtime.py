@@ -26,7 +26,11 @@ class Xla(Runtime):
         return int((1 + _EXTRA_SHARE) * run.timeline.peak_bytes) + buffers_bytes
 
     def most_bytes(self, run: Simulated, peak_bytes: int) -> int:
-        """With no barriers, allow for breadth-first order and for the scratch of a second op."""
+        """Return `peak_bytes`, plus an allowance if the step has no schedule.
+
+        Such a step has no barriers, so XLA may run its ops breadth first. The allowance is for that
+        order, and for the scratch of a second op.
+        """
         if run.schedule is not None:
             return peak_bytes
         graph = run.graph
@@ -39,7 +43,7 @@ class Xla(Runtime):
         return max(int(room_bytes / (1 + _EXTRA_SHARE)), 0)
 
     def least_plain_bytes(self, graph: Graph) -> int:
-        """Count only the activations that backward products read.
+        """Return the plain step's peak, counting only the activations that backward products read.
 
         XLA computes elementwise ops inside their readers, and may never store their results. A
         matrix product or a convolution reads its operands from memory, however XLA fuses.
