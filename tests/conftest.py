@@ -10,6 +10,7 @@ from tests.helpers import ROOT
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")  # keeps statistics without oneDNN
 os.environ.setdefault("CUDA_VISIBLE_DEVICES", "")  # the measured figures in the tests are a CPU's
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its threads spin, and starve on a busy machine
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 _CACHE = tempfile.TemporaryDirectory()  # the user's own is neither read nor filled

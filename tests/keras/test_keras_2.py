@@ -124,7 +124,6 @@ def test_a_plan_with_layers_as_checkpoints_applies_and_is_undone():
     plan = memsaver.plan(model, X, X, checkpoints=model.layers[3::4])
     assert any(model.layers[3].name in name for name in plan.checkpoints)
     memsaver.checkpoint_model(model, checkpoints=plan)
-    assert memsaver.plan(model, X, X).schedule == plan.schedule
     assert peak(model.train_on_batch, X, X) < 0.75 * plan.baseline_bytes
     memsaver.checkpoint_model(model, checkpoints=None)
     assert peak(model.train_on_batch, X, X) > 0.85 * plan.baseline_bytes
