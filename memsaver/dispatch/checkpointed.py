@@ -16,11 +16,12 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 @choosing.unconverted
 def checkpointed(fn_or_layer: F) -> F:
-    """Make a function, a method, a layer or a module keep its inputs and recompute its inside.
+    """Apply gradient checkpointing to a function, a method, a layer or a module.
 
-    It works under a plain `GradientTape`, in eager code, in a `tf.function` and under XLA, and
-    under `tf.gradients`, and on JAX. The Python runs once a call and only pure ops run again, so
-    random masks, moving statistics and gradients are as without it.
+    The block keeps its inputs, and recomputes its activations in the backward pass. It works on
+    JAX, and on TensorFlow under a `GradientTape` (eagerly, in a `tf.function` or under XLA) or
+    `tf.gradients`. Its Python runs once for each call and only pure ops run again, so random masks,
+    moving statistics and gradients are the same as without it.
 
     Args:
         fn_or_layer: A function or a method, which is wrapped. Or an object that owns variables,

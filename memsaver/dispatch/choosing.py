@@ -19,7 +19,7 @@ class EntryPoints(Protocol):
         """Whether the step is one of this framework's traced or compiled functions."""
 
     def owns_arguments(self, args: tuple[Any, ...]) -> bool:
-        """Whether these arguments decide for this framework, though the step is plain Python."""
+        """Whether this framework claims a plain Python step because of these arguments."""
 
     def may_be_recording(self) -> bool:
         """Whether this framework may be recording the ops that run now, to differentiate them."""
@@ -42,7 +42,10 @@ class EntryPoints(Protocol):
 
 
 def unconverted(function: T) -> T:
-    """Keep AutoGraph out of a function, by the mark of its `autograph_artifact`."""
+    """Mark a function so that AutoGraph does not convert it, without importing TensorFlow.
+
+    This sets the same attribute as TensorFlow's `autograph_artifact`.
+    """
     vars(function)["autograph_info__"] = None
     return function
 
@@ -59,7 +62,11 @@ def recording() -> EntryPoints | None:
 
 
 def for_step(step: Any, args: tuple[Any, ...], needed_by: str) -> EntryPoints:
-    """Choose by the step's type, or else by its arguments, or else take the framework in use."""
+    """Return the entry points of the framework that `step(*args)` is for.
+
+    The step's type decides, or else its arguments. Failing both, this takes the first framework
+    that is imported, or else installed. `needed_by` names the caller in the error if none is.
+    """
     owner = getattr(step, "__self__", step)
     if versions.is_model(owner):
         return frameworks.load(versions.framework_of(owner).entry_points)

@@ -11,8 +11,8 @@ T = TypeVar("T")
 def keep(x: T) -> T:
     """Return `x`, a tensor or a nest of tensors, marked never to be recomputed.
 
-    It binds the planner, and the `checkpointed` block that made `x`. On JAX the mark is on what it
-    returns, so use that in place of `x`.
+    Both the planner and the `checkpointed` block that made `x` respect the mark. On JAX only the
+    returned value is marked, so use it in place of `x`.
 
     >>> block = memsaver.checkpointed(lambda h: tf.sin(memsaver.keep(tf.exp(h) - 1)))
     >>> float(block(tf.constant(0.0)))

@@ -25,13 +25,13 @@ def plan(
     device: str | None = None,
     jit_compile: bool | None = None,
 ) -> Plan:
-    """Plan `step(*args)` without running it. `args` may be `tf.TensorSpec`s or, for a JAX
-    function, `jax.ShapeDtypeStruct`s.
+    """Return the plan for `step(*args)`, without running the step.
 
-    `step` may also be a compiled Keras model, with a batch as `args`; or a `networkx.DiGraph`
-    whose nodes have `bytes` and `seconds`. `device="GPU"` and `jit_compile=True` plan for those
-    from any machine. The other options are those of `memsaver.function`, and take the place of any
-    that the step or the model was given.
+    `args` may be `tf.TensorSpec`s or, for a JAX function, `jax.ShapeDtypeStruct`s. `step` may also
+    be a compiled Keras model, with a batch as `args`; or a `networkx.DiGraph` whose nodes have
+    `bytes` and `seconds`. `device="GPU"` plans for a GPU, and `jit_compile=True` for XLA, from any
+    machine. The other options are those of `memsaver.function`, and take the place of any that the
+    step or the model was given.
 
     >>> import networkx
     >>> graph = networkx.path_graph(12, networkx.DiGraph)

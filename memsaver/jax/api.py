@@ -30,8 +30,8 @@ def jit(
 ) -> Any:
     """Compile `fn` like `jax.jit`, under a memory plan. Also a decorator, with or without options.
 
-    A budget is for each device, and XLA's buffer assignment is checked against it before the
-    first run.
+    A budget applies to each device separately. Before the first run, memsaver checks that XLA's
+    buffer assignment fits in it.
 
     >>> step = memsaver.jax.jit(jax.grad(lambda x: jax.numpy.sin(x).sum()), budget="1MiB")
     >>> step(jax.numpy.zeros(2)).tolist()

@@ -94,7 +94,10 @@ class ProgramBackend:
         return replace(extracted, step=step)
 
     def _in_scan(self, pair: scans.Pair, choice: LoopChoice) -> Request:
-        """Return the request with which the body of a checkpointed scan is planned."""
+        """Return the request with which the body of a checkpointed scan is planned.
+
+        Under a budget, the body gets what the scan's checkpoints and stored values leave of it.
+        """
         request = replace(self.request, saved=None, budget=None)
         if choice.budget_bytes is not None:
             held_bytes = pair.sizes.iterations * (pair.sizes.carry_bytes + pair.sizes.stored_bytes)

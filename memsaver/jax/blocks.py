@@ -76,7 +76,11 @@ def keep(x: T) -> T:
 
 
 def _is_saved(primitive: Any, *operands: Any, **params: Any) -> bool:
-    """Return whether a result is kept for the backward pass. This is `jax.checkpoint`'s policy."""
+    """Return whether a result is kept for the backward pass. This is `jax.checkpoint`'s policy.
+
+    A result is kept if `keep` marked it, if its op must run only once, or if a race between an
+    accelerator's threads could change it.
+    """
     if primitive.name == "name":
         return params["name"] == KEEP
     if _runs_once(primitive, params):
@@ -86,7 +90,11 @@ def _is_saved(primitive: Any, *operands: Any, **params: Any) -> bool:
 
 
 def _runs_once(primitive: Any, params: dict[str, Any]) -> bool:
-    """Whether the primitive, or one inside it as in a custom rule, may not run a second time."""
+    """Return whether the primitive, or any inside its jaxprs, must never run a second time.
+
+    Those are `pure_callback`, `debug_callback`, `debug_print`, `rng_uniform`, and cuDNN's kernels
+    with dropout. A second run would call Python again, or draw other random numbers.
+    """
     inside = ((eqn.primitive, eqn.params) for eqn in equations(*jaxprs_in_params(params)))
     return any(
         each.name in _RUN_ONCE or primitives.draws_unseen(each.name, own)
@@ -95,7 +103,11 @@ def _runs_once(primitive: Any, params: dict[str, Any]) -> bool:
 
 
 def _runs_outside(eqn: Any) -> bool:
-    """Whether it counts as an effect. JAX recomputes all of a `while`, whatever the policy says."""
+    """Return whether the equation must run outside `jax.checkpoint`.
+
+    It must if it has a side effect, or if it is or contains a `while` with an op that must run only
+    once. JAX recomputes all of a `while`, whatever the policy says.
+    """
     return private.has_side_effects(eqn) or any(
         each.primitive.name == "while" and _runs_once(each.primitive, each.params)
         for each in [eqn, *equations(*jaxprs_in_params(eqn.params))]

@@ -30,14 +30,17 @@ def bodies_of(op: Op) -> list[Program]:
 
 
 def operands_of(op: Op) -> tuple[int, ...]:
-    """Return the op's operands that feed the last inputs of its bodies, whole or row by row."""
+    """Return the operands that a loop or a conditional passes to the last inputs of its bodies.
+
+    A scan passes some of them one row at a time. For any other op, the result is empty.
+    """
     if op.kind == "while":
         return op.inputs[op.params["cond_nconsts"] + op.params["body_nconsts"] :]
     return op.inputs if op.kind in ("scan", "cond") else ()
 
 
 def is_repeatable(op: Op, on_accelerator: bool) -> bool:
-    """Return whether the op may be recomputed. A loop or a conditional may if all its ops may."""
+    """Return whether the op is safe to recompute. A loop or a conditional is if all its ops are."""
     if op.has_effects or op.kept_because not in (Reason.LOOP, Reason.CONDITIONAL):
         return op.kept_because is None or op.kind == BARRIER
     bodies = (with_races_kept(body, on_accelerator) for body in bodies_of(op))
@@ -45,7 +48,11 @@ def is_repeatable(op: Op, on_accelerator: bool) -> bool:
 
 
 def holds_a_step(op: Op) -> bool:
-    """Return whether a body has both a forward and a backward pass, as in gradient accumulation."""
+    """Return whether the op has a training step inside, which can get a plan of its own.
+
+    That is a body with both a forward and a backward pass, as in gradient accumulation. Only the
+    ops that `with_bodies` can rebuild count.
+    """
     if op.kind not in _REPLACEABLE or op.params.get("branches_platforms"):
         return False
     # Inside an op of the backward pass, only a `jax.checkpoint` runs forward ops. It is recognized

@@ -187,10 +187,11 @@ class Body:
         self._ops.append(added)
 
     def _with_wide_term(self, op: Op) -> Op:
-        """Make a matrix product or a convolution return its partial sum in float32.
+        """Return the matrix product or convolution, changed to give its partial sum in float32.
 
         Its kernel accumulates in float32 anyway. In float16 or float8, one chunk's partial sum can
-        overflow even if the whole sum does not.
+        overflow even if the whole sum does not. An op is returned unchanged if its result is not a
+        float narrower than float32, or if it is a bfloat16 convolution.
         """
         kind = self._types[term := op.outputs[0]]
         # A bfloat16 convolution is left as it is. The type has the range of float32, and for a

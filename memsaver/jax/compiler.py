@@ -24,7 +24,10 @@ def options_for(device: str, given: dict[str, Any] | None) -> dict[str, Any] | N
 
 
 def drops_barriers(device: str) -> bool:
-    """Return whether a `jit` with no compiler options loses its barriers on this device."""
+    """Return whether XLA ignores optimization barriers here, in a `jit` with no compiler options.
+
+    It does on a CPU before JAX 0.12, unless `XLA_FLAGS` turns off the pass that removes them.
+    """
     return bool(options_for(device, None)) and _EXPANDER not in os.environ.get("XLA_FLAGS", "")
 
 

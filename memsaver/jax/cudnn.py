@@ -124,11 +124,13 @@ def attention_rule(op: Op, inputs: list[Shape], outputs: list[Shape]) -> Rule | 
 def lstm_rule(program: Program, op: Op) -> Rule | None:
     """Return the rule that splits an LSTM along the batch, or `None` if it cannot be split.
 
-    It can be split only if the reserve space goes straight from the forward op to the backward one.
-    The reserve space holds the gates of all time steps, in a layout that only cuDNN knows. The rule
-    labels it with one row per example (`shape_for_splitting`), since a chunk makes and reads a
-    smaller one. But a chunk's reserve space is not a slice of the whole one, so it never enters or
-    leaves a loop: see `forward_again`.
+    The reserve space is the buffer in which the forward op saves the gates of all time steps, in a
+    layout that only cuDNN knows. The LSTM can be split only if the program makes that buffer, does
+    not return it, and reads it nowhere but in the backward op.
+
+    The rule labels the buffer with one row per example (`shape_for_splitting`), since a chunk makes
+    and reads a smaller one. But a chunk's reserve space is not a slice of the whole one, so it
+    never enters or leaves a loop: see `forward_again`.
     """
     reserve = reserve_of(op)
     assert reserve is not None

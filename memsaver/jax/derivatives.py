@@ -48,8 +48,8 @@ def is_reference(value: Any) -> bool:
 def has_a_rule_on_a_reference(jaxpr: Any) -> bool:
     """Return whether a `custom_vjp` in the jaxpr takes a `jax.Ref`.
 
-    Its rule may write to the reference in a later backward pass. That write would be lost, because
-    `_run_on_contents` hands it a copy.
+    Its rule might write to the reference in a later backward pass. That write would be lost,
+    because `_run_on_contents` hands the rule a copy of the reference.
     """
     return any(
         isinstance(atom.aval, jax.ref.AbstractRef)

@@ -75,10 +75,10 @@ def withheld_bytes(card_bytes: int) -> int:
 
 
 def free_bytes(devices: Collection[Any]) -> int:
-    """Return how many bytes a step may allocate on each of the devices that it runs on.
+    """Return how many bytes a step may allocate on each device, going by the fullest local one.
 
-    `devices` is empty if the step is planned for a device that this machine lacks, which is an
-    error.
+    Raises `ValueError` if none of `devices` belongs to this process, as when the step is planned
+    for a device that this machine lacks.
     """
     own = [each for each in devices if each.process_index == each.client.process_index()]
     if not own:
@@ -94,6 +94,7 @@ def free_on_accelerator(device: Any, is_shared: bool) -> int:
 
     `is_shared` says that other processes run the step too, and must make the same plan. The
     driver's figure differs from host to host, so it is then used only if the allocator has none.
+    Raises `ValueError` if neither has a figure.
     """
     try:
         statistics = device.memory_stats() or {}

@@ -23,7 +23,8 @@ _agrees: dict[tuple, bool] = {}
 def has_parts(op: Op) -> bool:
     """Return whether `part` can reproduce chunks of this `random_bits` op.
 
-    A trial on a few elements decides, because the bits differ between JAX's settings and releases.
+    That needs a Threefry key, and at most 2**32 elements for each key. A trial on a few elements
+    then decides, because the bits differ between JAX's settings and releases.
     """
     key: Any = op.eqn.invars[0].aval
     made: Any = op.eqn.outvars[0].aval

@@ -82,13 +82,20 @@ def cost_of(program: Program, context: CompileContext) -> Cost:
 
 
 def cost_of_caller(op: Op, bodies: Sequence[Cost]) -> Cost:
-    """Return the cost of a loop, conditional or call, given the cost of each of its bodies."""
+    """Return the cost of a loop, conditional or call, given the cost of each of its bodies.
+
+    The slowest body counts once for each iteration of a scan, and once for any other op. That
+    includes a `while`, whose number of iterations is unknown.
+    """
     seconds = op.params.get("length", 1) * max(cost.seconds for cost in bodies)
     return Cost(seconds, max(cost.scratch_bytes for cost in bodies))
 
 
 def _per_example(program: Program, graph: Graph) -> frozenset[int]:
-    """Guess what grows with the batch. An input with the shape of a result counts as a weight."""
+    """Guess which values grow with the batch size.
+
+    An input with the shape of a result is taken for a weight, and so does not grow.
+    """
     shapes = [program.shape(v) if program.is_array(v) else () for v in range(len(program.types))]
     weights = {shapes[value] for value in program.results}
     others = [value for value in program.inputs if shapes[value] not in weights]

@@ -8,7 +8,10 @@ from memsaver.machine import cards
 
 
 def withheld_bytes(card_bytes: int, grows_by_default: bool) -> int:
-    """Return the bytes of a card that JAX's allocator will not use, at least what CUDA may need."""
+    """Return the bytes of a GPU that JAX's allocator will not use.
+
+    The result is never less than the allowance for CUDA's own memory.
+    """
     share = _largest_share(grows_by_default)
     return max(int((1 - share) * card_bytes), cards.withheld_bytes(card_bytes))
 

@@ -1,4 +1,4 @@
-"""Every use of a private API of JAX or Flax: all but their public names and `jax.extend`.
+"""Holds every use of a private API of JAX or Flax. `jax.extend` counts as public.
 
 This module must import under any JAX that happens to be installed beside TensorFlow.
 """
@@ -85,14 +85,17 @@ def has_side_effects(eqn: Any) -> bool:
 
 
 def without_references(jaxpr: Any) -> Any:
-    """The jaxpr with plain arrays in place of the references that it makes for itself."""
+    """Return the jaxpr with plain arrays in place of the `jax.Ref`s that it creates itself."""
     from jax._src.state.discharge import discharge_state
 
     return discharge_state(jaxpr)
 
 
 def may_write_to(jaxpr: Any, index: int) -> bool:
-    """Whether an equation that writes to a reference takes this input of the jaxpr."""
+    """Return whether the jaxpr might write to the `jax.Ref` that is its input number `index`.
+
+    This errs towards yes: it counts any equation that takes the input and writes to some reference.
+    """
     from jax._src.state.types import AccumEffect, WriteEffect
 
     return any(
@@ -104,7 +107,10 @@ def may_write_to(jaxpr: Any, index: int) -> bool:
 
 
 def open_for_checkify_and_transposition(primitive: Any, param: str) -> None:
-    """Make both put the jaxpr that is this parameter of the primitive in the primitive's place."""
+    """Teach `checkify` and partial evaluation to run the jaxpr in `param` instead of the primitive.
+
+    The primitive then needs no rule of its own for checks or for transposition.
+    """
     from jax._src import checkify
 
     def checked(*args: Any, **params: Any) -> Any:
@@ -171,7 +177,10 @@ def linen_modules_in_use() -> list[Any]:
 
 
 def linen_twin(module: Any) -> Any:
-    """A copy of an unbound Linen module that shares its variables, if a parent is given both."""
+    """Return a copy of an unbound Linen module that Flax takes for the same module.
+
+    A parent that is given both the original and the copy creates one set of variables for the two.
+    """
     twin = module.clone()
     object.__setattr__(twin, "_id", module._id)
     return twin

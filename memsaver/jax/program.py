@@ -49,7 +49,7 @@ class Op:
 
     @property
     def is_ordered(self) -> bool:
-        """Whether the op must keep its order among effects, reference ops and collectives."""
+        """Whether this is an effect, a reference op or a collective, which all stay in order."""
         return self.has_effects or self.kept_because in (Reason.RESOURCE, Reason.COLLECTIVE)
 
     def __call__(self, *args: Any) -> Sequence[Any]:

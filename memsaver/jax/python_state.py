@@ -41,7 +41,7 @@ class Slot:
         self._owner, self._key = owner, key
 
     def set(self, value: Any) -> None:
-        """Write to the place directly, since a frozen owner refuses the usual way."""
+        """Store the value, bypassing the owner's own setters, which a frozen object makes raise."""
         owner, key = self._owner, self._key
         if isinstance(key, _Global):
             owner.__globals__[str(key)] = value
@@ -56,7 +56,10 @@ class Slot:
 
 
 class PythonState:
-    """The objects that can be reached from `roots` through containers, attributes and closures."""
+    """A snapshot of the objects reachable from `roots` through containers, attributes and closures.
+
+    It finds the tracers that a call has left in those objects, and can undo the call's writes.
+    """
 
     def __init__(self, roots: Iterable[Any]) -> None:
         self._roots = list(roots)
@@ -104,7 +107,7 @@ class PythonState:
         return slots, leaves, structure
 
     def restore(self) -> None:
-        """Undo what has been written since this object was made."""
+        """Undo the writes since the snapshot, and rewind Python's and NumPy's random generators."""
         for owner, entries in self._before:
             now = _entries(owner)
             is_same = now.keys() == entries.keys() and all(now[k] is entries[k] for k in now)
@@ -173,9 +176,10 @@ def _entries(owner: Any) -> dict[Any, Any]:
 
 
 def _globals_named_by(function: types.FunctionType) -> Iterator[tuple[_Global, Any]]:
-    """Yield the globals that a function's code names, unless the function is a library's.
+    """Yield the name and value of each global that a function uses, or none if it is a library's.
 
-    Functions of other modules are left out, or their whole libraries would be walked.
+    A global that is itself a function of another module is left out, or that module's whole library
+    would be walked.
     """
     is_library = _package_of(function.__globals__.get("__name__")) in _NOT_ENTERED
     for name in () if is_library else _names_in(function.__code__):

@@ -32,7 +32,7 @@ def race_of(kind: str, params: Mapping[str, Any], operands: Sequence[Any]) -> Ra
 
 
 def with_races_kept(program: Program, on_accelerator: bool) -> Program:
-    """Return the program with each op marked as kept that a race makes unsafe to recompute.
+    """Return the program with an op marked as kept wherever a race makes it unsafe to recompute.
 
     Ops inside nested bodies are not examined. On a CPU the program is returned unchanged.
     """

@@ -58,7 +58,7 @@ def params_for(op: Op, shape: Shape, axis: int) -> dict[str, Any]:
 
 
 def _along(touched: Callable[[Op, list[Shape]], Collection[int]]) -> Callable:
-    """Make the entry for an op that can be split along any axis but the `touched` ones."""
+    """Return a `SIGNATURES` entry that splits an op along any axis but those `touched` returns."""
     return lambda op, inputs, outputs: signatures.along(
         list(map(len, inputs)), touched(op, inputs + outputs), outputs=len(outputs)
     )
@@ -119,9 +119,10 @@ def _stack(op: Op, inputs: list[Shape], outputs: list[Shape]) -> Signature:
 
 
 def _drops_digits(op: Op) -> bool:
-    """Return whether a product's result is of a lower kind than an operand, as int is to float.
+    """Return whether a product's result is of a lower kind than one of its operands.
 
-    Such a product is not split, because each partial sum would be truncated separately.
+    The kinds, from low to high, are bool, integer, float and complex. Such a product is not split,
+    because each partial sum would be truncated separately.
     """
     kinds = (jnp.number, jnp.inexact, jnp.complexfloating)
     *operands, result = (

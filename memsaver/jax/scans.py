@@ -109,7 +109,8 @@ def _pair(
 def leaf_of(pair: Pair) -> int:
     """Return the number of iterations between two checkpoints.
 
-    Each iteration is replayed once, however tight the budget.
+    That is the square-root spacing, or 1 if a checkpoint at every iteration takes little more
+    memory. The budget plays no part, and each iteration is replayed only once.
     """
     sizes = pair.sizes
     layout, each = square_root(sizes), Layout(1, sizes.iterations)

@@ -40,7 +40,10 @@ def count(spread: Sequence[MeshAxes]) -> int:
 
 
 def are_hidden(program: Program) -> bool:
-    """Return whether an input is on a mesh with automatic axes, so a trace hides its sharding."""
+    """Return whether the trace hides how an input is sharded.
+
+    It does if the input's mesh has an automatic axis of more than one device.
+    """
     meshes = {program.types[v].sharding.mesh for v in program.inputs if program.is_array(v)}
     return any(mesh.shape[name] > 1 for mesh in meshes for name in mesh.auto_axes)
 

@@ -53,7 +53,10 @@ def splittable_of(extracted: Extracted) -> ShardedSplittable:
 
 
 def _compared(extracted: Extracted, op: Op) -> list[tuple[int, int]]:
-    """Return the pairs of stored values whose floats the op, or one fused into it, compares."""
+    """Return the pairs of stored values behind each `==` or `!=` of floats in the op.
+
+    The ops that are fused into it count too.
+    """
     fusion, types = extracted.fusion, extracted.program.types
     return [
         (left, right)
@@ -68,8 +71,9 @@ def _compared(extracted: Extracted, op: Op) -> list[tuple[int, int]]:
 def node_rule(extracted: Extracted, op: Op) -> tuple[Rule, tuple[int, ...]] | None:
     """Return the op's rule in terms of the stored values that it reads, and those values.
 
-    A value appears twice if it is read with two different labelings. The result is `None` if the op
-    has no rule.
+    A value appears twice if it is read with two different labelings. An axis loses its label if it
+    is sharded, or if a fused op cannot be split along it. The result is `None` if the op has no
+    rule.
     """
     program = extracted.program
     if (rule := rule_of(program, op)) is None:

@@ -98,7 +98,11 @@ class _Writer:
         )
 
     def _heavy(self, stage: list[Op]) -> Iterable[int]:
-        """Return the stage's outputs that are large, or keep a large value alive until made."""
+        """Return the stage's arrays that must be computed before the next stage starts.
+
+        They are the outputs of each op that reads or makes a large value, and whatever the stage
+        computes from those. If XLA delayed one, a large value could stay alive.
+        """
         found: set[int] = set()
         for op in stage:
             if not found.isdisjoint(op.inputs) or any(map(self._is_large, op.inputs + op.outputs)):

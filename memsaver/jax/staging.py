@@ -25,7 +25,7 @@ class CannotBeTraced(Exception):
 
 @dataclass
 class Notices:
-    """Tells the user why one function runs without a saving, once for each reason."""
+    """Warns that a function runs without saving memory, once for each reason."""
 
     said: set[str] = field(default_factory=set)
 

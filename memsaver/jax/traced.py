@@ -42,8 +42,9 @@ class Options:
 def call_planned(call: Callable[[], Any], options: Options, roots: Iterable[Any] = ()) -> Any:
     """Compute `call()` under a plan, and return its result.
 
-    Inside a step that is already being planned, a call with no goal of its own is left to that
-    step's plan. The call may store arrays in objects reachable from `roots`.
+    Inside a step that is already being planned, a call that sets no `checkpoints`, `budget` or
+    `max_overhead` is left to that step's plan. A call that cannot be traced or planned runs plain,
+    and a warning says why. The call may store arrays in objects reachable from `roots`.
     """
     if inside_a_plan.value and not options.request.has_goal:
         return call()

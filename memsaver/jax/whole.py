@@ -114,7 +114,7 @@ class PlannedJit:
         """Plan a new trace, and return the `jax.jit` that runs it, with its label.
 
         A short last batch is planned with the full batch's budget, if there is one, and its label
-        reports the plan of the full batch.
+        reports the plan of the full batch. A trace with symbolic sizes runs plain, with a warning.
         """
         if (program := flatten(traced.jaxpr)).has_symbolic_sizes:
             self._memsaver_jax.notices.runs_plain(SIZES_ARE_SYMBOLIC)

@@ -10,7 +10,10 @@ from typing import Any
 
 
 def when_imported(name: str, callback: Callable[[ModuleType], None]) -> None:
-    """Call back now if the package has been imported, or else as soon as it is."""
+    """Call `callback` with the package, now if it has been imported, or else as soon as it is.
+
+    Nothing happens if the package is not installed.
+    """
     if module := sys.modules.get(name):
         callback(module)
     elif importlib.util.find_spec(name):
@@ -18,7 +21,10 @@ def when_imported(name: str, callback: Callable[[ModuleType], None]) -> None:
 
 
 class _AfterImport(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """Leaves the import to the package's own finder and loader, calls back, and removes itself."""
+    """An import hook that calls `callback` once the package has loaded, and removes itself.
+
+    The package's own finder and loader still do the import.
+    """
 
     def __init__(self, name: str, callback: Callable[[ModuleType], None]) -> None:
         self._name, self._callback = name, callback

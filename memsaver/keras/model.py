@@ -33,8 +33,8 @@ def checkpoint_model(
 
     Call it before or after `compile`. The plan is made on the first batch of `fit` or
     `train_on_batch`, and `plan_of(model)` returns it. On TensorFlow, `evaluate` and `predict` are
-    planned too where they would pass the budget or the training peak. A saved, pickled or cloned
-    model holds nothing of memsaver, while a `copy.deepcopy` trains as this does.
+    planned too if they would exceed the budget or the training peak. A saved, pickled or cloned
+    model holds nothing of memsaver, while a `copy.deepcopy` keeps these options.
 
     Args:
         checkpoints: `"auto"` for the fastest schedule within the budget or, with none, the lowest
@@ -169,7 +169,10 @@ def check_is_compiled(model: Any) -> None:
 
 
 def batch_of(model: Any, args: tuple[Any, ...]) -> Any:
-    """Turn the `x`, `y` and sample weights passed to `plan` into the batch for `train_step`."""
+    """Turn the `x`, `y` and sample weights passed to `plan` into the batch for `train_step`.
+
+    Raises `ValueError` if `args` is empty or a dataset, or lacks a `y` that the loss needs.
+    """
     if not args or hasattr(args[0], "element_spec"):
         raise ValueError(
             f"planning {model.name!r} needs one batch, as arrays or their specs: "

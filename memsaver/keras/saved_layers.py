@@ -27,7 +27,10 @@ def unmarked(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def register(keras: Any, checkpoint: Callable[[Any], Any], *classes: type) -> None:
-    """Have Keras save `classes` under memsaver's name, and `checkpoint` each layer loaded by it."""
+    """Make Keras save `classes` as "memsaver>Checkpointed", and load layers saved by that name.
+
+    Keras rebuilds such a layer with its original class, and then passes it to `checkpoint`.
+    """
     # Keras loads with the class that was registered last under a name.
     for cls in (*classes, _loader(keras, checkpoint)):
         keras.saving.register_keras_serializable(_PACKAGE, _NAME)(cls)

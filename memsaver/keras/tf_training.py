@@ -18,11 +18,11 @@ def planned_step(model: Any, request: Request) -> PlannedFunction:
 
 
 class _Runner:
-    """Runs each batch in a trace whose input shapes are as general as Keras' own would be.
+    """Runs a step on one batch, in a trace that leaves the same sizes unknown as Keras' own would.
 
-    Where Keras draws the batches inside its graph, one trace serves a whole dataset, whose `spec`
-    is then passed here. A second trace would run the layers' Python again, and Keras 2's dropout
-    takes new seeds each time.
+    Where Keras would draw the batches inside its graph, one trace serves a whole dataset, and the
+    caller passes that dataset's `element_spec` as `spec`. A second trace would run the layers'
+    Python again, and Keras 2's dropout takes new seeds each time.
     """
 
     def __init__(self, model: Any, step: PlannedFunction) -> None:

@@ -35,7 +35,8 @@ class Spec:
 def input_specs(model: Any, given: Sequence[InputShape]) -> Any:
     """Return the model's inputs as a nest of `Spec`s, with any `given` shapes filled in.
 
-    The batch size is `None`, unless the model fixes it.
+    The batch size is `None`, unless the model fixes it. Raises `ValueError` if any other size stays
+    unknown, or if `given` does not match the model's inputs.
     """
     declared = _declared_inputs(model)
     if declared is None:
@@ -70,7 +71,10 @@ def input_specs(model: Any, given: Sequence[InputShape]) -> Any:
 
 
 def specs_of(batch: Any) -> Any:
-    """Return the `Spec`s of the user's own batch, as `fit` would hand it to `train_step`."""
+    """Return the `Spec`s of the user's own batch, as `fit` would hand it to `train_step`.
+
+    Raises `ValueError` unless the batch is a nest of arrays whose first axes have the same size.
+    """
     leaves = tree.flatten(batch)
     sizes = {tuple(getattr(leaf, "shape", ()))[:1] for leaf in leaves}
     if len(sizes) != 1 or not all(sizes):
@@ -100,7 +104,11 @@ def output_specs(model: Any, inputs: Any) -> Any:
 
 
 def default_loss(model: Any, inputs: Any, outputs: Any) -> Any:
-    """Return a loss for each output, guessed from the output's last activation."""
+    """Return a loss for each output, guessed from the output's last activation.
+
+    A softmax or a sigmoid gets its cross-entropy. With integer inputs, any other output of rank 3
+    is taken for a language model's logits. The rest get the mean squared error.
+    """
     takes_tokens = all(keras.backend.is_int_dtype(spec.dtype) for spec in tree.flatten(inputs))
     specs = tree.flatten(outputs)
     names = getattr(model, "output_names", None) or ()

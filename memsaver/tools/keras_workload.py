@@ -106,7 +106,10 @@ class KerasWorkload:
         return planning.with_settings(plan, self.settings(batch))
 
     def estimate(self, batch: int, request: Request) -> Plan:
-        """Return nearly the figures of `plan`, from one trace for all batch sizes if possible."""
+        """Return an approximation of `plan`, from one trace that leaves the batch size unknown.
+
+        If the framework or the model's code needs a known batch size, this calls `plan`.
+        """
         if self._takes_any_batch:
             sized = replace(request, max_shapes=tree.flatten(self._batch(batch)))
             try:
@@ -150,8 +153,8 @@ class _CannotTrace(ValueError):
 def _specs_of(model: Any, given: Any, options: Options) -> tuple[Any, Any]:
     """Return the specs of the batch, and those of the model's outputs or `None`.
 
-    With no `given` batch, the first has only the inputs. The outputs are worked out only if they
-    may be needed to choose a loss or the targets.
+    With no `given` batch, the batch's specs hold only the inputs, and no targets. The outputs are
+    worked out only if they may be needed to choose a loss or the targets.
     """
     if given is None:
         if not private.has_call(model):
@@ -185,7 +188,7 @@ def _model_of(source: Any, options: Options) -> tuple[Any, Any]:
 
 
 def _check_is_ready(model: Any, options: Options) -> None:
-    """Raise unless a model object can be planned as it is.
+    """Raise `ValueError` if a model object is not compiled, or if an option would change it.
 
     The caller's own model is never compiled or rebuilt behind their back.
     """

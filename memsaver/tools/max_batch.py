@@ -172,7 +172,8 @@ def _confirm(
 ) -> tuple[Plan, int]:
     """Plan the exact step that `fit` will run, and return the plan and its batch size.
 
-    The search used estimates, so the batch is lowered until the plan fits.
+    The search used estimates, so the batch is lowered until the plan fits. Raises `BudgetError` if
+    not even a batch of 1 does.
     """
     while True:
         resident_bytes = _resident(workload.plan(batch, AS_WRITTEN))

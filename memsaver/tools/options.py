@@ -70,7 +70,11 @@ def read_options(
 
 
 def find_name(typed: str, names: Iterable[str], what: str) -> str:
-    """Return the one of `names` that `typed` means, ignoring letter case and separators."""
+    """Return the one of `names` that `typed` means, ignoring letter case and separators.
+
+    If none matches, raises a `ValueError` that suggests close ones. `what` is their kind, such as
+    "loss".
+    """
     known: dict[str, str] = {}
     for name in names:
         known.setdefault(_bare(name), name)
@@ -95,7 +99,10 @@ def read_memory(memory: Any) -> int:
 
 
 def read_overhead(overhead: Any) -> Any:
-    """Parse a `max_overhead` such as "20%" or "0.2". Anything but a string is returned as it is."""
+    """Parse a `max_overhead` such as "20%" or "0.2". Anything but a string is returned as it is.
+
+    Raises `ValueError` for other text, and for 5 or more without "%", which may mean a percentage.
+    """
     if not isinstance(overhead, str):
         return overhead
     found = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*(%?)", overhead.strip())

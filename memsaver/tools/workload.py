@@ -1,4 +1,4 @@
-"""What the three commands need of a model, and finding the code that can read the user's."""
+"""The `Workload` interface through which the commands use a model, and how to get one."""
 
 from typing import Any, Protocol
 
@@ -25,7 +25,7 @@ class Workload(Protocol):
         """Return the plan for exactly the step that training runs at this batch size."""
 
     def estimate(self, batch: int, request: Request) -> Plan:
-        """Return nearly the figures of `plan`, sooner if possible."""
+        """Return an approximation of `plan`, which may be faster to make."""
 
     def withheld_bytes(self, card_bytes: int) -> int:
         """Return how much of a GPU of this size the framework's allocator will not hand out."""
@@ -37,7 +37,10 @@ class Workload(Protocol):
 
 
 def read_workload(source: Any, options: Options) -> Workload:
-    """Ask the reader of each installed framework for the model that `source` is or names."""
+    """Return the `Workload` for a model, or for the model that a string or a path names.
+
+    The reader of each installed framework is asked in turn. Raises `TypeError` if none takes it.
+    """
     frameworks.first_installed("memsaver.commands")
     # TensorFlow's entry is asked last, because its reader, Keras', accepts every string.
     readers = (each.model_reader for each in reversed(frameworks.ALL) if each.is_installed)

@@ -52,7 +52,11 @@ class Executor(Runtime):
         return self.likely_bytes(held_bytes + waste_bytes) + self._unlucky_bytes(run, waste_bytes)
 
     def margin_bytes(self, run: Simulated, peak_bytes: int) -> int:
-        """Count unlucky fragmentation, the incoming batch, and scratch outside the allocator."""
+        """Return the part of `most_bytes` that may exceed a budget without a `BudgetError`.
+
+        That is the allowance for worse fragmentation than predicted, the incoming batch, and
+        scratch outside the allocator.
+        """
         alone = replace(self, incoming=())
         needed_bytes = alone.peak_bytes(run) if self.incoming else peak_bytes
         if run.schedule is None:

@@ -33,7 +33,10 @@ def highest_peak(step: Allocations) -> int:
 
 
 def least_limit(step: Allocations, resident_bytes: int, limit_bytes: int) -> int:
-    """Raise `limit_bytes` until the step runs out of memory in none of the heaps."""
+    """Return the least memory, from `limit_bytes` up, in which the step fits in every heap.
+
+    Each heap holds `resident_bytes` of weights first. The result is exact to about 2%.
+    """
     while True:
         try:
             for draw in _pasts(step.sizes):

@@ -18,7 +18,10 @@ _MOST_LEAD = 256  # the most large ops that an op may run ahead of; it keeps the
 
 
 class _Finished(NamedTuple):
-    """A set of large positions: all below `prefix`, and `prefix + i` for each bit `i` of `more`."""
+    """A set of large ops that have finished, each numbered by its order among the large ops.
+
+    It holds every number below `prefix`, and `prefix + i` for each set bit `i` of `more`.
+    """
 
     prefix: int
     more: int
@@ -37,8 +40,8 @@ class _Finished(NamedTuple):
 class Unorderable:
     """The nodes on which a control edge would prevent a fusion, or might never be signalled."""
 
-    cannot_wait: frozenset[int] = frozenset()  # they may get no control input
-    cannot_be_awaited: frozenset[int] = frozenset()  # they may not be a control input
+    cannot_wait: frozenset[int] = frozenset()  # these must not be given a control input
+    cannot_be_awaited: frozenset[int] = frozenset()  # these must not be a control input
 
 
 def find_waits(

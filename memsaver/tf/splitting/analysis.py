@@ -154,7 +154,11 @@ class _Reader:
         return np.array(np.frompyfunc(self.sizes.resolved, 1, 1)(sizes), object)
 
     def _narrow_rules(self, dims: list[Dims], nominal: list[Dims]) -> None:
-        """Remove the cuts that the nominal sizes allow but the real sizes do not."""
+        """Remove the cuts that the nominal sizes allow but the real sizes do not.
+
+        An op loses its rule if an output is broadcast at the planned sizes. A random draw cannot be
+        cut along an axis that comes after one of unknown size.
+        """
         planned = self.sizes.planned
         for index, rule in list(self.rules.items()) if dims != nominal else ():
             outputs = self.graph.nodes[index].outputs

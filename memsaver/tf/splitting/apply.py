@@ -100,7 +100,10 @@ class _Splitter:
                 yield self.tensors[value].op
 
     def _shapes_from_sizes(self, index: int) -> Replacement:
-        """Replace an op such as `Shape` by computed sizes, as its input may never exist whole."""
+        """Return a replacement for an op such as `Shape` that does not read the op's input.
+
+        After the split that input might never exist whole, so the result is built from its sizes.
+        """
         node, op = self.core.nodes[index], self.ops[index]
         awaited = [
             self.ops[before] for before in node.after if self.ops[before] in op.control_inputs

@@ -119,7 +119,7 @@ class Chunk:
         return self._vectors[key]
 
     def _range(self, span: Span) -> tuple[Size, Size]:
-        """The start and the size of the chunk in a span's extent."""
+        """Return the chunk's start and size in `span.extent`: 0 and 1 if the axis is not cut."""
         if span.is_cut not in self._ranges:
             is_cut = self.sizes[span.is_cut]
             self._ranges[span.is_cut] = is_cut * self.start, formulas.either(is_cut, self.size, 1)
@@ -149,9 +149,9 @@ class Chunk:
         return self._constants[key]
 
     def _is_small_constant(self, value: int) -> bool:
-        """Return whether a value is a small `Const`, or one op away from such, as `1 - rate` is.
+        """Return whether a value is a small `Const`, or a pure op on those, such as `1 - rate`.
 
-        Passing one into the loop as an argument would add ten ops.
+        The body rebuilds such a value, because passing it in as an argument would add ten ops.
         """
         tensors, node = self.extracted.tensors, self._producer(value)
         op, size = tensors[value].op, tensors[value].shape.num_elements()

@@ -34,7 +34,10 @@ class WholeGradient:
     unknowns: Sequence[int]  # the unknown sizes, which are the call's remaining inputs
 
     def __call__(self, call: tf.Operation, *gradients: Any) -> Any:
-        """Differentiate the call. Here a custom gradient may read any tensor of the step."""
+        """Return the gradients of the call's inputs, given those of its outputs.
+
+        Unlike in `for_saved_models`, a custom gradient in the loop may read any tensor of the step.
+        """
 
         def stand_in(tensor: tf.Tensor, in_loop: _Lookup) -> tf.Tensor:
             return tensor if (found := in_loop(tensor)) is None else found
@@ -152,7 +155,8 @@ def _with_gradient(
 def _computed_from_the_loop(tensor: tf.Tensor, in_loop: _Lookup) -> tf.Tensor:
     """Return a stand-in for a tensor of the step, computed from the loop's own tensors.
 
-    A gradient in a SavedModel can read only the tensors of its own function.
+    A gradient in a SavedModel can read only the tensors of its own function. Raises
+    `NotImplementedError` if the tensor cannot be computed from those.
     """
     captured = {id(inner): outer for outer, inner in tensor.graph.captures}
 

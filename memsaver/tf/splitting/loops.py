@@ -264,7 +264,8 @@ class LoopBuilder:
     def _stretches(self, sizes: SizeTensors) -> list[tuple[Size, Size, Size]]:
         """Return the start, the end and the chunk size of each `While` to run.
 
-        XLA needs one chunk size within a loop, so a last chunk that may be shorter gets its own.
+        XLA needs one chunk size within a `While`. So unless the chunks are known to be equal, the
+        last chunk runs in a second `While`.
         """
         extent = sizes[self.spans.extent]
         if self.is_even:

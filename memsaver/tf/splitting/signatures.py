@@ -54,7 +54,7 @@ class Operands:
         return tuple(range(len(self.dims(slot))))
 
     def sizes(self, slot: int) -> list[int]:
-        """The elements of a small integer input, which may be unknown sizes."""
+        """Return a small integer input's elements, which may be symbolic, or raise `NoRule`."""
         if (value := self.values[slot]) is None:
             raise NoRule
         return list(value.flat)

@@ -80,7 +80,7 @@ class Sizes:
         return self._derived[derived]
 
     def factors(self, size: int) -> tuple[int, list[int]]:
-        """The known factor of a size, and its unknown ones."""
+        """Split a size into its known factor and the list of primes for its unknown factors."""
         found = []
         for prime in () if is_known(size) else self.unknown:
             while size % prime == 0:
@@ -109,7 +109,8 @@ class Sizes:
     def equate(self, a: int, b: int) -> bool:
         """Record that an op needs two sizes to be equal. Return `False` if that cannot be recorded.
 
-        The step asserts the equality, because the op itself may see only chunks.
+        Unless they always are equal, the step gets an assert, because the op itself might see only
+        chunks. It cannot be recorded if the planned sizes differ, or no nominal size fits both.
         """
         a, b = self.resolved(a), self.resolved(b)
         if a == b:
@@ -151,9 +152,9 @@ class Sizes:
         return self.resolved(size)
 
     def _operands(self, size: int) -> set[int]:
-        """Return the sizes that were broadcast to give this one, or just itself.
+        """Return the set of sizes that were broadcast to give `size`, or else `{size}`.
 
-        With these as a set, broadcasting against one of them again gives the same size.
+        Because it is a set, broadcasting `size` against one of them again makes no new unknown.
         """
         unknown = self.unknown.get(size)
         if isinstance(unknown, Derived) and unknown.formula is formulas.broadcast:

@@ -2,8 +2,8 @@
 
 TensorFlow Lite lacks `TensorStridedSliceUpdate`, the only such op that TensorFlow runs in place. So
 the loop also contains a fallback that concatenates, and `DeviceIndex` chooses between them. In
-TensorFlow that op returns the index of its device in a list. A converter replaces it with the
-length of the list (device_index_selector.cc).
+TensorFlow that op returns the index of its device in a list. TensorFlow Lite's converter replaces
+it with the length of the list (device_index_selector.cc).
 """
 
 from collections.abc import Callable, Sequence
@@ -43,10 +43,13 @@ def _concatenated(
 
 
 def is_run_by_tensorflow(device: str) -> tf.Tensor:
-    """Return a boolean scalar that is true in TensorFlow, and that a converter folds to false."""
+    """Return a boolean scalar that is true when TensorFlow itself runs the graph.
+
+    TensorFlow Lite's converter folds it to false, which selects the store that concatenates.
+    """
     kinds = sorted({"CPU", "GPU", tf.DeviceSpec.from_string(device).device_type or "CPU"})
     index = tf.raw_ops.DeviceIndex(device_names=kinds)
-    # Keep the op out of XLA, which would give the same index as a converter.
+    # Keep the op out of XLA, which would give the same index as TensorFlow Lite's converter.
     graph_edits.set_attr(index.op, "_XlaCompile", AttrValue(b=False))
     # The branches take an argument. With none, their ops would fall outside a loop around the step
     # once Grappler has inlined them.
@@ -60,13 +63,16 @@ def is_run_by_tensorflow(device: str) -> tf.Tensor:
         "Tout": edit.types_attr([index]),
         "output_shapes": AttrValue(list={"shape": [index.shape.as_proto()]}),
     }
-    # A converter folds the index only where it feeds a `Case`.
+    # The converter folds the index only where it feeds a `Case`.
     case = edit.make_op("Case", [index, true], attrs, origin=index.op, name="in_tensorflow")
     return tf.equal(case.outputs[0], true)
 
 
 def make_convertible(stores: Sequence[tf.Operation], in_tensorflow: tf.Tensor) -> None:
-    """Replace each `IN_PLACE` op of a finished body by a conditional with the fallback in it."""
+    """Replace each in-place store by a conditional, so that TensorFlow Lite can convert the body.
+
+    The conditional stores in place if `in_tensorflow` is true, and concatenates otherwise.
+    """
     replacements = {}
     for store in stores:
         (result,) = store.outputs
