@@ -15,7 +15,11 @@ COLLECTION = "checkpoints"
 
 
 def chosen_ops(chosen: Sequence[Any] | None, graph: tf.Graph) -> set[tf.Operation]:
-    """Return the ops that `chosen` names. If it is `None`, read the "checkpoints" collection."""
+    """Return the ops that `chosen` names, or those in the "checkpoints" collection if it is `None`.
+
+    A layer stands for the ops that make its outputs. Raises `ValueError` if the collection is empty
+    or an item is not in this graph, and `TypeError` for anything but a tensor, an op or a layer.
+    """
     if chosen is None:
         # A function's graph inherits the outer graph's collections, so drop other graphs' tensors.
         chosen = [

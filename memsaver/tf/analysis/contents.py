@@ -42,7 +42,11 @@ class Contents:
         return dataclasses.replace(self, count=count, length=length)
 
     def repeated(self, second: "Contents", steps: int) -> "Contents":
-        """Return the contents after a loop of `steps` iterations, given those after the first."""
+        """Return the list's contents after `steps` iterations of a loop.
+
+        `self` is the contents before the loop, and `second` those after one iteration. Every
+        iteration is assumed to change them by the same amount.
+        """
         length = second.length
         if self.length is not None and length is not None:
             length = self.length + (length - self.length) * steps

@@ -74,7 +74,10 @@ def is_auto_clustered(device: str) -> bool:
 
 
 def free_bytes(device: str) -> int:
-    """Return the bytes that a step may allocate on the device without running out of memory."""
+    """Return the bytes that a step may allocate on the device without running out of memory.
+
+    Raises `ValueError` for an accelerator that is absent or reports no memory limit.
+    """
     with eager.eager_mode():
         is_cpu = device.startswith("CPU")
         if not is_cpu and not tf.config.get_visible_devices("GPU"):
@@ -85,7 +88,11 @@ def free_bytes(device: str) -> int:
 
 
 def held_by_allocator(device: str) -> tuple[int, int]:
-    """Return the allocator's bytes in use, and the freed bytes that it keeps in its pool."""
+    """Return the allocator's bytes in use, and the freed bytes that it keeps in its pool.
+
+    The second is estimated as its peak minus its current use. Both are 0 if the allocator keeps no
+    statistics.
+    """
     try:
         info = tf.config.experimental.get_memory_info(device)
     except ValueError:  # the plain CPU allocator neither counts nor keeps anything

@@ -62,7 +62,11 @@ def extract(
     profile: bool = False,
     chosen: Collection[tf.Operation] = (),
 ) -> list[Extracted]:
-    """Build the step of each device that the ops run on. `chosen` ops are never recomputed."""
+    """Return an `Extracted` step for each device that the ops run on, sorted by device name.
+
+    With `compiled` or `as_one_device`, all ops count as running on `default_device`. The `chosen`
+    ops are never recomputed.
+    """
     home = {
         op: device_of("" if compiled or as_one_device else op.device, default_device)
         for op in joint.ops
@@ -185,7 +189,10 @@ class _Extractor:
         )
 
     def _per_example(self, graph: Graph) -> frozenset[int]:
-        """Guess what grows with the batch, whose size is the first one of the first input."""
+        """Return the values whose size probably grows with the batch.
+
+        The batch size is taken to be the first axis of the first input that is not a scalar.
+        """
         shapes = list(map(self.shapes.of, self.tensors))
         data = [value for value, tensor in enumerate(self.tensors) if input_sizes.is_data(tensor)]
         size = next((shapes[value][0] for value in data if shapes[value]), 0)

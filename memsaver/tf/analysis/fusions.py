@@ -65,7 +65,7 @@ def _readers(tensor: tf.Tensor, live: Collection[tf.Operation]) -> list[tf.Opera
 
 
 def is_regrouped(op: tf.Operation) -> bool:
-    """Return whether the op is one of a few chained additions, which Grappler reorders.
+    """Return whether the op is in a chain of two or three additions, which Grappler reorders.
 
     A control edge on any of them prevents that (`AddOpsRewriteStage`). The sum then rounds
     differently, which can move the input of a later ReLU across zero.

@@ -18,7 +18,9 @@ _BATCH_SOURCES = ("IteratorGetNext", "OptionalGetValue")
 def input_shapes(graph: tf.Graph, max_shapes: Any) -> dict[tf.Operation, Shape]:
     """Return the shape to plan for at each placeholder that `max_shapes=` covers.
 
-    `max_shapes` lists the shapes of the inputs in order, or is a dict keyed by tensor or name.
+    `max_shapes` is a dict keyed by tensor or name, or lists shapes in the order of the inputs. The
+    list may skip all inputs whose shapes are fully known. Raises `ValueError` if it does not match
+    the inputs.
     """
     if max_shapes is None:
         return {}
@@ -79,9 +81,9 @@ def is_data(tensor: tf.Tensor) -> bool:
 
 
 def check_known(shapes: Shapes, will_be_observed: bool) -> None:
-    """Raise if an input's size was made up, since a budget in bytes then means nothing.
+    """Raise `ValueError` if an input's size is unknown, since a budget in bytes then means nothing.
 
-    A batch that comes from an iterator may have an unknown size if a run will report it.
+    A batch from an iterator is exempt if `will_be_observed` says that runs will report its size.
     """
     if shapes.assumed:
         tensor = shapes.assumed[0].outputs[0]

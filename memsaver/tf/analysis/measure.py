@@ -32,7 +32,10 @@ def measure(step: Callable[..., Any], *args: Any, runs: int = 3) -> Measurement:
 
 
 def assigned_bytes(hlo: bytes) -> int:
-    """Return the bytes of temporaries and results in a compiled module's buffer assignment."""
+    """Return the bytes of temporaries and results in a compiled module's buffer assignment.
+
+    Raises `RuntimeError` if the module has no buffer assignment.
+    """
     if not (buffers := xla.xla_buffers(hlo)):
         raise RuntimeError(
             "XLA compiled the step but gave no buffer assignment, so its peak is unknown on this "

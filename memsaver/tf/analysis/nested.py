@@ -45,9 +45,10 @@ def held_bytes(tensor: tf.Tensor, shapes: Shapes, compiled: bool = False) -> int
 def outputs(
     op: tf.Operation, shapes: Shapes, compiled: bool
 ) -> tuple[tuple[int, ...], tuple[int | None, ...]]:
-    """Return the bytes of each output, and the index of the input that each passes through, if any.
+    """Return two tuples: the bytes of each output, and the input that each output is a view of.
 
-    A list counts as owning its elements, and a conditional is as large as its largest branch.
+    The second holds an input's index, or `None`. A view takes no bytes. A list counts as owning its
+    elements, and a conditional is as large as its largest branch.
     """
     sizes = [held_bytes(tensor, shapes, compiled) for tensor in op.outputs]
     view_of: list[int | None] = [None] * len(sizes)

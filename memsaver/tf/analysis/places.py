@@ -48,7 +48,10 @@ class Places:
         self.ops = ops
 
     def locate(self, node: int) -> Place:
-        """Return the op's layer, loss, metric or optimizer, and the innermost line of user code."""
+        """Return the `Place` of a node: its layer, loss, metric or optimizer, and its line of code.
+
+        The line is the innermost one in the user's own code, or "" if there is none.
+        """
         op = self.ops[node]
         lines = _lines_of(op)
         starts = [index for index, (path, _) in enumerate(lines) if path.endswith(_FIT)]

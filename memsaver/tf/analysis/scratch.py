@@ -36,7 +36,11 @@ class Scratch:
 
 @dataclass(frozen=True, slots=True)
 class KernelCost:
-    """An op's time, and its scratch under a plan, which picks a lean kernel where there is one."""
+    """An op's time and scratch memory under a plan.
+
+    A plan gives a convolution gradient on a CPU the *lean* kernel, where that takes less scratch
+    than the default one and is not much slower.
+    """
 
     seconds: float
     scratch_bytes: int = 0

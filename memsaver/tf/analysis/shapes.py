@@ -38,7 +38,8 @@ class Shapes:
 
     `ops` must be in topological order. `given` holds shapes for placeholders, and `given_values`
     holds values. `observed` holds the shapes that tensors have had in a run, by name, in the form
-    that `guess_for` returns. Only `inside` passes `given_contents` and `caller`.
+    that `guess_for` returns. Only `inside` passes `given_contents` and `caller`. A size that cannot
+    be worked out is guessed without an error, and its op is listed in `assumed` or `estimated`.
     """
 
     def __init__(
@@ -137,7 +138,7 @@ class Shapes:
         return self._functions[key]
 
     def trips(self, loop: tf.Operation) -> Trips:
-        """How often a loop runs its body."""
+        """Return how many iterations a loop runs, or is assumed to run if the data decides that."""
         if loop not in self._trips:
             parts = Loop(loop)
             cond, body = (self.inside(loop, f).value for f in (parts.cond, parts.body))
@@ -296,7 +297,7 @@ class Shapes:
         return op_facts.behind_handle(tensor) if tensor.dtype == tf.resource else self.of(tensor)
 
     def _signature(self, op: tf.Operation, values: list[np.ndarray | None]) -> tuple:
-        """Return a cache key for the op's outputs. Repeated layers share it, and so the work."""
+        """Return a cache key for the op's outputs, so that repeated layers share one result."""
         inputs = tuple(
             (self._described(tensor), None if value is None else value.tobytes())
             for tensor, value in zip(op.inputs, values, strict=True)

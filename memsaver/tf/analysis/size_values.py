@@ -32,7 +32,8 @@ def small_variables(ops: Sequence[tf.Operation]) -> dict[tf.Operation, tf.Tensor
 def deciding(ops: Sequence[tf.Operation], given: Given, values: Values) -> list[tf.Operation]:
     """Return the ops in `values` whose value is needed to work out some size.
 
-    It tries leaving out a whole group of values at once, and halves the group if a size is lost.
+    It tries leaving out a whole group of values at once, and tries each half of the group if a size
+    then becomes unknown.
     """
     known = dict(values)
     least_unknown = unknown_sizes(Shapes(ops, given, known))

@@ -74,7 +74,7 @@ def find_copies(joint: Joint) -> Copies:
 
 
 def _follow(accesses: list[tuple[tf.Operation, int, _Use]], size: int, copies: Copies) -> None:
-    """Go through one variable's accesses in order, and add its versions and copies to `copies`."""
+    """Add to `copies` one variable's `Version`s, and the bytes that its `accesses` copy."""
     is_sparse = any(use & _SPARSE for _, _, use in accesses)
     # A gather may run at any time between two writes, and switches copy-on-read on again.
     is_gathered = any(use & _Use.GATHER for _, _, use in accesses)

@@ -31,7 +31,11 @@ class Call:
         return dict(zip(inputs, self.shapes, strict=True))
 
     def each_given_to(self, graph: tf.Graph, options: Sequence[InputSizes]) -> list[InputShapes]:
-        """Map the placeholders to each distinct option for the sizes that they leave open."""
+        """Return a map from placeholder to shape for each of `options`, without duplicates.
+
+        An option supplies only the sizes that the trace left as `None`. Returns `[]` if this call
+        does not match the graph's placeholders.
+        """
         inputs = list(self.given_to(graph))
         traced = [op.outputs[0].shape for op in inputs]
         distinct = dict.fromkeys(tuple(map(input_sizes.filled, traced, each)) for each in options)
@@ -62,7 +66,7 @@ def read_call(function: Any, args: tuple, kwargs: dict[str, Any]) -> Call:
 
 
 def variables_of_call(function: Any, args: tuple, kwargs: dict[str, Any]) -> list[tf.Tensor]:
-    """Return the handles of the variables among the arguments, each once, as the trace has them."""
+    """Return the handles of the variables among the arguments, in order and without duplicates."""
     try:
         leaves = tf.nest.flatten(tracing.arguments_of(function, args, kwargs))
     except (TypeError, ValueError):

@@ -122,7 +122,11 @@ class GraphBackend:
         )
 
     def apply(self, decision: Decision[_Scheduled]) -> None:
-        """Edit the user's graph so that it follows the plan."""
+        """Edit the user's graph so that it follows the plan.
+
+        In the outermost step, a budget in bytes also adds asserts that no input is larger than
+        planned. Warns if XLA runs the step but could not check it against such a budget.
+        """
         version, planned = decision.program()
         for device, schedule in zip(version.devices, planned, strict=True):
             rewrite(device, schedule)
@@ -214,7 +218,7 @@ class GraphBackend:
 
     @functools.cached_property
     def _analysis(self) -> Callable[[int], SplitAnalysis]:
-        """Analyzes the splits of a device, by its index, when they are first needed."""
+        """A cached function that returns the `SplitAnalysis` of the device with a given index."""
         owns, users = self._to_split.devices, self.original.devices
         return functools.cache(
             lambda i: analyze_splits(owns[i], None if owns is users else users[i])
@@ -246,6 +250,9 @@ class GraphBackend:
 
 
 def _on_draft(device: Extracted, draft: drafts.Draft) -> Extracted:
-    """Return the step with the draft's ops and tensors. Its `shapes` still cover the originals."""
+    """Return `device` with its ops and tensors replaced by their copies in the draft.
+
+    The `shapes` of the result still describe the original tensors.
+    """
     ops = [draft.copies.copies[op] for op in device.ops]
     return replace(device, ops=ops, tensors=[draft.copies[tensor] for tensor in device.tensors])

@@ -374,7 +374,12 @@ class PlannedFunction(stand_ins.ServedFunction):
             self._running.variables = variables_of_call(self, args, kwargs)
 
     def _for_these_shapes(self, request: Request, graph: FuncGraph) -> tuple[Request, Leeway]:
-        """Return how to plan the current call, which may be smaller than the first one."""
+        """Return the request and the leeway with which to plan the current call.
+
+        They come from `for_a_smaller_batch` if the inputs are no larger than the first call's, or
+        if measuring free memory again would need other workers. Otherwise `request` is unchanged,
+        as is a fractional budget if the trace has unknown sizes or the first call's shapes.
+        """
         if self._first is None:
             return request, NO_LEEWAY
         (first, first_shapes), shapes = self._first, self._running.call.shapes

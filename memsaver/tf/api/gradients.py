@@ -124,7 +124,11 @@ def _graph_of(ys: list[Any]) -> tf.Graph:
 
 
 def _own_result(gradient: Any) -> Any:
-    """Add a final `Identity` to a gradient, which the rewrite can feed from a barrier or a copy."""
+    """Return the gradient through a new `Identity`, or `None` if there is no gradient.
+
+    The caller holds this tensor, so the rewrite cannot replace it. But it can point the `Identity`
+    at a barrier's output or at a recomputed copy.
+    """
 
     def tagged_identity(tensor: tf.Tensor) -> tf.Tensor:
         result = tf.identity(tensor)

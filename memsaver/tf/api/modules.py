@@ -13,9 +13,10 @@ from memsaver.tf.private.tracking import Trackable
 
 
 def owns_variables(block: Any) -> bool:
-    """Whether `block` is, or holds, a variable or another object that TensorFlow tracks.
+    """Whether TensorFlow tracks `block` or any of its attributes, as it does a variable.
 
-    Functions and methods do not count. They only use variables, which their owner still tracks.
+    Lists, tuples and dicts in attributes are searched too. Functions and methods do not count. They
+    only use variables, which their owner still tracks.
     """
     if inspect.isroutine(block) or tracing.is_tf_function(block):
         return False

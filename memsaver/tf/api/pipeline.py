@@ -64,7 +64,10 @@ class Outcome:
 
 
 def plan_when_traced(graph: FuncGraph, finish: Callable[[Request], object]) -> None:
-    """Call `finish` when the trace ends, with the options of its `memsaver.gradients` calls."""
+    """Call `finish(request)` when the graph's trace ends.
+
+    `request` merges the options of all the `memsaver.gradients` calls made in the trace.
+    """
     state = state_of(graph)
     state.asked = state.asked or Request()
 
@@ -77,7 +80,10 @@ def plan_when_traced(graph: FuncGraph, finish: Callable[[Request], object]) -> N
 
 
 def plan_blocks_when_traced(graph: FuncGraph) -> None:
-    """Plan the graph's `checkpointed` blocks when its trace ends, unless a plan is already due."""
+    """Arrange to plan the graph's `checkpointed` blocks when its trace ends.
+
+    Nothing is planned if another plan is already due then, or if the graph has no gradient ops.
+    """
     if tracing.awaits_end_of_trace(graph):
         return
     context = TraceContext(compiled=xla.is_compiled_by_xla())
@@ -139,7 +145,10 @@ def plan_gradients(
 
 
 def _may_split(ops: set[tf.Operation], request: Request) -> bool:
-    """Whether the planner might split these ops, judged cheaply from tensor sizes alone."""
+    """Whether the planner might split these ops, judged cheaply from tensor sizes alone.
+
+    If the request holds a saved plan, the answer is whether that plan has splits.
+    """
     if not (request.may_split and ops):
         return False
     if request.saved:
@@ -158,7 +167,11 @@ def _may_split(ops: set[tf.Operation], request: Request) -> bool:
 def plan_finished(
     graph: FuncGraph, request: Request, context: TraceContext, *, is_whole_program: bool = True
 ) -> Outcome:
-    """Run the passes on a fully traced function and plan it. A dry run may repeat this."""
+    """Run the passes on a fully traced function, plan it, and return the outcome.
+
+    The plan is applied unless `context.dry` is set, so a dry run can be repeated on the same graph.
+    `is_whole_program` is false for a function that another step calls.
+    """
     dumper = Dumper(graph)
     run_passes(graph, request, dumper)
     return _plan(graph, finished_joint(graph), request, context, dumper, True, is_whole_program)
@@ -266,6 +279,8 @@ def _bounds_open_loops(joint: Joint, request: Request, context: TraceContext) ->
 
     This is done under a budget, but not under XLA, which needs a maximum, nor if the user has
     limited the extra time.
+
+    A saved plan gets this only if it has a budget and checkpoints loops.
     """
     if context.compiled or not any(op.type in rules.LOOPS for op in joint.ops):
         return False
@@ -289,10 +304,12 @@ def _autotuning_runs(device: str) -> int:
 def _plan_for_guesses(
     backend: GraphBackend, is_last_chance: bool, is_dry: bool
 ) -> tuple[Plan, bool]:
-    """Return the plan, and whether it misses its budget.
+    """Make a plan and, unless `is_dry`, apply it. Return it, and whether it misses its budget.
 
-    A guess at a data-dependent size may be too high. So if smaller sizes would meet the budget, the
-    last attempt takes the lowest peak instead of raising `BudgetError`.
+    If nothing fits, this raises `BudgetError`, unless `is_last_chance` says that no smaller input
+    shapes are left to try. Then it takes the lowest peak instead in two cases: the leeway allows a
+    miss, or a data-dependent size was guessed and may be too high. A guess excuses missing a budget
+    in bytes only if the smallest possible sizes would fit.
     """
 
     def planned(may_miss_budget: bool) -> Plan:

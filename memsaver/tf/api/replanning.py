@@ -99,15 +99,20 @@ class TracePlans:
         self._may_need_more = has_open_sizes or self._has_budget or self._has_limit
 
     def keep_original(self) -> None:
-        """Copy the graph before it is planned, if it may ever need another plan."""
+        """Save an unplanned copy of the graph, if the step may ever need another plan.
+
+        Call this before the first plan is applied. Without XLA it also numbers the seeded ops, so
+        that all plans can share their random streams.
+        """
         if self._may_need_more:
             self.has_streams = not self.compiled and number_streams(self._graph)
             self._graph = self._original = _copy_of(self._graph)
 
     def drawing_twin(self, function: Any, inputs: list[tf.Tensor]) -> Any:
-        """A copy of a planned function that draws from the streams which all plans share.
+        """Return a cached copy of a planned function that draws from the shared random streams.
 
-        The function itself keeps its seeded ops, so that it can be saved or called in a graph.
+        Eager calls run this copy, so a new plan continues the random numbers of the old one. The
+        function itself keeps its seeded ops, so that it can be saved or called in a graph.
         """
         way, twins = stand_ins.recording(function, inputs), state_of(function.graph).drawing_twins
         with self._lock:
@@ -119,7 +124,10 @@ class TracePlans:
         return twins[way]
 
     def unplanned(self, request: Request) -> tuple[FuncGraph, Request]:
-        """Return a new unplanned copy, and `request` with its chosen checkpoints in that copy."""
+        """Return a new copy of the unplanned graph, and the request with which to plan it.
+
+        That is `request`, except that any checkpoints that the user chose refer to the copy's ops.
+        """
         assert self._original
         graph = _copy_of(self._original)
         if self._chosen is not None:
@@ -144,7 +152,10 @@ class TracePlans:
         return dataclasses.replace(need, foreseen=self._forecasts[need.key])
 
     def suited_to(self, need: Need, revision: int) -> Choice | None:
-        """Return an existing plan that can serve the call, or `None` if a new one is needed."""
+        """Return an existing plan that can serve the call, or `None` if a new one is needed.
+
+        Plans made before the supervisor's current `revision` are ignored.
+        """
         if self._original is None:
             return self.choices[0]
         # Under XLA a call sticks to the plan it had before. Another plan would be compiled again,
@@ -162,9 +173,10 @@ class TracePlans:
         return found
 
     def with_room(self, need: Need) -> Need | None:
-        """Return `need` with extra room in the forecast sizes that outgrew the latest plan.
+        """Return `need` with a margin added to each forecast shape that outgrew the latest plan.
 
-        Returns `None` if none did, or under XLA.
+        The margin lets the shape grow further without another plan. Returns `None` if no shape
+        outgrew the plan, or under XLA.
         """
         before = self.choices[-1].supervised.outcome.guessed
         roomy = {
@@ -177,9 +189,11 @@ class TracePlans:
         return dataclasses.replace(need, foreseen={**need.foreseen, **roomy})
 
     def add(self, new: Choice, first_need: Need) -> None:
-        """Add a plan, and drop those that are outdated or that it can replace.
+        """Add the plan `new`, and drop the plans that are outdated or that `new` can replace.
 
-        Under a limit in bytes, a plan for smaller inputs is kept, since it is likely to be faster.
+        Under a limit in bytes, a current plan for other input shapes is kept, since a plan for
+        smaller inputs is likely to be faster. `first_need` is the need that `new` was made to meet.
+        Under XLA, later calls with that need stay with `new`.
         """
 
         def stays(old: Choice) -> bool:

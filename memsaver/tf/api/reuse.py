@@ -25,7 +25,11 @@ def tie_to_runtime(graph: tf.Graph) -> None:
 def _substitute(
     graph: FuncGraph, as_traced: runtimes.Call, retrace: Callable[[], Any]
 ) -> runtimes.Call:
-    """Return what to call when a concrete function is used on the runtime it was not traced for."""
+    """Return what to call when a concrete function is used on the runtime it was not traced for.
+
+    That is a new trace, if the Python code still builds the same program. Otherwise it is the old
+    trace: compiled if it was made for XLA, and else unchanged, with a warning.
+    """
     try:
         twin = retrace()
     except BudgetError:

@@ -28,11 +28,11 @@ def scan(fn: Body, init: Any, xs: Any, *, reverse: bool = False, budget: Any = N
 
     For its gradient the loop holds memory that grows as the square root of the length, and runs
     each step's pure ops twice. A `budget` (bytes, a size such as "200MiB", a share of what the
-    plain loop holds, or "device") trades more repeats for less, down to the logarithm of the
-    length. It does not count `xs`, `ys` or their gradients. A budget that is too low raises
-    `BudgetError` when the gradient is traced, before it runs.
+    plain loop holds, or "device") trades more recomputation for less memory, down to the logarithm
+    of the length. The budget does not count `xs`, `ys` or their gradients. A budget that is too low
+    raises `BudgetError` when the gradient is traced, before it runs.
 
-    Under nested or persistent tapes the results are exact, but no memory is saved, and it warns.
+    Under nested or persistent tapes the results are exact, but `scan` saves no memory and warns.
 
     >>> total, sums = scan(lambda carry, x: (carry + x, carry + x), 0.0, tf.range(4.0))
     >>> sums.numpy().tolist()
@@ -173,6 +173,6 @@ def _checked_carry(carry: Any, init: Any) -> list[tf.Tensor]:
 
 
 def _create_eagerly(create: Callable[..., tf.Variable], **options: Any) -> tf.Variable:
-    """Let a layer that `fn` builds get the variables that it would get in eager code."""
+    """Create a variable eagerly, so that a layer built inside `fn` gets it as in eager code."""
     with tf.init_scope():
         return create(**options)

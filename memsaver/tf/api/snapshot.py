@@ -17,7 +17,11 @@ _HARMLESS = ("Random", "Truncated", "Multinomial", "Assert", "CheckNumerics", "N
 
 
 def cannot_be_undone(graph: FuncGraph) -> str | None:
-    """Return the name of an op whose side effect a snapshot cannot undo, or `None`."""
+    """Return the name of an op whose side effect a snapshot cannot undo, or `None`.
+
+    A snapshot restores only captured variables. So if the step may write another resource, such as
+    an iterator or a variable passed as an argument, this returns the name of that input.
+    """
     ops = functions.whole(graph).ops
     for op in (*ops, *(inner for f in functions.called_by(ops) for inner in f.ops)):
         reason = rules.reason_for_type(op.type)

@@ -74,7 +74,7 @@ class Supervisor:
     _callers: set[int] = field(default_factory=set)  # the ids of the threads now in a call
 
     def amended(self, request: Request, leeway: Leeway) -> tuple[Request, Leeway]:
-        """Return how to plan, corrected by what earlier runs have measured."""
+        """Return the request and the leeway for the next plan, corrected by earlier runs."""
         return self._correction.applied_to(request, leeway) if self.revision else (request, leeway)
 
     def sizes_to_plan_for(self, request: Request) -> dict[str, Shape]:
@@ -86,7 +86,7 @@ class Supervisor:
     def warn_if_missed(self, supervised: SupervisedPlan) -> None:
         """Warn if a revised plan is predicted to exceed the budget.
 
-        `amended` lets it do that without raising, and the allocator's peak might never show it.
+        A revision may do that without raising, and the allocator's peak might never show it.
         """
         is_missed = supervised.leeway.may_miss_budget and supervised.outcome.misses_budget
         if is_missed and (text := self._correction.warning_of_a_miss(supervised.outcome.plan)):
@@ -96,7 +96,12 @@ class Supervisor:
     def before(
         self, graph: FuncGraph, supervised: SupervisedPlan, shapes: Hashable, is_judged: bool
     ) -> Run:
-        """Start a run: read the allocators, and snapshot the variables if memory may run out."""
+        """Return the `Run` for a step that is about to start, to pass to `after` or `recover`.
+
+        The allocators are read only if `is_judged`, the plan has a budget and XLA does not compile
+        it. The variables are copied only in a plan's first few runs, if it is near an allocator's
+        limit and its side effects can be undone.
+        """
         self._runs += 1
         run = Run(graph, supervised, self._runs, len(self._callers) == 1, {}, shapes)
         if (
@@ -184,9 +189,10 @@ class Supervisor:
         return supervised.runs_by_shapes[shapes] <= supervised.outcome.autotuning_runs
 
     def recover(self, run: Run, error: tf.errors.ResourceExhaustedError) -> None:
-        """Handle an out-of-memory error: restore the variables and ask for a tighter plan.
+        """Handle an out-of-memory error: restore the variables, ask for a tighter plan, and warn.
 
-        Raises the error again, with advice added, if the step cannot be retried.
+        If this returns, the caller should run the step again. It raises the error again, with
+        advice added, if there is no tighter plan to try or the run has no snapshot.
         """
         plan = run.supervised.outcome.plan
         budget_bytes = planning.budget_of(plan) or 0
@@ -230,7 +236,12 @@ class Supervisor:
 
 
 def _measured(run: Run, arguments: Any, budget_bytes: float) -> tuple[int, bool]:
-    """Return the step's peak bytes on one device, and whether that is exact or an upper bound."""
+    """Return the bytes that the run took on its worst device, and whether that figure is exact.
+
+    An inexact figure is an upper bound. The worst device is the one that took the most, except that
+    an exact figure over the budget outranks any bound. Devices that share an allocator are each
+    charged an equal part.
+    """
     outcome, found = run.supervised.outcome, [(0, False)]
     for device, after in devices.allocator_readings(run.before).items():
         sharing = sum(devices.allocator_of(other) == device for other in outcome.devices)

@@ -30,7 +30,10 @@ _COMPILED: weakref.WeakSet[tf.Graph] = weakref.WeakSet()  # the graphs traced un
 
 
 def attach(graph: tf.Graph, ops: Iterable[tf.Operation]) -> None:
-    """Give a block's pure ops gradient functions that recompute the activations they read."""
+    """Give each pure op in `ops` a gradient function that recomputes the activations it reads.
+
+    Ops that already have a custom gradient, or that have no gradient, are left alone.
+    """
     if xla.is_compiled_by_xla():
         _COMPILED.add(graph)
     for op in ops:
@@ -93,7 +96,11 @@ class _BackwardPass:
     def behind_barriers(
         self, op: tf.Operation, replays: Sequence[_Replay], gradient: tf.Tensor
     ) -> tf.Tensor:
-        """Pass the gradient through a barrier with the inputs of each replay that it starts."""
+        """Return `gradient` after passing it through one barrier for each replay that it starts.
+
+        The replay's large inputs go through the same barrier, so XLA cannot start the recomputation
+        before the gradient is ready. A replay with no such inputs gets no barrier.
+        """
         blocks = self.blocks_of(op)
         for depth, replay in enumerate(replays):
             if replay.held_back is not None:

@@ -75,9 +75,11 @@ class _Recording:
         return self.values.get(tapes.tensor_id(tensor)) or replay.Value(tensor)
 
     def _shrinks_a_kept_result(self, inputs: Sequence[tf.Tensor], size: int) -> bool:
-        """Whether it is cheaper to keep the op's result than the unlogged inputs that it reads.
+        """Whether the op's result, of `size` bytes, is smaller than its inputs made in the block.
 
-        For example, a dropout mask is smaller than the random numbers it is made from.
+        It is false if any input is logged. Otherwise those inputs would have to be kept to
+        recompute the op, so keeping the result is cheaper. For example, a dropout mask is smaller
+        than the random numbers it is made from.
         """
         ids = [tapes.tensor_id(tensor) for tensor in inputs]
         made_here = [t for t, number in zip(inputs, ids, strict=True) if number > self.first_id]

@@ -101,7 +101,7 @@ class Op:
         return tapes.call_gradient(self.type, self.attrs, ins, outs, gradients, unneeded)
 
     def expect(self) -> None:
-        """Request the values that the op's gradient reads, and its inputs from other blocks.
+        """Queue for recomputing what the op's gradient reads, and its inputs from other blocks.
 
         Each value is queued on the innermost block that holds both this op and the value's
         producer. So an outer block recomputes the inputs of its inner blocks, and each inner block

@@ -20,7 +20,10 @@ class Draft:
 
 
 def draft_of(source: FuncGraph, ops: Iterable[tf.Operation], outputs: Sequence[tf.Tensor]) -> Draft:
-    """Copy `ops`, which must be in topological order, into a new function under the same names."""
+    """Return a draft: a new function that holds copies of `ops` and returns those of `outputs`.
+
+    The copies keep their names. `ops` must be in topological order.
+    """
     with source.outer_graph.as_default():
         graph = FuncGraph(libraries.unique_function_name(source.name))
     copies, inputs = Splice(graph, ""), op_facts.listed_inputs(source)
@@ -40,7 +43,7 @@ def draft_of(source: FuncGraph, ops: Iterable[tf.Operation], outputs: Sequence[t
 
 
 def graft(draft: FuncGraph, graph: FuncGraph) -> None:
-    """Make a finished function run the ops of its draft in place of its own."""
+    """Make the finished function `graph` run copies of the ops of `draft` in place of its own."""
     inputs = {tensor.op for tensor in graph.inputs}
     old = [op for op in graph.get_operations() if op not in inputs]
     edited, copies = functions.whole(draft), Splice(graph, "")

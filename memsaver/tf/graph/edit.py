@@ -140,7 +140,7 @@ def gated_identity(
 
 
 def unfolded(tensor: tf.Tensor, *, origin: tf.Operation) -> tf.Tensor:
-    """Return the tensor through an op that blocks TensorFlow's constant folding."""
+    """Return a pass-through copy of the tensor that TensorFlow cannot fold into a constant."""
     attrs = {
         "T": type_attr(tensor.dtype),
         "shape": tf.compat.v1.AttrValue(shape=tensor.shape.as_proto()),
@@ -152,7 +152,10 @@ def unfolded(tensor: tf.Tensor, *, origin: tf.Operation) -> tf.Tensor:
 
 
 def tag(ops: Iterable[tf.Operation], origin: tf.Operation) -> None:
-    """Set the `ORIGIN` attribute on ops that memsaver made through TensorFlow's own functions."""
+    """Mark helper ops as stemming from `origin`, unless they already have an `ORIGIN` attribute.
+
+    Ops that memsaver makes through TensorFlow's own functions do not get one otherwise.
+    """
     value = tf.compat.v1.AttrValue(s=origin_of(origin).encode())
     for op in ops:
         if ORIGIN not in op.node_def.attr:

@@ -20,8 +20,8 @@ CALLERS = rules.CALLS | rules.LOOPS | rules.CONDITIONALS
 class Function:
     """A function's graph, with the inputs and outputs that its caller sees.
 
-    These can be fewer than the graph's own. Differentiating a function appends to both lists in its
-    graph, which earlier callers share.
+    The caller may see fewer than the graph lists. Differentiating a function appends inputs and
+    outputs to its graph, but earlier callers go on using the shorter signature.
     """
 
     graph: FuncGraph
@@ -118,7 +118,10 @@ def function_attributes(op_type: str) -> list[tuple[str, bool]]:
 
 
 def functions_of(op: tf.Operation) -> list[Function]:
-    """The body of a call, the branches of a conditional, or the condition and body of a loop."""
+    """Return a call's body, a conditional's branches, or a loop's condition and body.
+
+    Any other op gives an empty list, even if it has an attribute that names a function.
+    """
     if op.type not in CALLERS:
         return []
     return [function_named(name, op.graph) for name in function_names(op)]

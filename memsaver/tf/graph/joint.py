@@ -31,9 +31,10 @@ class Joint:
 def joint_graph(
     ops: Iterable[tf.Operation], results: Sequence[tf.Tensor], *, fixed_before: int = -1
 ) -> Joint:
-    """Sort `ops` into a joint graph. They must include all their own ancestors.
+    """Return the `Joint` of `ops`: a topological order, and what each op must run after.
 
-    Ops with a creation index below `fixed_before` must stay as they are.
+    `ops` must include all their own ancestors. Those with a creation index below `fixed_before`
+    must not be changed by a plan. Raises `ValueError` if the ops form a cycle.
     """
     ops = list(ops)
     check_size(len(ops))
@@ -156,7 +157,7 @@ def _order_bias_gradients(
     """Order each `BiasAddGrad` after the convolution filter gradient that shares its input.
 
     oneDNN fuses the two ops, so a path between them would become a cycle at run time. There can be
-    no such path if the bias gradient comes last and is never made to wait.
+    no such path if the bias gradient comes last and never gets a control input.
     """
     for op in ops:
         if op.type == "BiasAddGrad":

@@ -18,7 +18,10 @@ _BOOKKEEPING = frozenset(
 
 
 def are_the_same(first: FuncGraph, second: FuncGraph) -> bool:
-    """Whether the user's ops, their constants, and the tensors that they close over are equal."""
+    """Whether two traces have the same forward ops, captured tensors and types of results.
+
+    Only the user's ops are compared, with their attributes and the constants that they read.
+    """
     return _summary(first) == _summary(second)
 
 

@@ -21,7 +21,11 @@ class Replacement:
 
 
 def replace(graph: tf.Graph, replacements: Mapping[tf.Operation, Replacement]) -> None:
-    """Redirect every reference to the ops, so that they no longer run."""
+    """Connect the users of each op in `replacements` to its `Replacement`.
+
+    In a function the replaced ops are also hidden, so they never run. In a `tf.compat.v1` graph
+    they remain, and a `Session` can still fetch them.
+    """
     if not replacements:
         return
 
@@ -110,7 +114,7 @@ class _Awaited:
 
 
 def _forget_colocation(ops: set[tf.Operation], gone: set[bytes]) -> None:
-    """Drop colocation constraints on removed ops. The placer rejects a graph that has any."""
+    """Drop the constraints that colocate `ops` with removed ops, which the placer would reject."""
     for op in ops:
         groups = op.get_attr(COLOCATION) if op_facts.has_attribute(op, COLOCATION) else ()
         if not gone.isdisjoint(groups):

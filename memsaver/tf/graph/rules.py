@@ -35,7 +35,7 @@ _SEEDED_BY_ATTRIBUTE = frozenset({"seed", "seed2"})  # FractionalMaxPool is "sta
 
 @functools.cache
 def reason_for_type(op_type: str) -> Reason | None:
-    """Return why no op of this type may be recomputed, or `None` if it is pure on a CPU."""
+    """Return why ops of this type must never be recomputed, or `None` if they are pure on a CPU."""
     definition = op_facts.op_definition(op_type)
     if definition is None:
         return Reason.UNKNOWN
@@ -89,7 +89,10 @@ def is_repeatable_conditional(op: tf.Operation) -> bool:
 
 
 def reason_to_keep(op: tf.Operation, device: str | None = None) -> Reason | None:
-    """Return why the op may not be recomputed, or `None`. `device` overrides the op's own."""
+    """Return why the op must not be recomputed, or `None` if recomputing it is safe.
+
+    `device` is where the op will run, and defaults to the op's own device.
+    """
     if reason := reason_for_type(op.type):
         return Reason.CHUNKED if is_chunked(op) else reason
     if op.type in op_classes.RACES and may_race(

@@ -72,7 +72,11 @@ class Splice:
             self.copy(op)
 
     def copy(self, op: tf.Operation, after: Sequence[tf.Operation] = ()) -> tf.Operation:
-        """Copy one op. It inherits the control edges from ops that have been copied."""
+        """Copy one op into `graph`, and return the copy. Its inputs must already have counterparts.
+
+        The copy waits for the `after` ops, and for the copies of the op's control inputs. Control
+        inputs that have not been copied are dropped.
+        """
         for name in functions.function_names(op):
             entry = libraries.library_function(op.graph, name)
             libraries.add_to_library(self.graph, entry)
@@ -110,7 +114,11 @@ class Splice:
         return node_def
 
     def _counterpart(self, tensor: tf.Tensor, source: FuncGraph) -> tf.Tensor:
-        """Return the tensor that a copied custom gradient reads in place of a source tensor."""
+        """Return the tensor that a copied custom gradient reads in place of a source tensor.
+
+        The tensor is recomputed if it was not copied. Raises `NotImplementedError` if that needs an
+        op that is unsafe to run twice and the splice is partial.
+        """
 
         def existing(each: tf.Tensor) -> tf.Tensor | None:
             return self._tensors.get(id(each))
@@ -180,10 +188,10 @@ def rebound_gradient(
 
 
 def computed_again(tensor: tf.Tensor, existing: _Lookup) -> tf.Tensor | None:
-    """Recompute, in the current graph, a tensor that a gradient reads, and return it.
+    """Return a version of `tensor` that a gradient can read in the current graph.
 
-    `existing` gives the counterpart of each tensor that is still available, and `None` for others.
-    The result is `None` if one of the ops needed may not be recomputed.
+    `existing` gives the counterpart of each tensor that is still available, and `None` for others,
+    which are recomputed. Returns `None` if that needs an op that is unsafe to run twice.
     """
     missing, found = _ops_behind(tensor, existing)
     if any(op.type != "Const" and rules.reason_to_keep(op) for op in missing):

@@ -97,10 +97,11 @@ class Loop:
         )
 
     def trips(self, outside: Values, in_cond: Values, in_body: Values, stand_in: int) -> Trips:
-        """Work out the iteration count from the condition's comparisons of integers.
+        """Return the iteration count, worked out from the integer comparisons in the condition.
 
-        Each side must be constant or change by a fixed stride. `outside`, `in_cond` and `in_body`
-        look up known values in the three graphs. `stand_in` is the count if no limit is found.
+        A comparison sets a limit only if each side is constant or changes by a fixed stride.
+        `outside`, `in_cond` and `in_body` look up known values in the outer graph, the condition
+        and the body. `stand_in` is the count to assume if no limit is found.
         """
         expected = op_facts.attribute(self.op, EXPECTED_TRIPS)
         if expected is not None:

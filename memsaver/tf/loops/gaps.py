@@ -41,7 +41,7 @@ class EvenSpacing:
             self.longest = self._leaf + grown * self._growth // _PARTS
 
     def first_gap(self, step: tf.Tensor, slot: tf.Tensor) -> tf.Tensor:
-        """Return the iterations from the forward loop's checkpoint in this slot to its next one."""
+        """Return how many forward iterations lie between this slot's checkpoint and the next."""
         if not self._growth:
             return self._leaf
         return self._leaf + tf.maximum(slot - self._even, 0) * self._growth // _PARTS
@@ -62,7 +62,7 @@ class BinomialSpacing:
             self._reach = tf.constant(loop_spacing.reach_table(layout.slots), tf.int32)
 
     def first_gap(self, step: tf.Tensor, slot: tf.Tensor) -> tf.Tensor:
-        """Return the iterations from the forward loop's checkpoint in this slot to its next one.
+        """Return how many forward iterations lie between this slot's checkpoint and the next.
 
         Without a bound, the forward loop fills the first `even_slots` slots one leaf apart, and
         leaves the others to the backward loop.
@@ -73,7 +73,9 @@ class BinomialSpacing:
         return tf.where(span > self.leaf, self.gap(span, slot), _NEVER)
 
     def gap(self, span: tf.Tensor, slot: tf.Tensor) -> tf.Tensor:
-        """Return the iterations to the next checkpoint, if `span` follow the one in this slot.
+        """Return how many iterations to run from this slot's checkpoint to the next one.
+
+        `span` is the number of iterations from this checkpoint to the end of the range to reverse.
 
         Let s be the number of free slots, and r the least number of repeats for which reach(s, r)
         covers the leaves (see `loop_spacing.reach_table`). An optimal checkpoint has at least

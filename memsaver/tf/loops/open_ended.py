@@ -18,8 +18,8 @@ _NEGLIGIBLE_BYTES = 64
 def bound_memory(graph: FuncGraph, shapes: Shapes) -> frozenset[str]:
     """Mark each loop with no maximum, so that any plan gives it a fixed number of checkpoints.
 
-    Return the names of the counters of the loops whose memory then no longer grows with their
-    length.
+    Only loops that can be checkpointed are marked. Returns the name of the iteration counter of
+    each one whose memory then stays the same at any length, apart from a few bytes per iteration.
     """
     bounded = set()
     for pair in pairs.find_pairs(graph, shapes, compiled=False) if shapes.open_loops else ():

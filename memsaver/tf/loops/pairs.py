@@ -27,7 +27,7 @@ from memsaver.tf.private.op_facts import FuncGraph
 
 @dataclass(frozen=True)
 class Pair:
-    """A loop and its gradient loop, with what checkpointing them would take."""
+    """A loop and its gradient loop, with the tensor sizes needed to lay out their checkpoints."""
 
     refill: Refill
     backward: Loop
@@ -47,9 +47,10 @@ class Pair:
 
 
 def checkpoint_loops(graph: FuncGraph, shapes: Shapes, choice: LoopChoice, compiled: bool) -> int:
-    """Checkpoint the loops of a finished graph that holds their gradients too. Return how many.
+    """Checkpoint the loops that `choice` selects, and return how many there were.
 
-    `shapes` is not updated, so it does not cover the new ops.
+    The graph must be finished, and hold the gradient loops too. `shapes` is not updated, so it does
+    not cover the new ops.
     """
     pairs = find_pairs(graph, shapes, compiled)
     layouts = loop_spacing.lay_out([pair.sizes for pair in pairs], choice)
@@ -128,6 +129,8 @@ def checkpoint_when_differentiated(
     TensorFlow builds that gradient as a separate function, and makes each forward tensor that it
     captures an output of the forward function. After the rewrite it captures the checkpoints in
     place of the accumulators, so only those are kept between the two calls.
+
+    `choose_layout` is called then, and may return `None` to leave the loop without checkpoints.
     """
 
     def gradient(op: tf.Operation, *grads: Any) -> Any:

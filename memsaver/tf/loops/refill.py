@@ -66,7 +66,10 @@ def accumulators(forward: Loop, backward: Loop, source: Source = source_of) -> l
 
 
 def _only_user(loop: Loop, slot: int, op_type: str) -> tf.Operation | None:
-    """Return the op of this type that updates the list in a slot, if no other op uses that list."""
+    """Return the op of this type that updates the list in `slot`, if it is the list's only user.
+
+    Returns `None` if there is no such op, or if the body or the condition has another user.
+    """
     first, last = loop.body.inputs[slot], loop.body.outputs[slot]
     op = source_of(last).op
     if op.type != op_type or source_of(last) is not op.outputs[0]:
@@ -86,7 +89,7 @@ class Refill:
     Each tensor that it needs comes from one of these:
     - a slot that does not change, or a `hoisted` read of a variable that the loop never writes;
     - a dense slot of the `carry`, which the checkpoints hold;
-    - a `stored` output of an op that may not run twice, which is saved in every iteration;
+    - a `stored` output of an op that must not run twice, which is saved in every iteration;
     - a pure op, which is recomputed.
     """
 
@@ -213,7 +216,7 @@ class Refill:
 
 
 def _flat(body: Function, outer: tf.Graph) -> Function:
-    """Return the body with its calls inlined, to tell their variable reads from the other ops."""
+    """Return the body with its calls inlined, so that variable reads in them become visible."""
     if not any(op.type in rules.CALLS for op in body.ops):
         return body
     graph = splice.copy_of(body, outer)

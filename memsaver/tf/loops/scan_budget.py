@@ -24,9 +24,11 @@ _LONG = 1024  # a loop of unknown length is laid out as if it had this many iter
 
 
 def layout(budget: Budget | None, pair: Pair) -> Layout | None:
-    """Return the loop's layout, or `None` if it is better left without checkpoints.
+    """Return the layout of the loop's checkpoints, or `None` if the loop should get none.
 
-    Raise `BudgetError` if no layout fits the budget.
+    It gets none if the plain loop is known to fit the budget or, without a budget, if checkpoints
+    are not worthwhile. Raises `BudgetError` if no layout fits, and `ValueError` if the budget needs
+    a length or a size that is unknown while tracing.
     """
     loop = pair.refill.loop.op
     has_length = tf.get_static_value(loop.inputs[MAXIMUM]) is not None
@@ -83,7 +85,7 @@ def _check_sizes_are_known(budget: Budget, pair: Pair, has_length: bool) -> None
 
 
 def _core_graph(pair: Pair) -> tuple[Graph, LoopCandidate]:
-    """Return a core graph whose two nodes are the loop and its gradient loop, and their candidate.
+    """Return a core graph with a node for each loop of the pair, and the pair's `LoopCandidate`.
 
     The loops are in separate functions, so no extracted step contains both.
     """

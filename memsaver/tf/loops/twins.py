@@ -85,7 +85,7 @@ class Saved:
 
 
 def forward(rewrite: Rewrite) -> tuple[Replacement, Saved]:
-    """Build the forward loop. Return its `Replacement`, and what it saves for `backward`."""
+    """Build the checkpointed forward loop, and return its `Replacement` and what it saves."""
     refill, loop = rewrite.refill, rewrite.refill.loop
     old, body = loop.op, refill.body
     dropped = {accumulator.forward_slot for accumulator in refill.accumulators}
@@ -274,7 +274,10 @@ def _recompute(
 
 
 def _read_before(loop: tf.Operation, read: tf.Operation, refill: Refill) -> tf.Tensor:
-    """Read a variable once for both loops, so that a later write cannot reach the replay."""
+    """Return the result of a copy of the variable read `read`, placed just before the loop.
+
+    The forward loop and the replay both use it, so a later write cannot change what is recomputed.
+    """
     copies = Splice(loop.graph, f"{loop.name}/hoisted", loop.device)
     copies[read.inputs[0]] = loop.inputs[refill.slot_of[id(source_of(read.inputs[0]))]]
     return copies.copy(read, loop.control_inputs).outputs[0]

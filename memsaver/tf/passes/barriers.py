@@ -47,6 +47,8 @@ def passable(ops: Sequence[tf.Operation], shapes: Shapes) -> set[int]:
 
     XLA must know shapes, axes and whatever they are computed from at compile time, so those bypass
     the barrier.
+
+    Small integer tensors are taken for sizes, unless only random ops read them, as seeds.
     """
     constant: set[tf.Operation] = set()
     for op in ops:
@@ -86,9 +88,10 @@ def _is_seed(tensor: tf.Tensor) -> bool:
 
 
 def _is_intermediate(tensor: tf.Tensor) -> bool:
-    """Return whether the tensor goes from a conditional only to conditionals, as to its gradient.
+    """Return whether a conditional outputs the tensor, and only other conditionals read it.
 
-    If it belongs to the branch that was not taken, it must not be read, even by a barrier.
+    That is how activations reach its gradient. One from the branch that was not taken must not be
+    read, even by a barrier.
     """
     return tensor.op.type in rules.CONDITIONALS and all(
         reader.type in rules.CONDITIONALS for reader in tensor.consumers()

@@ -22,7 +22,7 @@ PlanBody = Callable[[FuncGraph, dict[tf.Operation, Shape]], None]
 
 
 def callers_of_steps(ops: Sequence[tf.Operation]) -> list[tf.Operation]:
-    """The ops that call a step with no plan yet."""
+    """Return the forward ops that call an inner step: a function with gradients and no plan yet."""
     return [
         op
         for op in ops
@@ -31,7 +31,10 @@ def callers_of_steps(ops: Sequence[tf.Operation]) -> list[tf.Operation]:
 
 
 def replace_bodies(op: tf.Operation, shapes: Shapes, plan_body: PlanBody) -> None:
-    """Make the op call planned copies of its steps. Other callers keep the original functions."""
+    """Make `op` call a copy of each of its inner steps, which `plan_body` plans.
+
+    Other callers keep the original functions. A loop is also made to run one iteration at a time.
+    """
     for attribute, _ in functions.function_attributes(op.type):
         value = op.node_def.attr[attribute]
         for entry in value.list.func or [value.func]:

@@ -30,9 +30,9 @@ _READ_ONLY = "_read_only_resource_inputs"
 
 
 def part_conditionals(graph: FuncGraph, only_marked: bool = False) -> int:
-    """Divide into phases the conditionals whose gradient is in the graph too. Return how many.
+    """Divide into phases each conditional whose gradient is also in the graph, where possible.
 
-    `only_marked` leaves out those outside `checkpointed` blocks.
+    Returns how many were divided. With `only_marked`, only those in `checkpointed` blocks are.
     """
     live = functions.in_order(functions.live_ops(graph, graph.outputs))
     forward: dict[tf.Operation, None] = {}
@@ -75,7 +75,7 @@ def _opened(function: Function, outer: tf.Graph) -> Function:
 
 @dataclass(frozen=True)
 class _Piece:
-    """What one phase runs of one branch."""
+    """The ops of one branch that run in one phase, and the other tensors that they read."""
 
     ops: list[tf.Operation]
     reads: list[tf.Tensor]  # inputs, and results of earlier phases
@@ -120,7 +120,10 @@ class _Branch:
             self.phase[op] = first
 
     def piece(self, phase: int, outputs: Iterable[tf.Tensor]) -> _Piece:
-        """Return the phase's own ops, plus the roaming ops that they and `outputs` need."""
+        """Return this branch's `_Piece` for a phase, which must also be able to return `outputs`.
+
+        It has the phase's own ops, and the roaming ops that they or `outputs` need.
+        """
         ops = {op for op in self.function.ops if self.phase[op] == phase and op not in self.roaming}
         pending = [*outputs, *(t for op in self.function.ops if op in ops for t in op.inputs)]
         reads = {}

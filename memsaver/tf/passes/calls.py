@@ -22,7 +22,9 @@ _SEALING = ("api_implements", "_implements", "_tpu_replicate", "_replication_inf
 def inline_calls(graph: FuncGraph) -> int:
     """Replace calls, at any depth, by the ops that they run. Returns how many were replaced.
 
-    Loop bodies and the branches of conditionals stay as they are.
+    Loop bodies and the branches of conditionals stay as they are. So do calls that must remain
+    intact, such as one with a custom gradient, one marked `_noinline`, or a compiled function in a
+    step that is not compiled.
     """
     compiled = op_facts.was_traced_for_xla(graph)
     can_open: dict[str, bool] = {}
@@ -131,7 +133,11 @@ def _starts_from_inputs(op: tf.Operation, copies: splice.Splice) -> bool:
 def _joined(
     ops: list[tf.Operation], call: tf.Operation, name: str, *, last: bool = False
 ) -> list[tf.Operation]:
-    """Return at most one op that follows all of `ops`, so m ops can await n with m + n edges."""
+    """Return a list of at most one op, such that waiting for it waits for all of `ops`.
+
+    Two or more ops are joined by a new `NoOp`, so m ops can wait for n with m + n edges. In program
+    order it goes before the call's inlined ops, or after them if `last` is set.
+    """
     ops = list(dict.fromkeys(ops))
     if len(ops) < 2:
         return ops

@@ -31,8 +31,11 @@ def peak_bytes(
 ) -> int | None:
     """Compile a draft of the step under this schedule, and return the bytes that XLA assigns.
 
-    `values` gives, by op name, the values that sizes depend on. Return `None` if the step is empty
-    or cannot be compiled here, as when a size depends on a value that `values` lacks.
+    `captures_of` is the user's graph, which supplies the captured tensors, and `variables` are the
+    handles of its variable arguments. `values` gives, by op name, the values that sizes depend on.
+
+    Returns `None` if the step is empty or cannot be compiled here, as when a size depends on a
+    value that `values` lacks.
     """
     if not joint.ops:
         return None
@@ -102,7 +105,7 @@ def _is_read(tensor: tf.Tensor, graph: FuncGraph) -> bool:
 
 
 def _eager(tensor: tf.Tensor) -> tf.Tensor | None:
-    """Follow a captured tensor out through the enclosing functions to its eager tensor, if any."""
+    """Return the eager tensor that a captured tensor stands for, or `None` if there is none."""
     while tf.is_symbolic_tensor(tensor):
         found = [outer for outer, inner in op_facts.captures(tensor.graph) if inner is tensor]
         if not found:

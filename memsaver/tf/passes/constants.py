@@ -20,8 +20,9 @@ from memsaver.tf.private.op_facts import FuncGraph, captured_constants
 def merge_constants(graph: FuncGraph, joint: Joint) -> bool:
     """Compute equal constants only once, and return whether any were merged.
 
-    Constants large enough to be split are left alone. If layers shared one, it would join their
-    regions into one.
+    Only tensors that are computed from constants are merged, not `Const` ops or tiny tensors. Those
+    large enough to be split into chunks are left alone too: layers that shared one could no longer
+    be split separately.
     """
     state, captured = state_of(graph), captured_constants(graph)
     constant: set[tf.Operation] = set()

@@ -23,8 +23,8 @@ def use_lean_kernels(
 ) -> None:
     """Switch `run`, or the convolution gradients that it calls, to kernels with less scratch.
 
-    `run` is `priced` or a copy of it. Called functions are copied before they are edited, so their
-    other callers are not affected.
+    `priced` is the op that `shapes` and `pricing` know, and `run` is that op or a copy of it.
+    Called functions are copied before they are edited, so their other callers are not affected.
     """
     if run.type not in functions.CALLERS:
         graph_edits.use_lean_convolution_kernel(run)

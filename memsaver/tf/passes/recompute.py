@@ -11,7 +11,7 @@ from memsaver.tf.private import op_facts, tracing
 
 @tracing.unconverted
 def is_computable(target: tf.Tensor, known_values: Iterable[tf.Tensor]) -> bool:
-    """Whether `target` follows from the known values and constants by ops that may run twice.
+    """Whether pure ops alone compute `target` from the known values and constants.
 
     >>> with tf.Graph().as_default():
     ...     x = tf.compat.v1.placeholder(tf.float32, [4])
@@ -30,8 +30,9 @@ def recompute_tensor(
 ) -> tf.Tensor:
     """Copy the ops between the known values and `target`, and return the copy of `target`.
 
-    The roots of the copy run after `preceding_op`. Without one, TensorFlow is free to run them
-    at once. With `copy_known_values`, the copy reads copies of the known values.
+    The copied ops wait for `preceding_op`. Without one, TensorFlow is free to run them as soon as
+    their inputs exist. With `copy_known_values`, they read copies of the known values. Raises
+    `ValueError` if `target` needs an input or an impure op that is not among the known values.
 
     >>> with tf.Graph().as_default():
     ...     x = tf.compat.v1.placeholder(tf.float32, [4])
@@ -106,7 +107,7 @@ def _why(op: tf.Operation) -> str:
 
 
 def _identity(tensor: tf.Tensor, gate: list[tf.Operation]) -> tf.Tensor:
-    """Return an `Identity` to serve as the copy of a tensor whose op may not run twice.
+    """Return an `Identity` to serve as the copy of a tensor whose op must not run twice.
 
     Placeholders and random draws are such ops.
     """

@@ -13,7 +13,11 @@ from memsaver.tf.private.op_facts import FuncGraph
 
 
 def reseed(graph: FuncGraph) -> None:
-    """Give a new seed to each seeded op of a finished graph and of the functions that it calls."""
+    """Give a new seed to each seeded op of a finished graph and of the functions that it calls.
+
+    Raises `ValueError` if a seeded op is in a call that cannot be inlined. Calls that XLA compiles
+    are skipped instead, since XLA keeps its own random state.
+    """
     if not draws.has_seeded_ops(functions.whole(graph)):
         return
     with graph.as_default():

@@ -132,7 +132,11 @@ def _with_barriers(run: "_Run", schedule: Schedule, planned: DeviceSchedule) -> 
 
 
 def _run_small_roots(run: "_Run", stage: list[int], small: int) -> list[int]:
-    """Run the stage's weight reads and seeds ahead of its barrier, and return the other nodes."""
+    """Add the stage's small ops that are ready to run ahead of its barrier, and return the others.
+
+    Those are ops such as weight reads and seeds, which touch at most `small` bytes and have not run
+    before.
+    """
     graph, rest = run.graph, []
     for index in stage:
         is_small = all(
@@ -222,10 +226,11 @@ class _Run:
         return op
 
     def end_chain(self, index: int, may_reroute: bool) -> tf.Operation:
-        """Add an `Identity` after a fused chain's last op, and return it to be awaited instead.
+        """Add an `Identity` after a fused chain's last op, and return it for other ops to wait for.
 
-        With `may_reroute`, the chain's readers go through it too. Otherwise a reader that is left
-        as the chain's only one would be fused into it.
+        A control edge from the chain itself would prevent the fusion. With `may_reroute`, the
+        chain's readers also read the `Identity`. That keeps a reader that is left as the chain's
+        only one from being fused into the chain.
         """
         (value,) = self.graph.nodes[index].outputs
         origin = self.extracted.ops[index]

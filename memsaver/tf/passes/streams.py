@@ -133,9 +133,10 @@ def _assign(handle: tf.Tensor, state: list[int]) -> None:
 
 
 class _Kernel:
-    """One op in a session, which has a thread of its own.
+    """Runs one seeded op, for all plans, in a `Session` that has a thread of its own.
 
-    A `tf.function` would wait for the step's own threads, which may all be waiting for a draw.
+    A `tf.function` could deadlock instead: it needs one of the step's threads, and they may all be
+    waiting for a draw.
     """
 
     def __init__(self, op: tf.Operation) -> None:
@@ -168,6 +169,8 @@ def _edit_at_any_depth(graph: FuncGraph, change: Callable[[tf.Operation], None])
     """Apply `change` to each seeded op of a graph, including those in the functions that it calls.
 
     Each caller gets its own copy of such a function, since it also gets its own kernels.
+
+    Calls that XLA compiles are skipped.
     """
     for op in functions.whole(graph).ops:
         if _is_stream(op):

@@ -44,7 +44,11 @@ class Unfolding:
                     constant.add(op)
 
     def hide_input(self, index: int, inputs: list[tf.Tensor]) -> None:
-        """Edit `inputs` for one run of a node, so that TensorFlow cannot fold a large output."""
+        """Replace one of `inputs` by a copy that cannot be folded, if node `index` needs that.
+
+        It does if its output is large and computed only from constants. The list is changed in
+        place.
+        """
         if (slot := self._slots.get(index)) is not None:
             inputs[slot] = self._hidden(inputs[slot], self._ops[index])
 
@@ -81,7 +85,10 @@ def _is_filled_by_grappler(op: tf.Operation) -> bool:
 
 
 def _slot_to_hide(op: tf.Operation) -> int:
-    """Return the input to hide from folding: data, not sizes, so that Grappler knows the shape."""
+    """Return the index of the input to hide from constant folding.
+
+    It prefers data to sizes, so that Grappler still knows the output's shape.
+    """
     data = (slot for slot, tensor in enumerate(op.inputs) if tensor.dtype not in _SIZES)
     return next(data, 1 if op.type == "Fill" else 0)
 

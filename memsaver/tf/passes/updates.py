@@ -17,8 +17,9 @@ from memsaver.tf.private.op_facts import FuncGraph
 def interleave_updates(graph: FuncGraph, joint: Joint) -> bool:
     """Move the ops that follow the backward pass, such as weight updates, up into it.
 
-    First remove the `IdentityN` ops that tie the gradients together, and return whether there were
-    any.
+    This first removes the `IdentityN` ops that all gradients pass through together. It returns
+    whether it removed any, which is the only edit to the graph: moving an op just changes its
+    recorded place in program order.
     """
     if not (tail := _after_the_gradients(joint)):
         return False

@@ -23,9 +23,9 @@ def create_op(
     *,
     stack_of: tf.Operation,
 ) -> tf.Operation:
-    """Add exactly this node, whatever device, name or control scopes are open.
+    """Add the op that `node_def` describes and return it, ignoring device, name and control scopes.
 
-    Run-time errors in it point at the Python lines that made `stack_of`.
+    Run-time errors in the new op point at the Python lines that made `stack_of`.
     """
     c_op = ops._create_c_op(graph, node_def, inputs, control_inputs, extract_traceback=False)
     if (stack := stack_of.traceback) is not None:
@@ -93,7 +93,9 @@ def set_on_new_ops(graph: tf.Graph, name: str, value: tf.compat.v1.AttrValue) ->
 
 
 def leave_out(graph: tf.Graph, hidden: set[str]) -> None:
-    """Leave the ops named in `hidden`, now or later, out of the graph's function and `GraphDef`.
+    """Leave the ops named in `hidden` out of the graph's function and `GraphDef`.
+
+    Names that are added to the set later are left out too.
 
     An op cannot be deleted from a graph, and the runtime runs stateful ops even if nothing reads
     them. But a function is built from the ops that `get_operations` lists, so this filters that.
@@ -112,7 +114,7 @@ def leave_out(graph: tf.Graph, hidden: set[str]) -> None:
 
 
 def recapture(graph: FuncGraph, old: tf.Tensor, new: tf.Tensor | None) -> tf.Tensor:
-    """Make the placeholder that captures `old` capture `new` instead, and return it.
+    """Make the placeholder that captures `old` capture `new` instead, and return the placeholder.
 
     If `new` is `None`, the placeholder is removed from the graph's inputs.
     """

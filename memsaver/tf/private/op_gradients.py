@@ -72,7 +72,7 @@ gradient_function_of = ops.get_gradient_function
 
 
 def has_gradient_of_its_function(call: tf.Operation) -> bool:
-    """Whether a call is differentiated by differentiating its body."""
+    """Whether the call has the default gradient, which differentiates the called function."""
     function = call._gradient_function
     owner = getattr(function, "__self__", None)
     return function is None or isinstance(owner, concrete_function._DelayedRewriteGradientFunctions)
@@ -83,7 +83,10 @@ def overrides_gradient(op: tf.Operation) -> bool:
 
 
 def has_own_functions(op: tf.Operation) -> bool:
-    """Whether a loop or a conditional holds the graphs that its gradient will edit."""
+    """Whether a loop or a conditional holds its own function graphs, for its gradient to edit.
+
+    A copied op has none until `give_own_functions` sets them.
+    """
     return any(hasattr(op, name) for name in ("_body_graph", "_true_graph", "_branch_graph_0"))
 
 

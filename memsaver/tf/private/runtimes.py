@@ -41,7 +41,10 @@ class _Tie:
 
 
 def tie(graph: tf.Graph, substitute: Substitute) -> None:
-    """Tie the graph being traced, and the graphs of its callers, to the current runtime."""
+    """Tie the graph being traced, and the graphs of its callers, to the current runtime.
+
+    This stops at a function with `jit_compile=True`, whose callers may use either runtime.
+    """
     while isinstance(graph, func_graph.FuncGraph) and not _tie_of(graph):
         graph.memsaver_tie = found = _Tie(substitute)
         if trace := _trace_under_way(graph):

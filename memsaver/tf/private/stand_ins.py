@@ -41,7 +41,10 @@ class ServedFunction(HookedFunction):
         return traced
 
     def clone(self, fn: Any) -> Any:
-        """A function like this one with other Python code. `strategy.run` calls that instead."""
+        """Return a function like this one that runs the Python function `fn`.
+
+        `strategy.run` makes such a clone, and calls it in place of the original.
+        """
         raise NotImplementedError
 
     def _clone(self, python_function: Any) -> Any:
@@ -127,14 +130,18 @@ def function_like(traced: Any, graph: FuncGraph) -> Any:
 
 
 def recording(function: Any, inputs: list[tf.Tensor]) -> Hashable:
-    """How tapes would record this eager call. TensorFlow keeps other kernels for each way."""
+    """Return a key for how the open tapes and accumulators would record this eager call.
+
+    TensorFlow keeps separate kernels, and so separate random state, for each key. As a side effect,
+    open tapes watch the function's variables, as they would in the call itself.
+    """
     watch_variables(function)
     order = gradients_util.PossibleTapeGradientTypes(inputs)
     return order, order and forwardprop_util.pack_tangents(inputs).indices
 
 
 def session_config() -> tf.compat.v1.ConfigProto:
-    """A new one, with the devices and the settings of eager execution."""
+    """Return a new session config with the devices and the settings of eager execution."""
     return context.context().config
 
 

@@ -112,10 +112,10 @@ def record_op(
 
 @functools.cache
 def saved_by_tape(op_type: str, inputs: int, outputs: int) -> tuple[tuple[bool, ...], ...]:
-    """Return a flag for each input and output: whether a tape stores it for this op's gradient.
+    """Return which inputs and outputs a tape stores for this op's gradient, as two tuples of flags.
 
-    TensorFlow's table of this is compiled in and cannot be read. So this records the op on a tape
-    with stand-ins, and sees which of them stay alive.
+    `inputs` and `outputs` are counts. TensorFlow's table of this is compiled in and cannot be read.
+    So this records the op on a tape with stand-ins, and sees which of them stay alive.
     """
     groups = [[StandIn() for _ in range(count)] for count in (inputs, outputs)]
     alive = [[weakref.ref(item) for item in group] for group in groups]

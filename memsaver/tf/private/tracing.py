@@ -55,9 +55,9 @@ def is_being_traced(graph: tf.Graph) -> bool:
 
 
 def when_traced(graph: FuncGraph, callback: Callable[[], None]) -> None:
-    """Call back once the graph has its outputs and its automatic control edges, if it ever does.
+    """Run `callback` when the trace ends, once the graph has its outputs and its control edges.
 
-    A graph has one callback: a later one replaces an earlier one.
+    It never runs if tracing fails. A graph has one callback: a later one replaces an earlier one.
     """
     graph.control_outputs = _ControlOutputs(graph, callback)
 
@@ -186,18 +186,21 @@ def traced_graphs(function: Any) -> list[FuncGraph]:
 
 
 def trace(name: str, function: Callable[..., Any], args: Sequence[Any]) -> FuncGraph:
-    """Trace `function` on placeholders like `args`. Registers nothing."""
+    """Trace `function` on placeholders like `args`, and return its graph, unregistered."""
     return func_graph.func_graph_from_py_func(name, function, tuple(args), {})
 
 
 def concrete_function_of(name: str, function: Callable[[], Any]) -> Any:
-    """Trace `function` exactly once. A `tf.function` does so twice if it makes variables."""
+    """Trace `function` exactly once, and return the concrete function.
+
+    A `tf.function` would trace it twice if it makes variables.
+    """
     options = tracing_compilation.TracingOptions(function, name, autograph=False)
     return tracing_compilation.trace_function(tracing_options=options)
 
 
 def call(concrete: Any, inputs: Sequence[tf.Tensor] = ()) -> Any:
-    """Call a concrete function on its flat arguments, for any tape to record."""
+    """Call a concrete function on a flat list of tensors. Open tapes record the call as usual."""
     return concrete._call_flat(list(inputs), concrete.captured_inputs)
 
 

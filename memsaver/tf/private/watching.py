@@ -28,7 +28,7 @@ def _record_and_observe(op_type: str, inputs: Any, attrs: tuple, outputs: Any) -
 
 @contextlib.contextmanager
 def observing(on_op: OpObserver, on_call: CallObserver) -> Iterator[None]:
-    """Report this thread's eager ops, each just after the tapes have recorded it.
+    """Call `on_op` for each eager op that this thread runs, just after the tapes have recorded it.
 
     `on_call` gets the results of each `tf.function` that a tape records, activations included.
 
