@@ -2,12 +2,13 @@
 
 import itertools
 import json
+import pkgutil
 import statistics
 
 import pytest
 
 from benchmarks.models.tf_kinds import KINDS
-from benchmarks.runners import tf_budgets, tf_refit
+from benchmarks.runners import tf_ablation, tf_budgets, tf_refit
 from tests.helpers.peaks import MOST_BY_NOISE, MOST_WITH_A_WARNING
 
 
@@ -50,3 +51,17 @@ def test_constants_can_be_fitted_again(constants, name, capsys):
     tf_refit.main([constants, "--workloads", "gpt", "--size", "small"])
     printed = capsys.readouterr().out
     assert name in printed and "nan" not in printed.split()
+
+
+def test_every_switch_of_the_ablation_names_something_that_exists():
+    for switch in (tf_ablation.SEARCH | tf_ablation.PASSES).values():
+        with tf_ablation.switched_off(switch):
+            for name, value in switch.patches.items():
+                assert pkgutil.resolve_name(f"memsaver.{name}") is value
+
+
+@pytest.mark.slow
+def test_the_ablation_shows_a_part_that_helps(capsys):
+    tf_ablation.main(["search", "--switches", "small_nodes_between", "--models", "grouped_queries"])
+    _, _, _, worst_peak, *_ = capsys.readouterr().out.splitlines()[-1].split()
+    assert float(worst_peak) > 2

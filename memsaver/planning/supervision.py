@@ -120,8 +120,8 @@ def is_near_the_limit(plan: Plan, left_bytes: Iterable[int | None]) -> bool:
 def what_would_fit(plan: Plan, left_bytes: Iterable[int | None], was_undone: bool) -> str:
     """Return the advice for a run that ran out of memory, when there is no tighter plan to try.
 
-    `left_bytes` is as in `is_near_the_limit`. `was_undone` says whether the variables were put
-    back.
+    It suggests `budget="device"` if the plan has no budget, and else how far to shrink the batch.
+    `left_bytes` holds what each allocator has left, or `None` for one that has no limit.
     """
     text = f"memsaver's plan takes {format_bytes(plan.peak_bytes)}"
     if not budget_of(plan):

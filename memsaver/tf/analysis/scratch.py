@@ -195,7 +195,7 @@ def _batch_norm(op: tf.Operation, shapes: Shapes) -> int:
 
 
 def _resampled_rows(op: tf.Operation, shapes: Shapes) -> int:
-    """Return the size of the intermediate image that a resize makes.
+    """Return the bytes of a resize's intermediate image: float32, new height by old width.
 
     The kernel resamples the rows first, and then the columns (scale_and_translate_op.cc).
     """

@@ -234,8 +234,8 @@ class GraphBackend:
     def _to_split(self) -> _Version:
         """The version of the step in which to look for splits.
 
-        That is the user's step, unless fused softmaxes would prevent a split. Then it is a draft in
-        which they are expanded into simpler ops.
+        If fused softmaxes would prevent a split, and the step has no loop candidates, it is a draft
+        in which they are expanded into simpler ops. Otherwise it is the user's step.
         """
         ops = softmaxes.crossing(self.joint.ops, self.original.devices[0].shapes)
         # Loop candidates refer to nodes by index, and expanding an op would shift the indices.
