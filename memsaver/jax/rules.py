@@ -89,6 +89,8 @@ def _windowed(op: Op, shapes: list[Shape]) -> set[int]:
 def _elementwise(op: Op, inputs: list[Shape], outputs: list[Shape]) -> Signature | None:
     if op.kind == "bitcast_convert_type" and inputs != outputs:
         return None
+    if op.kind == "clamp" and _dtypes(op)[0].kind in "bc":
+        return None  # XLA on a CPU clamps booleans and complex numbers alone, but not in a loop
     return signatures.elementwise(list(map(len, inputs)))
 
 
