@@ -80,13 +80,13 @@ def agreement():
     index = int(sys.argv[2])
 
     def replica_step(counts):
-        rows = tf.gather(INPUTS, tf.repeat(tf.range(8), counts))
+        rows = tf.gather(INPUTS, tf.repeat(tf.range(128), counts))
         loss = tf.reduce_sum(tape_step(rows, 20))
         return tf.distribute.get_replica_context().all_reduce("SUM", loss)
 
     step = memsaver.function(lambda c: strategy.run(replica_step, args=(c,)), budget="device")
     for _ in range(5):
-        step(tf.fill([8], 2048 if index else 512))
+        step(tf.fill([128], 128 if index else 32))  # too many values to work the size out from
     plan = memsaver.plan_of(step)
     return [planning.budget_of(plan), plan.peak_bytes, len(plan.schedule)]
 

@@ -147,7 +147,9 @@ def check_peak(seed, entry):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", memsaver.NothingSavedWarning)
         step = make_step(program, entry, mode)
-        assert_no_higher_peak(step, plain, LARGE_X, slack_bytes=SLACK_BYTES)
+        # An eager block is replayed as the user marked it, beside the output of its first run.
+        slack_bytes = (3 if entry == "eager block" else 1) * SLACK_BYTES
+        assert_no_higher_peak(step, plain, LARGE_X, slack_bytes=slack_bytes)
 
 
 def check(seed, entries):
