@@ -10,6 +10,7 @@ import tensorflow as tf
 import tf_keras
 
 import memsaver
+from memsaver.tf.passes import barriers
 from tests.helpers.steps import TENSOR_BYTES, X, assert_close, peak, tape_step
 from tests.helpers.tiers import slow_except
 
@@ -236,6 +237,8 @@ SIZED = {
 @pytest.mark.parametrize("jit_compile", slow_except([True, False], True))
 @pytest.mark.parametrize("kind", slow_except(list(SIZED), "tile"))
 def test_a_budget_holds_from_the_first_run_when_a_size_is_a_tensor(kind, jit_compile):
+    if jit_compile and not barriers.HOLD_ON_CPU:
+        pytest.skip("this XLA ignores barriers")
     step = memsaver.function(SIZED[kind], budget="7MiB", jit_compile=jit_compile, autograph=False)
     for size in map(tf.constant, (1, 8)):
         SIZE.assign(size)
