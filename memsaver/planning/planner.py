@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic
 
+from memsaver.core.coarsen import small_bytes
 from memsaver.core.simulator import lower_bound_bytes
 from memsaver.machine.step import Step
 from memsaver.planning import describe, transforming
@@ -35,6 +36,9 @@ _ROOMY = 0.85  # an attempt below this share of the budget is retried once with 
 # The share of a simulated peak that a compiler may save by fusion. A plain step that is over the
 # budget even without that share is not compiled at first.
 _MOST_FUSED_AWAY = 0.5
+# "memory" takes four searches. A step with more large outputs than this is refused without them,
+# if its lowest peak so far is over this many times the budget.
+_LARGE_NODES, _HOPELESS = 500, 1.25
 # A plan is assumed to compile to at most this many times its predicted peak, which already errs
 # high.
 _MOST_MISPREDICTED = 2
@@ -327,9 +331,11 @@ class _Planner:
             unsplit = replace(self.request, split=False)
             attempts.append(self._judged(self._attempt(unsplit, lowest_limits)))
         # The search is a heuristic, so what a user gets without a budget may be lower still.
+        is_large = sum(map(_count_of_large_outputs, self.plain)) > _LARGE_NODES
+        is_hopeless = min(max(attempt.fullness) for attempt in attempts) > _HOPELESS
         unbudgeted = [
             self._judged(self._attempt(replace(self.request, mode=mode, budget=None), {}))
-            for mode in (Mode.AUTO, Mode.MEMORY)
+            for mode in ((Mode.AUTO,) if is_large and is_hopeless else (Mode.AUTO, Mode.MEMORY))
             if not any(attempt.fits for attempt in attempts)
         ]
         attempts += unbudgeted
@@ -390,6 +396,11 @@ class _Planner:
             for device in attempt.devices
         ]
         return replace(attempt, judged_bytes=judged, by_compiler=peak_bytes is not None)
+
+
+def _count_of_large_outputs(plain: DeviceSchedule) -> int:
+    small = small_bytes(plain.step.graph, plain.timeline.peak_bytes)
+    return sum(size > small for size in plain.step.graph.output_bytes)
 
 
 def _with_rules_if_useful(step: Step, request: Request) -> Step:
