@@ -15,10 +15,9 @@ from typing import Any
 class KerasModules:
     """The modules of memsaver that serve Keras on one of its backends."""
 
-    training: str  # has `check_can_be_planned`, `planned_step` and `train_function`
+    training: str  # as `keras/tf_training.py`, which `checkpoint_model` calls
     blocks: str  # has `as_block`, for the method of a layer
     steps: str  # has `ModelSteps`; see `tools.keras_workload.Steps`
-    plans_validation: bool  # whether `checkpoint_model` also plans `evaluate` and `predict`
 
 
 @dataclass(frozen=True)
@@ -43,13 +42,10 @@ TENSORFLOW = Framework(
 )
 KERAS_BACKENDS = {
     TENSORFLOW: KerasModules(
-        "memsaver.keras.tf_training", "memsaver.tf.api.block", "memsaver.tools.tf_steps", True
+        "memsaver.keras.tf_training", "memsaver.tf.api.block", "memsaver.tools.tf_steps"
     ),
     JAX: KerasModules(
-        "memsaver.keras.jax_training",
-        "memsaver.keras.jax_blocks",
-        "memsaver.tools.jax_steps",
-        False,
+        "memsaver.keras.jax_training", "memsaver.keras.jax_blocks", "memsaver.tools.jax_steps"
     ),
 }
 

@@ -4,6 +4,7 @@ Each function returns a step and its arguments.
 """
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -29,7 +30,7 @@ def _integers(count: int, *shape: int) -> jax.Array:
 
 
 def _layers(*widths: int) -> list[jax.Array]:
-    pairs = enumerate(zip(widths, widths[1:], strict=False))
+    pairs = enumerate(itertools.pairwise(widths))
     return [_normal(at + 1, rows, columns, scale=rows**-0.5)[0] for at, (rows, columns) in pairs]
 
 
@@ -196,7 +197,9 @@ def meta_learning() -> Program:
 
     def adapted(weights: list, support: jax.Array, query: jax.Array) -> jax.Array:
         for _ in range(3):
-            weights = jax.tree.map(lambda w, g: w - g / 10, weights, jax.grad(error)(weights, support))
+            weights = jax.tree.map(
+                lambda w, g: w - g / 10, weights, jax.grad(error)(weights, support)
+            )
         return error(weights, query)
 
     def loss(weights: list, support: jax.Array, query: jax.Array) -> jax.Array:

@@ -6,11 +6,9 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
-
 from memsaver.jax import private
+from memsaver.jax.libraries import Jit, gradient_of
 from memsaver.jax.traced import Options, call_planned
-from memsaver.jax.whole import PlannedJit
 from memsaver.planning import Plan
 from memsaver.planning.request import Request, read_request
 from memsaver.search.choose import Mode
@@ -30,6 +28,7 @@ def jit(
 ) -> Any:
     """Compile `fn` like `jax.jit`, under a memory plan. Also a decorator, with or without options.
 
+    Given objects of Flax NNX it acts as `nnx.jit`, and given Equinox modules as `eqx.filter_jit`.
     A budget applies to each device separately. Before the first run, memsaver checks that XLA's
     buffer assignment fits in it.
 
@@ -39,8 +38,8 @@ def jit(
     """
     request = checked(read_request(checkpoints, budget, max_overhead, split=split))
     if fn is None:
-        return functools.partial(PlannedJit, request=request, keywords=jit_keywords)
-    return PlannedJit(fn, request, jit_keywords)
+        return functools.partial(Jit, request=request, keywords=jit_keywords)
+    return Jit(fn, request, jit_keywords)
 
 
 def grad(
@@ -55,11 +54,15 @@ def grad(
 ) -> Callable[..., Any]:
     """Differentiate `fun` like `jax.grad`, under a memory plan. It works inside any `jit`.
 
+    Given objects of Flax NNX it acts as `nnx.grad`, and given Equinox modules as `eqx.filter_grad`.
+
     >>> float(memsaver.jax.grad(jax.numpy.sin)(0.0))
     1.0
     """
     request = checked(read_request(checkpoints, budget, max_overhead, split=split))
-    return _planned_gradient(jax.grad(fun, argnums, *args, **grad_keywords), request)
+    return _planned_gradient(
+        gradient_of("grad", fun, argnums, *args, **grad_keywords), fun, request
+    )
 
 
 def value_and_grad(
@@ -78,16 +81,18 @@ def value_and_grad(
     [0.0, 1.0]
     """
     request = checked(read_request(checkpoints, budget, max_overhead, split=split))
-    return _planned_gradient(jax.value_and_grad(fun, argnums, *args, **grad_keywords), request)
+    return _planned_gradient(
+        gradient_of("value_and_grad", fun, argnums, *args, **grad_keywords), fun, request
+    )
 
 
-def _planned_gradient(plain: Any, request: Request) -> Callable[..., Any]:
+def _planned_gradient(plain: Any, fun: Any, request: Request) -> Callable[..., Any]:
     options = Options(request)
 
     @functools.wraps(plain)
     def planned(*args: Any, **kwargs: Any) -> Any:
         call = functools.partial(plain, *args, **kwargs)
-        return call_planned(call, options, roots=[plain.__wrapped__, args, kwargs])
+        return call_planned(call, options, roots=[fun, args, kwargs])
 
     vars(planned)["_memsaver_jax"] = options
     _plain_gradients[planned] = plain
@@ -103,8 +108,8 @@ def plan(step: Any, args: tuple[Any, ...], request: Request, device: str | None)
         request = request.or_else(options.request)
     if isinstance(step, types.FunctionType):
         step = _plain_gradients.get(step, step)
-    if not isinstance(step, PlannedJit):
-        step = PlannedJit(step, request, private.argument_keywords(step))
+    if not isinstance(step, Jit):
+        step = Jit(step, request, private.argument_keywords(step))
     return step.plan(args, checked(request), device)
 
 

@@ -1,13 +1,20 @@
 """The planner's `Backend` for JAX. It holds one program, for one set of shapes and shardings."""
 
 import functools
-from collections.abc import Callable, Collection, Sequence
+import itertools
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from memsaver.core.loops import LoopCandidate, LoopChoice
-from memsaver.jax import devices, scans
-from memsaver.jax.bodies import bodies_of, holds_a_step, operands_of, with_bodies
+from memsaver.jax import devices, maps, scans
+from memsaver.jax.bodies import (
+    bodies_of,
+    holds_a_step,
+    operands_of,
+    with_bodies,
+    with_pure_bodies_free,
+)
 from memsaver.jax.extract import CompileContext, Extracted, cost_of_caller, extract
 from memsaver.jax.program import Op, Program
 from memsaver.jax.races import with_races_kept
@@ -25,6 +32,8 @@ from memsaver.search.splitting import loops_of
 # replaying the scan has already used the extra third of the time that "auto" may spend.
 _OVERHEAD_IN_A_SCAN = 0.08
 
+Pair = scans.Pair | maps.Pair
+
 
 class ProgramBackend:
     """Lets the planner read, transform and schedule one `Program`.
@@ -41,10 +50,11 @@ class ProgramBackend:
         compiled_peak: Callable[[Program], int | None] | None = None,
         runs_on: Collection[Any] = (),
     ) -> None:
-        program = with_races_kept(program, context.target.is_gpu)
+        is_gpu = context.target.is_gpu
+        program = with_pure_bodies_free(with_races_kept(program, is_gpu), is_gpu)
         self.program, self.context, self.request = program, context, request
         self._compiled_peak, self._runs_on = compiled_peak, runs_on
-        self._pairs = scans.find_pairs(program, context)
+        self._pairs: list[Pair] = [*scans.find_pairs(program, context), *maps.find_pairs(program)]
         self.runs_what_it_compiles = context.is_whole
         self.original = self._with_candidates(extract(program, context))
 
@@ -53,17 +63,23 @@ class ProgramBackend:
         return self._compiled_peak is not None
 
     def transform(self, transformations: Transformations, *, in_place: bool) -> Extracted:
-        program, original = self.program, self.original
+        program, original, choice = self.program, self.original, transformations.loops
+        sizes = [pair.sizes for pair in self._pairs]
+        spacings = loop_spacing.lay_out(sizes, choice) if choice else []
+        chosen = list(itertools.compress(self._pairs, spacings))
+
+        def with_scans_checkpointed(body: Program, context: CompileContext) -> Program:
+            """Checkpoint the scans in the body of a loop over chunks, if any were chosen."""
+            pairs = scans.find_pairs(body, context) if chosen else []
+            spacings = loop_spacing.lay_out([p.sizes for p in pairs], LoopChoice(None, False))
+            return self._checkpointed(body, context, itertools.compress(pairs, spacings), choice)
+
         for split in filter(None, transformations.splits):
             assert original.step.splittable
             layout = loops_of(original.step.splittable(), split)
-            program = with_loops(original, layout, split.chunkings)
-        if choice := transformations.loops:
-            layouts = loop_spacing.lay_out([pair.sizes for pair in self._pairs], choice)
-            for pair, spacing in zip(self._pairs, layouts, strict=True):
-                if spacing:
-                    plan_body = functools.partial(self._plan_body, self._in_scan(pair, choice))
-                    program = scans.checkpoint(program, self.context, pair, plan_body)
+            program = with_loops(original, layout, split.chunkings, with_scans_checkpointed)
+        unsplit = [pair for pair in chosen if {pair.forward, pair.backward} <= set(program.ops)]
+        program = self._checkpointed(program, self.context, unsplit, choice)
         callers = dict(zip(original.step.names[1:], original.ops, strict=True))
         requests = {callers[name]: request for name, request in transformations.inner_steps}
         ops = [self._plan_inside(op, requests[op]) if op in requests else op for op in program.ops]
@@ -93,6 +109,30 @@ class ProgramBackend:
         )
         return replace(extracted, step=step)
 
+    def _checkpointed(
+        self,
+        program: Program,
+        context: CompileContext,
+        pairs: Iterable[Pair],
+        choice: LoopChoice | None,
+    ) -> Program:
+        for pair in pairs:
+            assert choice
+            if isinstance(pair, scans.Pair):
+                plan_body = functools.partial(_plan_body, context, self._in_scan(pair, choice))
+                program = scans.checkpoint(program, context, pair, plan_body)
+            else:
+                plan = functools.partial(_planned, context, self._in_map(pair, choice))
+                program = maps.checkpoint(program, context, pair, plan)
+        return program
+
+    def _in_map(self, pair: maps.Pair, choice: LoopChoice) -> Request:
+        """Return the request for a `shard_map`. A budget is at most what the search expected."""
+        room_bytes = choice.budget_bytes
+        if room_bytes is not None:
+            room_bytes = max(min(room_bytes, pair.sizes.refilled_bytes), 1)
+        return replace(self.request, saved=None, budget=room_bytes)
+
     def _in_scan(self, pair: scans.Pair, choice: LoopChoice) -> Request:
         """Return the request with which the body of a checkpointed scan is planned.
 
@@ -108,14 +148,21 @@ class ProgramBackend:
         return replace(request, max_overhead=_OVERHEAD_IN_A_SCAN if is_auto else None)
 
     def _plan_inside(self, op: Op, request: Request) -> Op:
-        planned = [self._plan_body(request, body, operands_of(op)) for body in bodies_of(op)]
+        planned = [
+            _plan_body(self.context, request, body, operands_of(op)) for body in bodies_of(op)
+        ]
         bodies, costs = zip(*planned, strict=True)
         return replace(with_bodies(op, bodies), cost=cost_of_caller(op, costs))
 
-    def _plan_body(
-        self, request: Request, body: Program, origins: Sequence[int]
-    ) -> tuple[Program, Cost]:
-        inner = ProgramBackend(body, self.context.inside(body, origins), request)
-        decision = decide(inner, request, FOR_AN_INNER_STEP)
-        timeline = decision.devices[0].timeline
-        return decision.program(), Cost(timeline.seconds, timeline.peak_bytes)
+
+def _plan_body(
+    context: CompileContext, request: Request, body: Program, origins: Sequence[int]
+) -> tuple[Program, Cost]:
+    inner = ProgramBackend(body, context.inside(body, origins), request)
+    decision = decide(inner, request, FOR_AN_INNER_STEP)
+    timeline = decision.devices[0].timeline
+    return decision.program(), Cost(timeline.seconds, timeline.peak_bytes)
+
+
+def _planned(context: CompileContext, request: Request, body: Program) -> Program:
+    return _plan_body(context, request, body, ())[0]

@@ -1,7 +1,7 @@
 """Reading and replacing the bodies of loops, conditionals and `shard_map`s."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,7 +9,8 @@ import jax
 from jax.extend.core import jaxprs_in_params
 
 from memsaver.core.graph import Reason
-from memsaver.jax import private
+from memsaver.jax import primitives, private
+from memsaver.jax.derivatives import equations
 from memsaver.jax.program import BARRIER, Op, Program, flatten
 from memsaver.jax.races import with_races_kept
 
@@ -19,7 +20,7 @@ def bodies_of(op: Op) -> list[Program]:
 
     For a `while`, the condition comes first. An op that memsaver has rewritten has none.
     """
-    if op.run or op.kept_because in (None, Reason.UNREPEATABLE):
+    if op.run or not _has_bodies(op):
         return []
     if op.kind == "while":
         return [flatten(op.params["cond_jaxpr"]), flatten(op.params["body_jaxpr"])]
@@ -27,6 +28,10 @@ def bodies_of(op: Op) -> list[Program]:
     if op.kind in ("scan", "jit"):  # with the constants, which `jaxprs_in_params` drops
         jaxprs = [op.params["jaxpr"]]
     return [flatten(jaxpr, takes_constants=op.kind not in _REPLACEABLE) for jaxpr in jaxprs]
+
+
+def _has_bodies(op: Op) -> bool:
+    return primitives.reason_to_keep(op.kind) in (Reason.LOOP, Reason.CONDITIONAL, Reason.CALL)
 
 
 def operands_of(op: Op) -> tuple[int, ...]:
@@ -40,11 +45,30 @@ def operands_of(op: Op) -> tuple[int, ...]:
 
 
 def is_repeatable(op: Op, on_accelerator: bool) -> bool:
-    """Return whether the op is safe to recompute. A loop or a conditional is if all its ops are."""
-    if op.has_effects or op.kept_because not in (Reason.LOOP, Reason.CONDITIONAL):
+    """Return whether the op is safe to recompute. One that has bodies is if all their ops are."""
+    if op.has_effects or op.kept_because not in (Reason.LOOP, Reason.CONDITIONAL, Reason.CALL):
         return op.kept_because is None or op.kind == BARRIER
     bodies = (with_races_kept(body, on_accelerator) for body in bodies_of(op))
     return all(is_repeatable(inner, on_accelerator) for body in bodies for inner in body.ops)
+
+
+def with_pure_bodies_free(program: Program, on_accelerator: bool) -> Program:
+    """Return the program with each loop, conditional and call free to be recomputed, if it is pure.
+
+    One that holds a `while` stays kept, since its time is unknown.
+    """
+
+    def is_free(op: Op) -> bool:
+        has_bodies = not op.run and _has_bodies(op)
+        return has_bodies and not _holds_a_while(op) and is_repeatable(op, on_accelerator)
+
+    ops = [replace(op, kept_because=None) if is_free(op) else op for op in program.ops]
+    return replace(program, ops=ops)
+
+
+def _holds_a_while(op: Op) -> bool:
+    inside = equations(*jaxprs_in_params(op.params))
+    return any(eqn.primitive.name == "while" for eqn in (op.eqn, *inside))
 
 
 def holds_a_step(op: Op) -> bool:
@@ -55,14 +79,23 @@ def holds_a_step(op: Op) -> bool:
     """
     if op.kind not in _REPLACEABLE or op.params.get("branches_platforms"):
         return False
-    # Inside an op of the backward pass, only a `jax.checkpoint` runs forward ops. It is recognized
-    # by its barrier.
     is_transposed = "transpose(" in str(op.scope)
     return any(
-        (inner.kind == BARRIER if is_transposed else inner.backward) or holds_a_step(inner)
+        (_runs_forward_again(body) if is_transposed else any(inner.backward for inner in body.ops))
+        or any(map(holds_a_step, body.ops))
         for body in bodies_of(op)
-        for inner in body.ops
     )
+
+
+def _runs_forward_again(body: Program) -> bool:
+    """Return whether a body in the backward pass has a forward pass too.
+
+    A `jax.checkpoint` has one, and is recognized by its barrier. So has a custom rule that takes a
+    gradient itself, as Equinox's loops do.
+    """
+    is_forward = ("jvp(" in str(op.scope) and not op.backward for op in body.ops)
+    takes_a_gradient = any(op.backward for op in body.ops) and any(is_forward)
+    return takes_a_gradient or any(op.kind == BARRIER for op in body.ops)
 
 
 def with_bodies(op: Op, bodies: Sequence[Program]) -> Op:
@@ -114,16 +147,20 @@ def _cond(op: Op, bodies: Sequence[Program], index: Any, *operands: Any) -> list
     return jax.lax.switch(index, [functools.partial(body, *operands) for body in bodies])
 
 
-def _shard_map(op: Op, bodies: Sequence[Program], *operands: Any) -> list[Any]:
-    mapped = jax.shard_map(
-        bodies[0].__call__,
+def mapped_like(op: Op, body: Callable[..., list[Any]], **specs: Any) -> Any:
+    """Return `body` under a `shard_map` like `op`, but for any `in_specs` or `out_specs` given."""
+    own = {"in_specs": tuple(op.params["in_specs"]), "out_specs": list(op.params["out_specs"])}
+    return jax.shard_map(
+        body,
         mesh=op.params["mesh"],
-        in_specs=tuple(op.params["in_specs"]),
-        out_specs=list(op.params["out_specs"]),
         axis_names=op.params["newly_manual_axes"],
         check_vma=op.params["check_vma"],
+        **own | specs,
     )
-    return mapped(*operands)
+
+
+def _shard_map(op: Op, bodies: Sequence[Program], *operands: Any) -> list[Any]:
+    return mapped_like(op, bodies[0].__call__)(*operands)
 
 
 _REPLACEABLE: dict[str, Any] = {

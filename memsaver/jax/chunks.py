@@ -9,12 +9,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from memsaver.jax import cudnn, draws
+from memsaver.jax import cudnn, draws, indexing, scan_axes
 from memsaver.jax.extract import Extracted
-from memsaver.jax.program import Op, Program
-from memsaver.jax.rules import params_for, rule_of
+from memsaver.jax.program import Op, Program, zeros_like
+from memsaver.jax.resizing import Piece, resized
+from memsaver.jax.rules import rule_of
 from memsaver.jax.splittable import operand_labels, stored_labels
-from memsaver.machine.splittable import Combine, Cut, Labels
+from memsaver.machine.splittable import Combine, Cut, Indexed, Labels, matching_cut
 from memsaver.search.chunk_loop import (
     SUM_ITEM_BYTES,
     Accumulate,
@@ -39,15 +40,16 @@ _WIDE = jnp.dtype("float32")
 
 def _take(chunk: Chunk, cut: Cut, start: Any, whole: Any) -> Any:
     unit, grouped = chunk.unit(whole.shape, cut), whole.reshape(cut.grouped(whole.shape))
+    offset, size = chunk.first(cut, start) * unit, chunk.covered(cut) * unit
     part = jax.lax.dynamic_slice_in_dim(
-        grouped, start * unit, chunk.size * unit, cut.grouped_axis, allow_negative_indices=False
+        grouped, offset, size, cut.grouped_axis, allow_negative_indices=False
     )
     return part.reshape(chunk.shape(whole.shape, cut))
 
 
 def _put(chunk: Chunk, cut: Cut, start: Any, whole: Any, part: Any) -> Any:
     grouped, update = (each.reshape(cut.grouped(each.shape)) for each in (whole, part))
-    offset = start * chunk.unit(whole.shape, cut)
+    offset = chunk.first(cut, start) * chunk.unit(whole.shape, cut)
     written = jax.lax.dynamic_update_slice_in_dim(
         grouped, update, offset, cut.grouped_axis, allow_negative_indices=False
     )
@@ -57,9 +59,13 @@ def _put(chunk: Chunk, cut: Cut, start: Any, whole: Any, part: Any) -> Any:
 def _indices(chunk: Chunk, whole: Sequence[int], cut: Cut, start: Any) -> list[Any]:
     """Return, for each axis, the indices that the chunk covers in the whole tensor."""
     found = [jnp.arange(size, dtype=jnp.int32) for size in chunk.shape(whole, cut)]
-    unit = chunk.unit(whole, cut)
-    groups, offsets = jnp.divmod(found[cut.axis], chunk.size * unit)
-    found[cut.axis] = (groups * chunk.extent + start) * unit + offsets
+    unit, own = chunk.unit(whole, cut), found[cut.axis]
+    found[cut.axis] = own + chunk.first(cut, start) * unit
+    if cut.groups > 1:  # each group that comes before skips the indices of the other chunks
+        size = chunk.covered(cut) * unit
+        found[cut.axis] += jax.lax.div(own, jnp.int32(size)) * (
+            whole[cut.axis] // cut.groups - size
+        )
     return found
 
 
@@ -91,12 +97,12 @@ class Body:
 
     `program` takes the chunk's start, the loop's `given` values and the outputs accumulated so far,
     and returns the updated outputs. `origin` maps each value of `program` to the value of the step
-    that it is a part of.
+    that it is a part of. `first` is the start of the loop's first chunk.
     """
 
-    def __init__(self, extracted: Extracted, loop: Loop, size: int) -> None:
+    def __init__(self, extracted: Extracted, loop: Loop, chunk: Chunk, first: int) -> None:
         self._extracted, self._step, self._loop = extracted, extracted.program, loop
-        self._chunk = Chunk(size, loop.extent)
+        self._chunk, self._first = chunk, first
         self._ops: list[Op] = []
         self._types: list[Any] = [jax.core.ShapedArray((), jnp.dtype("int32"))]
         self._start = 0
@@ -125,7 +131,9 @@ class Body:
             return self._parts[value, None]
         part = self._parts[value, cut] = self._new(value, cut)
         take = functools.partial(_take, self._chunk, cut)
-        return self._add_own(node, "dynamic_slice", take, [self._parts[value, None]], part)
+        return self._add_own(
+            self._extracted.ops[node - 1], "dynamic_slice", take, [self._parts[value, None]], part
+        )
 
     def run(self, instruction: Run, inputs: Sequence[int | None]) -> Sequence[int]:
         """Add a node's op to the body, together with the ops that are fused into it.
@@ -142,18 +150,24 @@ class Body:
         pairs = zip((*sources, *rule.outputs), parts, strict=False)
         labels, cut = next((labels, cut) for labels, (_, cut) in pairs if isinstance(cut, Cut))
         made = [part for _, part in instruction.makes]
-        self._add(op, _cuts(operands, labels[cut.axis], cut.groups), made)
+        label = labels[cut.axis]
+        self._add(op, self._cuts(op.inputs, operands, label, cut), made, label)
         return [self._parts[part] for part in instruction.makes]
 
     def store(self, instruction: Store, total: int, part: int) -> int:
         node, value, cut = instruction
         put, after = functools.partial(_put, self._chunk, cut), self._new_total(value, total)
-        return self._add_own(node, "dynamic_update_slice", put, [total, part], after)
+        return self._add_own(
+            self._extracted.ops[node - 1], "dynamic_update_slice", put, [total, part], after
+        )
 
     def accumulate(self, instruction: Accumulate, total: int, term: int) -> int:
         node, value, combine = instruction
-        add, after = functools.partial(_combined, combine), self._new_total(value, total)
-        return self._add_own(node, "add_any", add, [total, term], after)
+        add, after = (
+            functools.partial(_combined, combine, self._first),
+            self._new_total(value, total),
+        )
+        return self._add_own(self._extracted.ops[node - 1], "add_any", add, [total, term], after)
 
     def _new_total(self, value: int, total: int) -> int:
         return self._new(value, None, self._types[total])
@@ -167,24 +181,70 @@ class Body:
         return len(self._types) - 1
 
     def _add(
-        self, op: Op, cuts: Sequence[Cut | None], made: Sequence[Cut | Combine | None]
+        self,
+        op: Op,
+        cuts: Sequence[Cut | None],
+        made: Sequence[Cut | Combine | None],
+        label: Hashable = None,
     ) -> None:
-        inputs = tuple(self._part(op, v, cut) for v, cut in zip(op.inputs, cuts, strict=True))
-        outputs = tuple(self._new(v, cut) for v, cut in zip(op.outputs, made, strict=True))
+        """Add the op on chunks of its operands. `label` names the cut axis in the op's rule."""
+        inputs = [self._part(op, v, cut) for v, cut in zip(op.inputs, cuts, strict=True)]
+        outputs = [self._new(v, cut) for v, cut in zip(op.outputs, made, strict=True)]
+        # A term that is the same in every chunk must be added only once.
+        once_in = [0] if op.kind == "scatter-add" and made[0] is Combine.SUM else []
+        once_out: list[int] = []
+        if op.kind == "scan":
+            once_in, once_out = scan_axes.counted_once(op, label)
+        for slot in once_in:
+            inputs[slot] = self._once(op, inputs[slot])
+        added = replace(op, inputs=tuple(inputs), outputs=tuple(outputs))
+        self._ops.append(self._on_chunks(added, cuts, made, label))
+        for slot in once_out:
+            outputs[slot] = self._once(op, outputs[slot]) if made[slot] else outputs[slot]
         self._parts.update(zip(zip(op.outputs, made, strict=True), outputs, strict=True))
-        added = replace(op, inputs=inputs, outputs=outputs)
-        if isinstance(cut := made[0], Cut):
-            kind, whole = self._types[outputs[0]], self._step.shape(op.outputs[0])
-            if op.kind == "iota" or (op.kind == "random_bits" and not any(cuts)):
-                run = functools.partial(_by_position, op, self._chunk, whole, cut, kind)
-                added = replace(added, inputs=(self._start, *inputs), run=run)
-            else:
-                added = replace(
-                    added, eqn=op.eqn.replace(params=params_for(op, kind.shape, cut.axis))
-                )
-        elif cut is Combine.SUM and "preferred_element_type" in op.params:
-            added = self._with_wide_term(added)
-        self._ops.append(added)
+
+    def _on_chunks(
+        self, op: Op, cuts: Sequence[Cut | None], made: Sequence[Cut | Combine | None], label: Any
+    ) -> Op:
+        """Return an op, which already has the body's values, changed to work on their shapes."""
+        chunk, kinds, output = self._chunk, [self._types[value] for value in op.outputs], made[0]
+        inputs, outputs = (
+            [*map(self._piece, op.inputs, cuts)],
+            [*map(self._piece, op.outputs, made)],
+        )
+        sizes = [piece.shape[piece.axis] for piece in (*inputs, *outputs) if piece.axis is not None]
+        is_reduced = any(isinstance(each, Combine) and each is not Combine.SUM for each in made)
+        if sizes and not any(sizes) and not is_reduced:  # the chunk lies outside the op's window
+            if op.kind == "scatter-add" and output is Combine.SUM:
+                return replace(op, kind="copy", inputs=op.inputs[:1], run=lambda table: [table])
+            return replace(op, kind="zeros", run=functools.partial(_zeros, kinds))
+        if op.kind == "scan":
+            return scan_axes.with_smaller_batch(op, label, sizes[0])
+        run = None
+        if isinstance(label, Indexed) and cuts[0]:
+            whole = self._step.shape(self.origin[op.inputs[0]])
+            run = functools.partial(indexing.on_indexed_chunk, op, chunk, whole, cuts[0])
+        elif isinstance(output, Cut) and op.kind in ("iota", "random_bits") and not any(cuts):
+            whole = self._step.shape(self.origin[op.outputs[0]])
+            run = functools.partial(_by_position, op, chunk, whole, output, kinds[0])
+        if run:
+            return replace(op, inputs=(self._start, *op.inputs), run=run)
+        lead = chunk.lead(output, cuts[0]) if isinstance(output, Cut) and cuts and cuts[0] else 0
+        op = resized(op, inputs, outputs, lead)
+        is_product = output is Combine.SUM and "preferred_element_type" in op.params
+        return self._with_wide_term(op) if is_product else op
+
+    def _piece(self, value: int, cut: Cut | Combine | None) -> Piece:
+        shape = self._types[value].shape
+        if not isinstance(cut, Cut):
+            return Piece(shape)
+        return Piece(shape, cut.axis, self._step.shape(self.origin[value])[cut.axis])
+
+    def _once(self, like: Op, value: int) -> int:
+        """Add a copy of a value that is zero in every chunk but the first, and return it."""
+        output = self._new(self.origin[value], None, self._types[value])
+        masked = functools.partial(_in_the_first_chunk, self._first)
+        return self._add_own(like, "select_n", masked, [value], output)
 
     def _with_wide_term(self, op: Op) -> Op:
         """Return the matrix product or convolution, changed to give its partial sum in float32.
@@ -213,7 +273,7 @@ class Body:
             op = self._step.producer[value]
             cuts: list[Cut | None] = [None] * len(op.inputs)
             if cut and (rule := rule_of(self._step, op)):
-                cuts = _cuts(rule.inputs, rule.outputs[0][cut.axis], cut.groups)
+                cuts = self._cuts(op.inputs, rule.inputs, rule.outputs[0][cut.axis], cut)
             self._add(op, cuts, [cut])
         return self._parts[value, cut]
 
@@ -222,36 +282,44 @@ class Body:
         rule = rule_of(self._step, forward)
         assert rule and cut
         label = rule.outputs[-1][cut.axis]
-        self._add(
-            forward, *(_cuts(each, label, cut.groups) for each in (rule.inputs, rule.outputs))
-        )
+        inputs = self._cuts(forward.inputs, rule.inputs, label, cut)
+        self._add(forward, inputs, self._cuts(forward.outputs, rule.outputs, label, cut))
+
+    def _cuts(
+        self, values: Sequence[int], operands: Sequence[Labels], label: Hashable, cut: Cut
+    ) -> list[Cut | None]:
+        pairs = zip(operands, map(self._step.shape, values), strict=True)
+        return [matching_cut(label, cut, labels, shape) for labels, shape in pairs]
 
     def _add_own(
-        self, node: int, kind: str, fn: Callable[..., Any], inputs: Sequence[int], output: int
+        self, like: Op, kind: str, fn: Callable[..., Any], inputs: Sequence[int], output: int
     ) -> int:
-        """Add an op that calls `fn` on the chunk's start and `inputs`, on behalf of a node."""
+        """Add an op that calls `fn` on the chunk's start and `inputs`, on behalf of `like`."""
         fields: dict[str, Any] = {
             "kind": kind,
             "inputs": (self._start, *inputs),
             "outputs": (output,),
         }
-        like = self._extracted.ops[node - 1]
         self._ops.append(replace(like, **fields, kept_because=None, run=lambda *args: [fn(*args)]))
         return output
 
 
-def _cuts(operands: Sequence[Labels], label: Hashable, groups: int) -> list[Cut | None]:
-    return [Cut(labels.index(label), groups) if label in labels else None for labels in operands]
+def _in_the_first_chunk(first: int, start: Any, value: Any) -> Any:
+    return jnp.where(start == first, value, jnp.zeros_like(value))
 
 
-def _combined(combine: Combine, start: Any, total: Any, term: Any) -> Any:
+def _zeros(kinds: Sequence[Any], *operands: Any) -> list[Any]:
+    return [zeros_like(kind) for kind in kinds]
+
+
+def _combined(combine: Combine, first: int, start: Any, total: Any, term: Any) -> Any:
     """Combine one chunk's partial result with the running total.
 
     A total starts as zeros, which is right only for a sum. For other reductions, the first chunk's
     result replaces it.
     """
     combined = _COMBINING[combine](total, term.astype(total.dtype))
-    return combined if combine is Combine.SUM else jnp.where(start == 0, term, combined)
+    return combined if combine is Combine.SUM else jnp.where(start == first, term, combined)
 
 
 def _by_position(

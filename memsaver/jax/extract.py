@@ -21,6 +21,7 @@ from memsaver.xla.runtime import Xla
 # An op is a landmark if an input or an output has more elements than this. The value is part of the
 # format of saved plans: see `Step.landmarks`.
 _LANDMARK_ELEMENTS = 64
+_SLOWDOWN_BETWEEN_DEVICES = 7  # an H100 reads its memory at 3,350 GB/s, and its peers' at 450
 _IN_PLACE = primitives.ELEMENTWISE | primitives.UPDATES | {"scan", "while"}
 
 
@@ -220,6 +221,8 @@ class _Extractor:
             moved_bytes = 2 * self.bytes(op.outputs[0])
         elif op.kind == "dynamic_update_slice":
             moved_bytes -= 2 * self.bytes(op.outputs[0])
+        elif op.kind in primitives.GATHERS_FROM_DEVICES:
+            moved_bytes *= _SLOWDOWN_BETWEEN_DEVICES
         cost = estimate(self._work(op, max(moved_bytes, 0)), target)
         seconds = cost.seconds + kernels.serial_seconds(program, op, target)
         for inner in self.fusion.ops_behind(op.inputs):

@@ -36,6 +36,15 @@ def arithmetic(program: Program, op: Op) -> tuple[Kind, int]:
         (summed, _), (batch, _) = op.params["dimension_numbers"]
         depth = math.prod(program.shape(op.inputs[0])[axis] for axis in summed)
         return Kind.BATCHED_PRODUCT if batch else Kind.PRODUCT, 2 * made * depth
+    if op.kind == "ragged_dot_general":
+        (summed, _), _ = op.params["ragged_dot_dimension_numbers"].dot_dimension_numbers
+        lhs, rhs = (program.shape(value) for value in op.inputs[:2])
+        depth = math.prod(lhs[axis] for axis in summed)
+        # A weight's gradient has an axis of groups, and each summed row adds to one group only.
+        groups = (
+            program.elements(op.inputs[2]) if len(rhs) < len(program.shape(op.outputs[0])) else 1
+        )
+        return Kind.PRODUCT, 2 * made * depth // max(groups, 1)
     if op.kind == "conv_general_dilated":
         features = program.shape(op.inputs[1])[op.params["dimension_numbers"].rhs_spec[0]]
         patch = program.elements(op.inputs[1]) // max(features, 1)

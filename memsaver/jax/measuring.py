@@ -14,12 +14,13 @@ from memsaver.machine.devices import Measurement
 
 
 def measure(step: Any, args: tuple[Any, ...], runs: int) -> Measurement:
-    if not isinstance(step, jax.stages.Compiled | jax.stages.Wrapped):
+    if not (isinstance(step, jax.stages.Compiled) or hasattr(step, "lower")):
         raise TypeError(
             f"on JAX, measure() reads the peak of one compiled function, and {step!r:.80} is none. "
             "Wrap the step in jax.jit or memsaver.jax.jit, or pass a Keras model's train_on_batch."
         )
     compiled = step if isinstance(step, jax.stages.Compiled) else step.lower(*args).compile()
+    compiled = getattr(compiled, "compiled", compiled)  # Flax NNX and Equinox wrap it
     donates = any(info.donated for info in jax.tree.leaves(compiled.args_info))
 
     def prepare() -> Callable[[], Any]:

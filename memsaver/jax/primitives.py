@@ -1,5 +1,10 @@
-"""Classes of JAX's primitives, by name. A primitive that is not listed is never recomputed."""
+"""Classes of JAX's primitives, by name.
 
+JAX requires a primitive to be pure unless it declares an effect, and `jax.checkpoint` relies on
+that. So any primitive without effects may be recomputed, but for the few that are listed here.
+"""
+
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -32,7 +37,8 @@ SQUASHING = _names("div logistic polynomial rem rsqrt sqrt tanh")
 TRANSCENDENTAL = _names(
     "acos acosh acospi asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e bessel_i1e "
     "cbrt cos cosh cospi digamma erf erf_inv erfc exp exp2 exp2m1 expm1 lgamma log log1p log2 "
-    "log2p1 pow sin sinh sinpi tan tanpi"
+    "log2p1 pow sin sinh sinpi tan tanpi igamma igammac igamma_grad_a polygamma zeta "
+    "regularized_incomplete_beta"
 )
 ELEMENTWISE = CHEAP | SQUASHING | TRANSCENDENTAL
 
@@ -48,6 +54,14 @@ UPDATES = _names(
 )
 DRAWS = _names("random_bits threefry2x32")
 
+# Linear algebra on a batch of matrices, each with the rank of one matrix of its first operand.
+LINEAR_ALGEBRA = {
+    **dict.fromkeys(_names("cholesky eig eigh geqrf householder_product lu qr svd"), 2),
+    "triangular_solve": 2,
+    "lu_pivots_to_permutation": 1,
+    "tridiagonal_solve": 1,
+}
+GATHERS_FROM_DEVICES = _names("all_gather all_gather_invariant")
 CUDNN_ATTENTION = _names("dot_product_attention_fwd_wrapper dot_product_attention_bwd_wrapper")
 CUDNN_LSTM = _names("rnn_fwd rnn_bwd")
 CUDNN = _names("dot_product_attention_fp8_fwd_wrapper dot_product_attention_fp8_bwd_wrapper").union(
@@ -64,19 +78,17 @@ RACES = {
 # Ops that rank elements, so that a difference in rounding can change which ones they pick.
 RANKINGS = _names("approx_top_k argmax argmin sort top_k")
 
-_REPEATABLE = _names(
-    "conv_general_dilated dot_general fft gather random_clone random_fold_in random_seed "
-    "random_split random_unwrap random_wrap select_and_scatter_add sort top_k"
-).union(
-    *(IDENTITIES, RESHAPES, PLACEMENTS, ELEMENTWISE, SPREADS, MOVES),
-    *(REDUCTIONS, CUMULATIVE, WINDOWS, UPDATES, DRAWS, CUDNN - {"rnn_bwd"}),
+_COLLECTIVE = re.compile(
+    "all_gather|all_reduce|all_to_all|async_|collective_|pbroadcast|pgather|pmax|pmin|ppermute"
+    "|precv|psend|psum|reduce_scatter"
 )
-_COLLECTIVES = ("all_gather", "all_to_all", "pmax", "pmin", "ppermute", "psum", "reduce_scatter")
 _REASONS = {
     **dict.fromkeys(_names("get swap addupdate new_ref freeze free_ref"), Reason.RESOURCE),
     **dict.fromkeys(_names("pure_callback io_callback debug_callback debug_print"), Reason.PYTHON),
     **dict.fromkeys(_names("scan while"), Reason.LOOP),
-    **dict.fromkeys(CALLS | {"shard_map"}, Reason.CALL),
+    **dict.fromkeys(CALLS | {"shard_map", "custom_linear_solve"}, Reason.CALL),
+    # XLA draws for the first from a state of its own. The others order or hide effects.
+    **dict.fromkeys(_names("rng_uniform create_token after_all call_tf"), Reason.STATEFUL),
     "cond": Reason.CONDITIONAL,
     "optimization_barrier": Reason.REQUESTED,
     "rnn_bwd": Reason.UNREPEATABLE,  # it writes over the reserve space that it reads
@@ -96,11 +108,9 @@ def reason_to_keep(kind: str, params: Mapping[str, Any] | None = None) -> Reason
     """Return why a primitive must not be recomputed, or `None` if it may be."""
     if params and draws_unseen(kind, params):
         return Reason.STATEFUL
-    if kind in _REPEATABLE:
+    if kind in GATHERS_FROM_DEVICES:  # it only copies, and every device repeats it alike
         return None
-    return (
-        Reason.COLLECTIVE if kind.startswith(_COLLECTIVES) else _REASONS.get(kind, Reason.UNKNOWN)
-    )
+    return Reason.COLLECTIVE if _COLLECTIVE.search(kind) else _REASONS.get(kind)
 
 
 def regroups(before: tuple[int, ...], after: tuple[int, ...]) -> bool:

@@ -1,4 +1,4 @@
-"""Holds every use of a private API of JAX or Flax. `jax.extend` counts as public.
+"""Holds every use of a private API of JAX, Flax or Equinox. `jax.extend` counts as public.
 
 This module must import under any JAX that happens to be installed beside TensorFlow.
 """
@@ -53,6 +53,22 @@ def argument_keywords(fn: Any) -> dict[str, Any]:
     """Return the static and donation keywords of a `jax.jit`, or `{}` for any other function."""
     names = ("static_argnums", "static_argnames", "donate_argnums", "donate_argnames")
     return {name: getattr(fn._jit_info, name) for name in names} if hasattr(fn, "_jit_info") else {}
+
+
+def replace_inner_jit(wrapper: Any, jit: Callable[[Any, dict[str, Any]], Any]) -> None:
+    """Replace the `jax.jit` inside a result of `nnx.jit` or `eqx.filter_jit`.
+
+    `jit` makes the replacement from the function and the keywords of the original.
+    """
+    name = "jitted_fn" if hasattr(wrapper, "jitted_fn") else "_cached"
+    inner = getattr(wrapper, name)
+    info, keywords = inner._jit_info, argument_keywords(inner)
+    keywords |= {key: getattr(info, key) for key in ("keep_unused", "inline", "device", "backend")}
+    for side in ("in_shardings", "out_shardings"):
+        structure, leaves = (getattr(info, f"{side}_{part}") for part in ("treedef", "leaves"))
+        if not all(map(is_unspecified, leaves)):
+            keywords[side] = structure.unflatten(leaves)
+    object.__setattr__(wrapper, name, jit(inner._fun, keywords))
 
 
 def is_being_staged() -> bool:

@@ -16,10 +16,12 @@ from jax.interpreters import ad, partial_eval
 
 from memsaver.core.graph import Reason, check_size
 from memsaver.jax import primitives, private
+from memsaver.jax.derivatives import equations
 from memsaver.machine.costs import Cost
 
 KEEP = "memsaver.keep"  # the `checkpoint_name` that `keep` gives
 BARRIER = "optimization_barrier"
+PAUSE = "pause"  # see `maps.py`
 
 if not private.IS_SUPPORTED:
     raise ImportError(f"memsaver needs JAX 0.10.2 or later, and this is {jax.__version__}")
@@ -45,7 +47,7 @@ class Op:
 
     @property
     def has_effects(self) -> bool:
-        return self.kind != BARRIER and bool(self.eqn.effects)
+        return self.kind != BARRIER and private.has_side_effects(self.eqn)
 
     @property
     def is_ordered(self) -> bool:
@@ -112,7 +114,7 @@ class Program:
         """Return the program without the ops that neither a result nor an effect depends on."""
         needed, ops = set(self.results), []
         for op in reversed(self.ops):
-            if op.has_effects or not needed.isdisjoint(op.outputs):
+            if op.has_effects or op.kind == PAUSE or not needed.isdisjoint(op.outputs):
                 needed.update(op.inputs)
                 ops.append(op)
         return replace(self, ops=ops[::-1])
@@ -165,7 +167,7 @@ def as_barrier(op: Op, inputs: Iterable[int], outputs: Iterable[int]) -> Op:
         inputs=tuple(inputs),
         outputs=tuple(outputs),
         kept_because=Reason.REQUESTED,
-        run=_barrier,
+        run=barrier,
         cost=Cost(0.0),
     )
 
@@ -175,8 +177,12 @@ def zeros_after(kinds: Sequence[Any], values: Sequence[Any]) -> tuple[list[Any],
 
     Returns the zeros, and the values as they leave the barrier, which the caller must use instead.
     """
-    zero, *values = _barrier(False, *values)
+    zero, *values = barrier(False, *values)
     return [_filled(kind, zero) for kind in kinds], values
+
+
+def zeros_like(kind: Any) -> Any:
+    return _filled(kind, False)
 
 
 def _filled(kind: Any, scalar: Any) -> Any:
@@ -186,7 +192,7 @@ def _filled(kind: Any, scalar: Any) -> Any:
     return jax.numpy.vectorize(functools.partial(jax.random.key, dtype=kind.dtype))(seeds)
 
 
-def _barrier(*values: Any) -> list[Any]:
+def barrier(*values: Any) -> list[Any]:
     # Inside `shard_map`, one barrier would make all its values vary over the same mesh axes.
     groups = defaultdict(list)
     for index, value in enumerate(values):
@@ -281,8 +287,10 @@ class _Flattener:
             return self.add(*_parts(body), inputs, scope)
         if kind == "cumsum" and (count := self._as_count(op)):
             return self.add(*_parts(count), (), scope)
-        if eqn.effects and op.kept_because in (None, Reason.UNKNOWN):
+        if op.has_effects and not op.kept_because:
             op = replace(op, kept_because=Reason.STATEFUL)
+        elif kind == "pallas_call" and _has_atomic_writes(eqn.params["jaxpr"]):
+            op = replace(op, kept_because=op.kept_because or Reason.UNREPEATABLE)
         return self._append(replace(op, outputs=tuple(self.new(v.aval) for v in eqn.outvars)))
 
     def _as_count(self, op: Op) -> Any:
@@ -325,6 +333,11 @@ class _Flattener:
         if op.backward:
             self._backward.update(op.outputs)
         return op.outputs
+
+
+def _has_atomic_writes(kernel: Any) -> bool:
+    """Return whether a Pallas kernel's threads write to shared elements, in any order."""
+    return any(eqn.primitive.name.startswith("atomic") for eqn in equations(kernel))
 
 
 def _places_values(eqn: JaxprEqn) -> bool:

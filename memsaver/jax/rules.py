@@ -1,16 +1,17 @@
 """The table of how each primitive can be split. Most entries fill in a shared constructor."""
 
+import itertools
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
 import jax.numpy as jnp
 
-from memsaver.jax import cudnn, draws, primitives
+from memsaver.jax import cudnn, draws, indexing, primitives, scan_axes
 from memsaver.jax.program import Op, Program
 from memsaver.machine import signatures
 from memsaver.machine.signatures import Signature, numbered
-from memsaver.machine.splittable import Combine, Labels, Rule
+from memsaver.machine.splittable import Combine, Grouped, Labels, Rule
 
 Shape = tuple[int, ...]
 _COMBINES = {
@@ -29,6 +30,8 @@ def rule_of(program: Program, op: Op) -> Rule | None:
     """
     if op.run or op.has_effects or primitives.draws_unseen(op.kind, op.params):
         return None
+    if op.kind == "scan":
+        return scan_axes.rule_of_scan(program, op, rule_of)
     if op.kind in primitives.CUDNN_LSTM:
         return cudnn.lstm_rule(program, op)
     is_attention = op.kind in primitives.CUDNN_ATTENTION
@@ -42,19 +45,6 @@ def rule_of(program: Program, op: Op) -> Rule | None:
         return cudnn.attention_rule(op, inputs, outputs)
     signature = SIGNATURES[op.kind](op, inputs, outputs)
     return signature.rule(inputs, outputs) if signature else None
-
-
-def params_for(op: Op, shape: Shape, axis: int) -> dict[str, Any]:
-    """Return the op's parameters for one chunk, whose output is split along `axis` to `shape`."""
-    changed: dict[str, Any] = {}
-    if op.kind in ("broadcast_in_dim", "reshape", "dynamic_slice"):
-        changed = {
-            name: shape for name in ("shape", "new_sizes", "slice_sizes") if name in op.params
-        }
-    elif op.kind == "slice":
-        limits = op.params["limit_indices"]
-        changed = {"limit_indices": (*limits[:axis], shape[axis], *limits[axis + 1 :])}
-    return op.params | changed
 
 
 def _along(touched: Callable[[Op, list[Shape]], Collection[int]]) -> Callable:
@@ -72,8 +62,44 @@ def _resized(op: Op, shapes: list[Shape]) -> set[int]:
     }
 
 
-def _padded(op: Op, shapes: list[Shape]) -> set[int]:
-    return {axis for axis, padding in enumerate(op.params["padding_config"]) if any(padding)}
+def _slice(op: Op, inputs: list[Shape], outputs: list[Shape]) -> Signature:
+    starts, strides = op.params["start_indices"], op.params["strides"] or ()
+    axes = {axis: [starts[axis]] for axis in _resized(op, inputs + outputs)}
+    strided = [axis for axis, stride in enumerate(strides) if stride != 1]
+    return signatures.parts_of(inputs[0], outputs, axes, uncut=strided)
+
+
+def _pad(op: Op, inputs: list[Shape], outputs: list[Shape]) -> Signature:
+    paddings = list(enumerate(op.params["padding_config"]))
+    starts = {axis: [padding[0]] for axis, padding in paddings if any(padding)}
+    gapped = [axis for axis, padding in paddings if padding[2]]
+    return signatures.parts_of(outputs[0], inputs[:1], starts, joins=True, uncut=gapped)
+
+
+def _joined(op: Op, inputs: list[Shape], outputs: list[Shape]) -> Signature:
+    joins = op.kind == "concatenate"
+    (whole,), parts = (outputs, inputs) if joins else (inputs, outputs)
+    axis = op.params["dimension" if joins else "axis"]
+    starts = list(itertools.accumulate((part[axis] for part in parts), initial=0))
+    return signatures.parts_of(whole, parts, {axis: starts}, joins=joins)
+
+
+def _tile(op: Op, inputs: list[Shape], outputs: list[Shape]) -> Signature | None:
+    is_aligned = len(inputs[0]) == len(outputs[0])
+    return _along(_resized)(op, inputs, outputs) if is_aligned else None
+
+
+def _on_each_matrix(op: Op, inputs: list[Shape], outputs: list[Shape]) -> Signature:
+    count = len(inputs[0]) - primitives.LINEAR_ALGEBRA[op.kind]
+
+    def labels(shape: Shape) -> Labels:
+        return numbered(len(shape), but=range(count, len(shape)))
+
+    return Signature(list(map(labels, inputs)), list(map(labels, outputs)))
+
+
+def _transformed(op: Op, shapes: list[Shape]) -> range:
+    return range(len(shapes[0]) - len(op.params["fft_lengths"]), len(shapes[0]))
 
 
 def _windowed(op: Op, shapes: list[Shape]) -> set[int]:
@@ -147,50 +173,24 @@ def _product(op: Op, inputs: list[Shape], outputs: list[Shape]) -> Signature | N
 def _convolution(op: Op, inputs: list[Shape], outputs: list[Shape]) -> Signature | None:
     if _drops_digits(op):
         return None
-    batch = "batch" if op.params["batch_group_count"] == 1 else None
-    summed = "sum" if op.params["feature_group_count"] == 1 else None
-    features = "features" if batch and summed else None
+    by_batch, by_feature = op.params["batch_group_count"], op.params["feature_group_count"]
+    # `vmap` makes each example a group. The kernel's features and the result's then lie in groups.
+    features = Grouped(by_batch * by_feature) if by_batch * by_feature > 1 else "features"
+    batch = "batch" if by_batch == 1 else None
+    summed = "sum" if by_feature == 1 else None
 
-    def labels(spec: Shape, *first_two: str | None) -> Labels:
+    def labels(spec: Shape, *first_two: Hashable) -> Labels:
         return tuple(map(dict(zip(spec, first_two, strict=False)).get, range(len(spec))))
 
     images, kernel, result = op.params["dimension_numbers"]
-    operands = labels(images, batch, summed), labels(kernel, features, summed)
+    operands = (
+        labels(images, batch or features, summed or features),
+        labels(kernel, features, summed),
+    )
     # Integers may be convolved as floats. The whole sum then saturates, while adding partial sums
     # would wrap around, so an integer convolution is not split along the summed axis.
     combine = Combine.SUM if jnp.issubdtype(_dtypes(op)[-1], jnp.inexact) else None
     return Signature(operands, (labels(result, batch, features),), combine)
-
-
-def _indexed(operand: Shape, batched: Collection[tuple[int, int]]) -> Labels:
-    """Label each batching axis of the operand with the axis of the indices that it matches."""
-    return tuple(map(dict(batched).get, range(len(operand))))
-
-
-def _around_windows(shape: Shape, windows: Collection[int], labels: Labels) -> Labels:
-    rest = iter(labels)
-    return tuple(None if axis in windows else next(rest) for axis in range(len(shape)))
-
-
-def _gather(op: Op, inputs: list[Shape], outputs: list[Shape]) -> Signature:
-    numbers, indices = (
-        op.params["dimension_numbers"],
-        numbered(len(inputs[1]), [len(inputs[1]) - 1]),
-    )
-    pairs = list(
-        zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True)
-    )
-    output = _around_windows(outputs[0], numbers.offset_dims, indices)
-    return Signature((_indexed(inputs[0], pairs), indices), (output,))
-
-
-def _scatter(op: Op, inputs: list[Shape], outputs: list[Shape]) -> Signature:
-    numbers = op.params["dimension_numbers"]
-    batched = numbers.scatter_indices_batching_dims
-    operand = _indexed(inputs[0], list(zip(numbers.operand_batching_dims, batched, strict=True)))
-    indices = tuple(axis if axis in batched else None for axis in range(len(inputs[1])))
-    updates = _around_windows(inputs[2], numbers.update_window_dims, indices)
-    return Signature((operand, indices, updates), (operand,))
 
 
 def _draw(op: Op, inputs: list[Shape], outputs: list[Shape]) -> Signature | None:
@@ -205,17 +205,21 @@ SIGNATURES: dict[str, Callable[[Op, list[Shape], list[Shape]], Signature | None]
     **dict.fromkeys(primitives.REDUCTIONS, _reduction),
     **dict.fromkeys(primitives.CUMULATIVE, _along(lambda op, _: [op.params["axis"]])),
     **dict.fromkeys(primitives.WINDOWS | {"select_and_scatter_add"}, _along(_windowed)),
-    **dict.fromkeys(("slice", "dynamic_slice", "dynamic_update_slice"), _along(_resized)),
-    **dict.fromkeys(primitives.UPDATES - {"dynamic_update_slice"}, _scatter),
+    **dict.fromkeys(("dynamic_slice", "dynamic_update_slice"), _along(_resized)),
+    **dict.fromkeys(primitives.UPDATES - {"dynamic_update_slice"}, indexing.scatter_signature),
     **dict.fromkeys(("stack", "unstack"), _stack),
-    "concatenate": _along(lambda op, _: [op.params["dimension"]]),
+    **dict.fromkeys(("concatenate", "split"), _joined),
+    **dict.fromkeys(primitives.LINEAR_ALGEBRA, _on_each_matrix),
     "conv_general_dilated": _convolution,
     "dot_general": _product,
-    "gather": _gather,
-    "pad": _along(_padded),
+    "fft": _along(_transformed),
+    "gather": indexing.gather_signature,
+    "pad": _pad,
     "random_bits": _draw,
     "rev": _along(lambda op, _: op.params["dimensions"]),
+    "slice": _slice,
     "sort": _along(lambda op, _: [op.params["dimension"]]),
-    "split": _along(lambda op, _: [op.params["axis"]]),
+    "tile": _tile,
+    "top_k": _along(lambda op, shapes: [op.params["axis"] % len(shapes[0])]),
     "transpose": lambda op, *_: signatures.transpose(op.params["permutation"]),
 }

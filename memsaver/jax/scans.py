@@ -165,7 +165,8 @@ def checkpoint(
             cost.seconds + forward_cost.seconds,
             cost.scratch_bytes + leaf * pair.sizes.refilled_bytes,
         )
-        reverse = functools.partial(_reverse_leaves, pair, gradient, links, leaf)
+        stacks = [types[value] for value in Arity.of(backward).results(backward.outputs)[1]]
+        reverse = functools.partial(_reverse_leaves, pair, gradient, links, leaf, stacks)
 
     kinds = [types[value] for value in checkpoints]
     changed = {
@@ -225,7 +226,12 @@ def _reverse_each(pair: Pair, body: Program, *operands: Any) -> list[Any]:
 
 
 def _reverse_leaves(
-    pair: Pair, gradient: Program, links: dict[int, int], leaf: int, *operands: Any
+    pair: Pair,
+    gradient: Program,
+    links: dict[int, int],
+    leaf: int,
+    kinds: list[Any],
+    *operands: Any,
 ) -> list[Any]:
     """Run the backward scan leaf by leaf: replay a leaf, then step back through its iterations."""
     length, split = pair.sizes.iterations, len(pair.replay.inputs)
@@ -252,7 +258,6 @@ def _reverse_leaves(
         saved: Any = jax.lax.scan(replay, _take(checkpoints, slot), counts)[1]
         return jax.lax.scan(step_back, state, (counts, saved), reverse=True)
 
-    kinds = [variable.aval for variable in backward.results(pair.backward.eqn.outvars)[1]]
     ys, carry = zeros_after(kinds, carry)
     state, (whole, rest) = (carry, ys), divmod(length, leaf)
     if rest:

@@ -16,6 +16,7 @@ from networkx.utils import UnionFind
 from memsaver.jax.bodies import bodies_of
 from memsaver.jax.program import Op, Program
 from memsaver.jax.rules import rule_of
+from memsaver.machine.splittable import axis_named
 
 MeshAxes = frozenset[tuple[str, int]]  # the name and the size of each mesh axis
 # For each value, the mesh axes that shard each of its axes. A missing value is replicated.
@@ -59,6 +60,10 @@ def follow(program: Program, given: Spreads) -> Spreads:
             known.append(
                 (op.inputs[0], spread_of(op.params["sharding"], program.shape(op.inputs[0])))
             )
+        elif op.kind == "shard_map" and not op.run:
+            for value, spec in zip(op.outputs, op.params["out_specs"], strict=True):
+                sharding = jax.sharding.NamedSharding(op.params["mesh"], spec)
+                known.append((value, spread_of(sharding, program.shape(value))))
     if not any(spread for _, spread in known):
         return {}
     tied = UnionFind()
@@ -99,7 +104,8 @@ def into(body: Program, origins: Sequence[int], outside: Spreads) -> Spreads:
 
 def _ties(program: Program, op: Op) -> Iterator[list[tuple[int, int]]]:
     """Yield the groups of `(value, axis)` that the op ties together, and so are sharded alike."""
-    values, rule, groups = op.inputs + op.outputs, rule_of(program, op), defaultdict(list)
+    values, groups = op.inputs + op.outputs, defaultdict(list)
+    rule = None if op.kind == "scan" else rule_of(program, op)
     for slot, value in enumerate(values):
         for axis, size in enumerate(shape := program.shape(value)):
             label: Any
@@ -108,7 +114,7 @@ def _ties(program: Program, op: Op) -> Iterator[list[tuple[int, int]]]:
             elif rule.reshapes:  # tie axes that start at the same place in memory
                 label = math.prod(shape[:axis])
             else:
-                label = (rule.inputs + rule.outputs)[slot][axis]
+                label = axis_named((rule.inputs + rule.outputs)[slot][axis])
             if label is not None and size > 1:
                 groups[label].append((value, axis))
     yield from groups.values()

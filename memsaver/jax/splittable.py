@@ -10,7 +10,7 @@ from memsaver.jax import cudnn
 from memsaver.jax.extract import Extracted
 from memsaver.jax.program import Op
 from memsaver.jax.rules import rule_of
-from memsaver.machine.splittable import Labels, Rule, Splittable
+from memsaver.machine.splittable import Labels, Rule, Splittable, axis_named
 
 
 @dataclass(frozen=True)
@@ -87,8 +87,10 @@ def node_rule(extracted: Extracted, op: Op) -> tuple[Rule, tuple[int, ...]] | No
         spread = extracted.context.spreads.get(value, ())
         uncut.update(label for label, axes in zip(labels, spread, strict=False) if axes)
 
+    whole = set(map(axis_named, uncut))
+
     def allowed(labels: Labels) -> Labels:
-        return tuple(None if label in uncut else label for label in labels)
+        return tuple(None if axis_named(label) in whole else label for label in labels)
 
     inputs = tuple(allowed(labels) for _, labels in sources)
     return replace(rule, inputs=inputs, outputs=tuple(map(allowed, rule.outputs))), values

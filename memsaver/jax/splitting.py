@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,23 +14,32 @@ from memsaver.core.order import topological_order
 from memsaver.jax import cudnn
 from memsaver.jax.chunks import Body, as_output, total_type
 from memsaver.jax.extract import CompileContext, Extracted, extract
-from memsaver.jax.program import Op, Program, zeros_after
+from memsaver.jax.program import Op, Program, barrier, zeros_after
 from memsaver.jax.stages import enforce
 from memsaver.planning import DeviceSchedule
 from memsaver.planning.loop_bodies import cost_of_loop, plan_body
-from memsaver.search.chunk_loop import Loop
+from memsaver.search.chunk_loop import Loop, Stretch, stretches
 from memsaver.search.split_loops import Layout
 from memsaver.search.splitting import Chunking
 
+Rewrite = Callable[[Program, CompileContext], Program]
 
-def with_loops(extracted: Extracted, layout: Layout, chunkings: Sequence[Chunking]) -> Program:
+
+def with_loops(
+    extracted: Extracted,
+    layout: Layout,
+    chunkings: Sequence[Chunking],
+    rewrite_body: Rewrite = lambda body, context: body,
+) -> Program:
+    """Return the program with these loops. Each body passes `rewrite_body` before it is planned."""
     program = extracted.program
     # Each loop takes the place of the op that made the last of its outputs.
     instead: dict[Op, list[Op]] = {extracted.ops[node - 1]: [] for node in layout.replaced}
     for loop, chunking in zip(layout.loops, chunkings, strict=True):
         if outputs := tuple(v for v in loop.outputs if not cudnn.is_reserve(program, v)):
             last = extracted.ops[max(map(loop.splittable.graph.producer.__getitem__, outputs)) - 1]
-            instead[last].append(_loop_op(extracted, replace(loop, outputs=outputs), chunking))
+            loop = replace(loop, outputs=outputs)
+            instead[last].append(_loop_op(extracted, loop, chunking, rewrite_body))
     types = list(program.types)
     for op in program.ops:
         if op.kind == "rnn_bwd" and op not in instead and cudnn.forward_of(program, op) in instead:
@@ -58,11 +67,12 @@ def _for_its_reserve(forward: Op, types: list[Any]) -> Op:
     return replace(forward, outputs=(*unread, reserve))
 
 
-def _loop_op(extracted: Extracted, loop: Loop, chunking: Chunking) -> Op:
+def _loop_op(extracted: Extracted, loop: Loop, chunking: Chunking, rewrite_body: Rewrite) -> Op:
     program, chunk = extracted.program, min(chunking.chunk, loop.extent)
-    sizes = [size for size in (chunk, loop.extent % chunk) if size]
-    bodies = [Body(extracted, loop, size) for size in sizes]
-    programs, plans = zip(*(_planned(extracted, body, chunking) for body in bodies), strict=True)
+    runs = stretches(loop.extent, loop.windows, chunk)
+    bodies = [Body(extracted, loop, run.chunk, runs[0].chunk.like) for run in runs]
+    planned = (_planned(extracted, body, chunking, rewrite_body) for body in bodies)
+    programs, plans = zip(*planned, strict=True)
     main = max(loop.axis_splits, key=lambda node: loop.splittable.graph.nodes[node].seconds)
     totals = [total_type(program, loop, value) for value in loop.outputs]
     kinds = [program.types[value] for value in loop.outputs]
@@ -73,12 +83,14 @@ def _loop_op(extracted: Extracted, loop: Loop, chunking: Chunking) -> Op:
         outputs=loop.outputs,
         backward=any(extracted.ops[node - 1].backward for node in loop.axis_splits),
         kept_because=Reason.CHUNKED,
-        run=functools.partial(_run, programs, chunk, loop.extent, totals, kinds),
-        cost=cost_of_loop(loop, chunk, plans[0]),
+        run=functools.partial(_run, programs, runs, totals, kinds),
+        cost=cost_of_loop(loop, chunk, max(plans, key=lambda plan: plan.timeline.peak_bytes)),
     )
 
 
-def _planned(outer: Extracted, body: Body, chunking: Chunking) -> tuple[Program, DeviceSchedule]:
+def _planned(
+    outer: Extracted, body: Body, chunking: Chunking, rewrite: Rewrite
+) -> tuple[Program, DeviceSchedule]:
     program, spreads = body.program.pruned(), outer.context.spreads
     context = CompileContext(
         outer.context.device,
@@ -86,26 +98,27 @@ def _planned(outer: Extracted, body: Body, chunking: Chunking) -> tuple[Program,
         donated=program.inputs[-len(program.results) :],
         spreads={value: spreads[whole] for value, whole in body.origin.items() if whole in spreads},
     )
-    extracted = extract(program, context)
+    extracted = extract(rewrite(program, context), context)
     planned = plan_body(extracted.step, chunking)
     return enforce(extracted, planned), planned
 
 
 def _run(
     bodies: Sequence[Program],
-    chunk: int,
-    extent: int,
+    runs: Sequence[Stretch],
     total_kinds: Sequence[Any],
     kinds: Sequence[Any],
     *operands: Any,
 ) -> list[Any]:
     totals, given = zeros_after(total_kinds, operands)
-    count = extent // chunk
 
-    def step(index: Any, totals: list[Any]) -> list[Any]:
-        return bodies[0](index * chunk, *given, *totals)
+    def step(body: Program, run: Stretch, index: Any, totals: list[Any]) -> list[Any]:
+        return body(run.chunk.like + index * run.chunk.size, *given, *totals)
 
-    totals = jax.lax.fori_loop(jnp.int32(0), jnp.int32(count), step, totals)
-    for last in bodies[1:]:
-        totals = last(jnp.int32(count * chunk), *given, *totals)
+    for at, (body, run) in enumerate(zip(bodies, runs, strict=True)):
+        if at:  # or XLA could start on a lone chunk while it still holds another
+            passed = barrier(*totals, *given)
+            totals, given = passed[: len(totals)], passed[len(totals) :]
+        each = functools.partial(step, body, run)
+        totals = jax.lax.fori_loop(jnp.int32(0), jnp.int32(run.chunks), each, totals)
     return [as_output(total, kind) for total, kind in zip(totals, kinds, strict=True)]

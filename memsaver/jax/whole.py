@@ -1,10 +1,9 @@
 """Planning a whole step, which is compiled into an executable of its own: `memsaver.jax.jit`."""
 
 import functools
-import types
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -30,12 +29,18 @@ class _Label:
 
 
 class PlannedJit:
-    """What `memsaver.jax.jit` returns. Each trace is planned once for each set of shardings."""
+    """A `jax.jit` under a plan. Each trace is planned once for each set of shardings."""
 
-    def __init__(self, fn: Callable[..., Any], request: Request, keywords: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        request: Request,
+        keywords: dict[str, Any],
+        shared: Options | None = None,
+    ) -> None:
         functools.update_wrapper(self, fn, updated=())
         self.fn, self.request, self.keywords = fn, request, keywords
-        self._memsaver_jax = options = Options(request)
+        self._memsaver_jax = options = shared or Options(request)
         self._plain: Any = jax.jit(fn, **keywords)
         self._planned: dict[tuple, tuple[Any, _Label]] = {}
         self._largest: tuple[list[Shape], Plan] | None = None
@@ -58,11 +63,9 @@ class PlannedJit:
         """Return `self`. A copy of a `jax.jit` also shares its function and its executables."""
         return self
 
-    def __reduce__(self) -> tuple:
-        return PlannedJit, (self.fn, self.request, self.keywords)
-
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
+    @property
+    def latest_plan(self) -> Plan | None:
+        return self._memsaver_jax.latest_plan
 
     def trace(self, /, *args: Any, **kwargs: Any) -> Any:
         if private.is_tracing():
@@ -124,11 +127,16 @@ class PlannedJit:
         if self._largest and shapes != self._largest[0] and is_within(shapes, self._largest[0]):
             full = self._largest[1]
             request, leeway = for_a_smaller_batch(request.without_saved_plan(), full)
+        if request.enough_bytes:  # a validation step ran without memsaver, and may still fit
+            leeway = replace(leeway, may_miss_budget=True)
         backend, jitted = self._backend(traced, program, args, kwargs, request)
         decision = decide(backend, request, leeway)
         if full is None:
-            decision.announce()
             self._largest = shapes, decision.plan
+            if request.enough_bytes:
+                decision.warn_of_a_missed_budget()
+            else:
+                decision.announce()
         return jitted(decision.program()), _Label(full or decision.plan)
 
     def _jit_of(self, traced: Any, function: Function, **keywords: Any) -> Any:

@@ -1,4 +1,4 @@
-"""A Keras model's training step on JAX."""
+"""A Keras model's steps on JAX."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -14,10 +14,17 @@ from memsaver.machine.devices import Measurement
 from memsaver.planning import Plan
 from memsaver.planning.request import Request
 
+# The variables that each kind of step takes and returns.
+_STATE = {
+    "train": ("trainable", "non_trainable", "optimizer", "metrics"),
+    "test": ("trainable", "non_trainable", "metrics"),
+    "predict": ("trainable", "non_trainable"),
+}
+
 
 def check_can_be_planned(model: Any, request: Request) -> None:
     api.checked(request)
-    if model.compiled and (model.run_eagerly or not model.jit_compile):
+    if model.compiled and runs_op_by_op(model):
         raise ValueError(
             f"{model.name!r} trains without jax.jit, so there is no step to plan. Compile it with "
             "jit_compile=True and without run_eagerly; every layer must support that."
@@ -29,34 +36,54 @@ def planned_step(model: Any, request: Request) -> PlannedJit:
     return one_step(model, request)
 
 
-def one_step(model: Any, request: Request) -> PlannedJit:
-    """Return the planned training step, jitted with the options that Keras would use.
+def one_step(model: Any, request: Request, kind: str = "train") -> PlannedJit:
+    """Return the planned step of this kind, jitted with the options that Keras would use.
 
-    The step takes the state and one batch, and returns the logs and the new state.
+    The step takes the state and one batch, and returns the logs or the outputs, and the new state.
     """
     keywords: dict[str, Any] = {"donate_argnums": 0}
     if keras.distribution.distribution() is not None:
-        shardings = tuple([value.sharding for value in part] for part in state_of(model))
+        shardings = tuple([value.sharding for value in part] for part in state_of(model, kind))
         keywords["out_shardings"] = None, shardings
 
-    def train_step(state: Any, data: Any) -> Any:
-        return model.train_step(state, data)
+    def step(state: Any, data: Any) -> Any:
+        found, after = getattr(model, f"{kind}_step")(state, data)
+        return found, (state[0], after) if kind == "predict" else after
 
-    return PlannedJit(train_step, request, keywords)
+    step.__name__ = f"{kind}_step"
+    return PlannedJit(step, request, keywords)
 
 
-def train_function(model: Any, step: PlannedJit) -> Callable[[Any, Iterator[Any]], Any]:
+def train_function(model: Any, step: Any, kind: str = "train") -> Callable[[Any, Iterator], Any]:
     def one_batch(state: Any, data: Any) -> Any:
         try:
             return step(state, data)
         except BaseException:
-            # `fit` has emptied the model's variables, and refills them only after a step that
+            # Keras has emptied the model's variables, and refills them only after a step that
             # succeeds. So they are restored here, unless the step has consumed the donated state.
             if not any(value.is_deleted() for value in jax.tree.leaves(state)):
-                private.give_state_back(model, state)
+                private.give_state_back(model, _STATE[kind], state)
             raise
 
-    return private.over_batches(model, one_batch)
+    return private.over_batches(model, one_batch, concatenates=kind == "predict")
+
+
+def runs_op_by_op(model: Any) -> bool:
+    return model.run_eagerly or not model.jit_compile
+
+
+def validation_function(model: Any, kind: str, request: Callable[[], Request]) -> Any:
+    """Return the function that Keras calls in `evaluate` or `predict`.
+
+    Each trace is planned with whatever `request()` returns at that time.
+    """
+    planned = one_step(model, request(), kind)
+
+    def with_the_latest_request(state: Any, data: Any) -> Any:
+        planned.request = request()
+        return planned(state, data)
+
+    return train_function(model, with_the_latest_request, kind)
 
 
 def plan(model: Any, batch: Any, request: Request, device: str | None) -> Plan:
@@ -89,12 +116,10 @@ def arguments_for(model: Any, batch: Any) -> tuple[Any, Any]:
     return state_of(model), data
 
 
-def state_of(model: Any) -> tuple[list[Any], ...]:
+def state_of(model: Any, kind: str = "train") -> tuple[list[Any], ...]:
     parts = (
-        model.trainable_variables,
-        model.non_trainable_variables,
-        model.optimizer.variables,
-        model.metrics_variables,
+        model.optimizer.variables if part == "optimizer" else getattr(model, f"{part}_variables")
+        for part in _STATE[kind]
     )
     return tuple([variable.value for variable in part] for part in parts)
 

@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from memsaver import frameworks
 from memsaver.core.errors import NothingSavedWarning
 from memsaver.keras import private, validation, versions
 from memsaver.planning.request import Request, read_request
@@ -32,8 +31,8 @@ def checkpoint_model(
     """Make a Keras model, on TensorFlow or JAX, train under a plan, and return it.
 
     Call it before or after `compile`. The plan is made on the first batch of `fit` or
-    `train_on_batch`, and `plan_of(model)` returns it. On TensorFlow, `evaluate` and `predict` are
-    planned too if they would exceed the budget or the training peak. A saved, pickled or cloned
+    `train_on_batch`, and `plan_of(model)` returns it. `evaluate` and `predict` are planned too if
+    they would exceed the budget or the training peak. A saved, pickled or cloned
     model holds nothing of memsaver, while a `copy.deepcopy` keeps these options.
 
     Args:
@@ -66,7 +65,7 @@ def checkpoint_model(
         )
     if checkpoints is not None:
         request = read_request(checkpoints, budget, max_overhead, costs, max_shapes, split)
-        _backend(model).check_can_be_planned(model, request)
+        versions.training_module(model).check_can_be_planned(model, request)
         _check_layers(model, request)
         if training := training_of(model):
             training.remove()
@@ -87,14 +86,13 @@ class Training:
     def __init__(self, model: Any, request: Request) -> None:
         self.model, self.request = model, request
         self.step: Any = None  # the planned function, once Keras has asked for one
-        is_validated = request.may_split and versions.modules_for(model).plans_validation
-        kinds = validation.KINDS if is_validated else ()
+        kinds = validation.KINDS if request.may_split else ()
         self._makers = {"train": self, **{k: validation.Validation(self, k) for k in kinds}}
 
     def __call__(self, force: bool = False) -> Callable[..., Any]:
         model = self.model
         if force or model.train_function is None:
-            backend = _backend(model)
+            backend = versions.training_module(model)
             self.step = backend.planned_step(model, self.request)
             model.train_function = backend.train_function(model, self.step)
         return model.train_function
@@ -198,11 +196,6 @@ def _needs_targets(model: Any) -> bool:
     stock = versions.keras_of(model).Model
     methods = ("train_step", "compute_loss")
     return bool(model.loss) and all(getattr(type(model), m) is getattr(stock, m) for m in methods)
-
-
-def _backend(model: Any) -> Any:
-    """Return the module that trains a model on its Keras backend."""
-    return frameworks.load(versions.modules_for(model).training)
 
 
 def _check_layers(model: Any, request: Request) -> None:

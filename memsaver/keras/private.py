@@ -1,7 +1,7 @@
 """Every use of a private name of Keras 3 or Keras 2."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from memsaver.keras.versions import KERAS_2, is_keras_2, keras_of
@@ -104,13 +104,13 @@ def compiling_each_replica(model: Any, jit_compile: bool) -> contextlib.Abstract
     return _holding(model, {"_jit_compile": jit_compile})
 
 
-def over_batches(model: Any, step: Callable[[Any, Any], Any]) -> Any:
+def over_batches(model: Any, step: Callable[[Any, Any], Any], *, concatenates: bool) -> Any:
     """Return Keras' own JAX function that feeds `step` from an iterator, without adding a `jit`.
 
     The function takes the state and the iterator.
     """
     with _holding(model, {"_jit_compile": False}):
-        return model._make_function(step)
+        return model._make_function(step, concatenate_outputs=concatenates)
 
 
 def build_for(model: Any, batch: Any) -> None:
@@ -118,9 +118,8 @@ def build_for(model: Any, batch: Any) -> None:
     model._symbolic_build(data_batch=batch)
 
 
-def give_state_back(model: Any, state: Any) -> None:
+def give_state_back(model: Any, parts: Sequence[str], state: Any) -> None:
     """Write `state` back into the model's variables, which `fit` empties on JAX."""
-    parts = ("trainable", "non_trainable", "optimizer", "metrics")
     model._jax_state = {f"{name}_variables": part for name, part in zip(parts, state, strict=True)}
     model._jax_state_synced = False
     model.jax_state_sync()

@@ -67,6 +67,9 @@ def train_function(model: Any, step: PlannedFunction) -> Callable[[Iterator[Any]
     return keras_2 if versions.is_keras_2(model) else keras_3
 
 
+runs_op_by_op = private.runs_eagerly
+
+
 def validation_function(model: Any, kind: str, request: Callable[[], Request]) -> Any:
     """Return the function that Keras calls in `evaluate` or `predict`.
 

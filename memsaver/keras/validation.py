@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from memsaver import planning
-from memsaver.keras import private
+from memsaver.keras import versions
 from memsaver.planning.request import Request
 from memsaver.search.splitting import LEAST_PEAK_BYTES
 
@@ -18,14 +18,13 @@ class Validation:
         self.training, self.kind = training, kind
 
     def __call__(self, force: bool = False) -> Callable[..., Any]:
-        from memsaver.keras import tf_training
-
         model, name = self.training.model, f"{self.kind}_function"
         if force or getattr(model, name) is None:
-            if private.runs_eagerly(model):
+            backend = versions.training_module(model)
+            if backend.runs_op_by_op(model):
                 getattr(type(model), f"make_{name}")(model, force)
             else:
-                vars(model)[name] = tf_training.validation_function(model, self.kind, self._request)
+                vars(model)[name] = backend.validation_function(model, self.kind, self._request)
         return getattr(model, name)
 
     def _request(self) -> Request:

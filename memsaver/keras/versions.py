@@ -34,6 +34,11 @@ def framework_of(layer: Any) -> frameworks.Framework:
     return frameworks.of_keras_backend(keras_of(layer).backend.backend())
 
 
+def training_module(model: Any) -> Any:
+    """Return the module that plans a model's steps on its Keras backend."""
+    return frameworks.load(modules_for(model).training)
+
+
 def modules_for(layer: Any) -> frameworks.KerasModules:
     return frameworks.KERAS_BACKENDS[framework_of(layer)]
 

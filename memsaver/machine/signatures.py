@@ -6,9 +6,13 @@ A backend's table maps each of its ops to one of these, and fills in the op's ra
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from memsaver.machine.splittable import Combine, Labels, Rule
+from memsaver.machine.splittable import Combine, Labels, Rule, Shifted, axis_named
 
 Shape = Sequence[int]
+
+# An indexed axis is cut only if the table has this many times the elements that are looked up,
+# since each chunk goes through all the indices.
+_LEAST_TABLE_RATIO = 16
 
 
 @dataclass(frozen=True)
@@ -30,13 +34,16 @@ class Signature:
     hands_on: bool = False  # each output has the sizes of the input at the same index
 
     def rule(self, inputs: Sequence[Shape], outputs: Sequence[Shape]) -> Rule:
-        """Return the rule for tensors of these shapes. An axis of size 1 is never cut."""
+        """Return the rule for tensors of these shapes. A broadcast or empty axis is never cut."""
         if self.reshapes:
             return Rule(reshapes=True)
 
+        def if_cut(label: Hashable, size: int) -> Hashable:
+            is_whole = size == (0 if isinstance(label, Shifted) else 1)
+            return None if is_whole or axis_named(label) in self.uncut else label
+
         def cut(labels: Labels, shape: Shape) -> Labels:
-            pairs = zip(labels, shape, strict=False)
-            return tuple(None if size == 1 or k in self.uncut else k for k, size in pairs)
+            return tuple(map(if_cut, labels, shape))
 
         labelled = [*self.inputs, *[()] * (len(inputs) - len(self.inputs))]
         return Rule(
@@ -66,7 +73,7 @@ def along(
     resized: Mapping[int, int] | None = None,
     outputs: int = 1,
 ) -> Signature:
-    """An op that mixes elements only along some axes, such as a softmax, a pad or a pooling window.
+    """An op that mixes elements only along some axes, such as a softmax or a pooling window.
 
     Those are `axes`, and the keys of `resized`, which gives the size that each has in the output.
     The inputs, scalars apart, have the same axes as the outputs.
@@ -74,6 +81,40 @@ def along(
     sizes: dict[Hashable, int] = dict((resized or {}).items())
     inputs = [numbered(rank, but=sizes) for rank in ranks]
     return Signature(inputs, [numbered(max(ranks))] * outputs, None, {*axes, *sizes}, sizes)
+
+
+def parts_of(
+    whole: Shape,
+    parts: Sequence[Shape],
+    starts: Mapping[int, Sequence[int]],
+    *,
+    joins: bool = False,
+    uncut: Collection[int] = (),
+) -> Signature:
+    """An op that takes parts out of a whole tensor, as a slice or a split does.
+
+    With `joins` it makes the whole from its parts, as a pad or a concatenation does. `starts` has,
+    for each axis on which they differ, where each part starts in the whole. Those of these axes
+    that have strides or gaps belong in `uncut` too.
+    """
+
+    def labels(shape: Shape, part: int | None) -> Labels:
+        return tuple(
+            Shifted(axis, 0 if part is None else starts[axis][part], size)
+            if axis in starts
+            else axis
+            for axis, size in enumerate(shape)
+        )
+
+    one, several = [labels(whole, None)], [labels(shape, at) for at, shape in enumerate(parts)]
+    shifted = {k for own in (*one, *several) for k in own if isinstance(k, Shifted)}
+    sizes: dict[Hashable, int] = {label: label.length for label in shifted}
+    return Signature(several if joins else one, one if joins else several, None, uncut, sizes)
+
+
+def is_sparse_lookup(table_elements: int, found_elements: int) -> bool:
+    """Return whether a gather or a scatter touches so little of its table that `Indexed` pays."""
+    return table_elements >= _LEAST_TABLE_RATIO * found_elements
 
 
 def reduction(

@@ -20,6 +20,41 @@ Labels = tuple[Hashable | None, ...]
 _MOST_REAL_SIZE = 2**60  # a larger size has an unknown factor: see `Splittable`
 
 
+@dataclass(frozen=True)
+class Shifted:
+    """The label of an axis that is a range of another, as in a slice, a pad or a concatenation.
+
+    Its index 0 is the index `start` of the axis `of`. A chunk takes the same range of `of` from
+    each tensor, as far as the tensor has it.
+    """
+
+    of: Hashable
+    start: int
+    length: int
+
+
+@dataclass(frozen=True)
+class Grouped:
+    """The label of axes that have `count` groups each, though of different sizes.
+
+    The channels of a grouped convolution are such axes. A chunk holds whole groups.
+    """
+
+    count: int
+
+
+@dataclass(frozen=True)
+class Indexed:
+    """The label of an axis that the op indexes. A chunk serves only the indices that fall in it."""
+
+    axis: int
+
+
+def axis_named(label: Hashable) -> Hashable:
+    """Return the label by which the axes that are cut together are recognized."""
+    return label.of if isinstance(label, Shifted) else label
+
+
 class Combine(enum.Enum):
     """How the partial results of chunks are reduced to one. For booleans, `MAX` equals `OR`."""
 
@@ -39,6 +74,8 @@ class Rule:
     inputs whole. It then returns that part of each output that has the label, and for each other
     output a partial result to reduce with `combine`. With no `combine`, a label that an output
     lacks is cut only if nothing reads that output.
+
+    `Shifted`, `Grouped` and `Indexed` are labels that make a different promise.
     """
 
     inputs: tuple[Labels, ...] = ()  # one for each of `Node.inputs`; `()` means always read whole
@@ -49,16 +86,45 @@ class Rule:
     launches: int = 1  # kernels that the op runs one after another, for a chunk of any size
 
 
+class Window(NamedTuple):
+    """The range of a loop's axis that a tensor covers, in a loop that follows slices and pads.
+
+    The axis is that of the tensor at which the loop's region started. A window may reach past it.
+    """
+
+    terms: tuple[int, ...]  # they add up to its start; each unknown size is a term of its own
+    length: int
+
+    @property
+    def start(self) -> int:
+        """The start as a number, which it is only if no size is unknown."""
+        return sum(self.terms)
+
+    def moved(self, forward: int, back: int, length: int) -> "Window":
+        """Return a window of this length that starts `forward - back` later."""
+        known, unknown = 0, []
+        for term in (*self.terms, forward, -back):
+            if abs(term) <= _MOST_REAL_SIZE:
+                known += term
+            elif -term in unknown:
+                unknown.remove(-term)
+            else:
+                unknown.append(term)
+        return Window((*sorted(unknown), *([known] if known else [])), length)
+
+
 class Cut(NamedTuple):
     """The axis along which a tensor is cut into chunks.
 
     View `axis` as three axes `[groups, extent, rest]`, where `extent` is the loop's. A chunk is a
     range of the middle one. `groups` is 1 unless a reshape has merged the cut axis with earlier
-    ones.
+    ones. With a `window`, the middle axis has the window's length, and a chunk is the part of the
+    loop's range that lies in the window, which may be empty.
     """
 
     axis: int
     groups: int = 1
+    window: Window | None = None
 
     @property
     def grouped_axis(self) -> int:
@@ -71,6 +137,17 @@ class Cut(NamedTuple):
         return (*shape[: self.axis], *sizes, *shape[self.axis + 1 :])
 
 
+def matching_cut(label: Hashable, cut: Cut, labels: Labels, shape: Sequence[int]) -> Cut | None:
+    """Return how an op cuts a tensor with these labels, if it cuts the axis `label` with `cut`."""
+    for axis, own in enumerate(labels):
+        if axis_named(own) == axis_named(label):
+            window = cut.window
+            if window and isinstance(own, Shifted) and isinstance(label, Shifted):
+                window = window.moved(own.start, label.start, shape[axis])
+            return Cut(axis, cut.groups, window)
+    return None
+
+
 class AxisSplit(NamedTuple):
     """How one node runs on a chunk: where each input and output is cut, or how it is combined.
 
@@ -79,7 +156,12 @@ class AxisSplit(NamedTuple):
 
     inputs: tuple[Cut | None, ...]
     outputs: tuple[Cut | Combine | None, ...]
-    extent: int  # the node can run in any loop whose extent divides this
+    extent: int  # the node can run in any loop whose extent divides this; 0 with windows
+
+    @property
+    def windows(self) -> set[Window]:
+        cuts = (cut for cut in (*self.inputs, *self.outputs) if isinstance(cut, Cut))
+        return {cut.window for cut in cuts if cut.window}
 
 
 @dataclass(frozen=True)
@@ -147,6 +229,21 @@ class Splittable:
         return frozenset(self.graph.results)
 
     @functools.cached_property
+    def sliced_axes(self) -> set[tuple[int, int]]:
+        """Each value and axis of which an op takes a range, or which it joins from ranges."""
+        found = set()
+        for index, rule in self.rules.items():
+            node, labels = self.graph.nodes[index], (*rule.inputs, *rule.outputs)
+            longest: dict[Hashable, tuple[int, int, int]] = {}
+            for value, own in zip((*node.inputs, *node.outputs), labels, strict=False):
+                for axis, label in enumerate(own):
+                    if isinstance(label, Shifted):
+                        entry = self.planned(self.shapes[value][axis]), value, axis
+                        longest[label.of] = max(longest.get(label.of, entry), entry)
+            found.update(entry[1:] for entry in longest.values())
+        return found
+
+    @functools.cached_property
     def layouts(self) -> dict[Hashable, Any]:
         """The cache of `layout_for`, which the planner, the backend and the report all call."""
         return {}
@@ -169,9 +266,12 @@ class Splittable:
             return None
         if (key := (node, slot, cut)) not in self._axis_splits:
             axis_split = self._reshaped(*key) if rule.reshapes else self._labelled(*key)
-            self._axis_splits[key] = (
-                axis_split if axis_split and self.planned(axis_split.extent) > 1 else None
-            )
+            if axis_split and cut.window:
+                is_usable = axis_split.extent % cut.window.length == 0
+                axis_split = axis_split._replace(extent=0)
+            else:
+                is_usable = axis_split is not None and self.planned(axis_split.extent) > 1
+            self._axis_splits[key] = axis_split if is_usable else None
         return self._axis_splits[key]
 
     def _labelled(self, index: int, slot: int, cut: Cut) -> AxisSplit | None:
@@ -180,17 +280,24 @@ class Splittable:
         if not labels or (label := labels[cut.axis]) is None:
             return None
         shape = self.shapes[(*node.inputs, *node.outputs)[slot]]
-        if rule.most_runs and math.prod(shape[: cut.axis]) * cut.groups > rule.most_runs:
+        runs, size = math.prod(shape[: cut.axis]) * cut.groups, shape[cut.axis]
+        if rule.most_runs and self.planned(runs) > rule.most_runs:
             return None
+        if isinstance(label, Shifted) and not (cut.window and cut.window.length == size):
+            return None
+        if isinstance(label, Grouped):
+            if cut.window or label.count % cut.groups:
+                return None
+            size = label.count
 
-        def part(labels: Labels) -> Cut | None:
-            return Cut(labels.index(label), cut.groups) if label in labels else None
+        def part(value: int, labels: Labels) -> Cut | None:
+            return matching_cut(label, cut, labels, self.shapes[value])
 
-        outputs = tuple(part(labels) or rule.combine for labels in rule.outputs)
+        outputs = tuple(made or rule.combine for made in map(part, node.outputs, rule.outputs))
         for value, made in zip(node.outputs, outputs, strict=True):
             if made is None and (self.readers[value] or value in self.results):
                 return None
-        return AxisSplit(tuple(map(part, rule.inputs)), outputs, shape[cut.axis] // cut.groups)
+        return AxisSplit(tuple(map(part, node.inputs, rule.inputs)), outputs, size // cut.groups)
 
     def _reshaped(self, index: int, slot: int, cut: Cut) -> AxisSplit | None:
         """Carry a cut through a reshape, or return `None` if no axis on the other side matches.
@@ -208,7 +315,7 @@ class Splittable:
             if size and groups % size == 0:
                 groups //= size
             elif size and size % groups == 0:
-                cuts = (cut, Cut(axis, groups))[:: 1 if slot == 0 else -1]
+                cuts = (cut, Cut(axis, groups, cut.window))[:: 1 if slot == 0 else -1]
                 extent = math.gcd(size // groups, own[cut.axis] // cut.groups)
                 return AxisSplit((cuts[0], *[None] * (len(node.inputs) - 1)), (cuts[1],), extent)
             else:

@@ -11,7 +11,7 @@ from memsaver.core.units import format_bytes
 from memsaver.records import file
 from memsaver.records.record import EDITION, Record
 from memsaver.records.summary import Remedy, Settings, Summary
-from memsaver.report.advice import AS_COMPILED, in_users_terms
+from memsaver.report.advice import AS_COMPILED, PLAN_AS_COMPILED, in_users_terms
 from memsaver.search.splitting import Split
 
 
@@ -19,7 +19,7 @@ from memsaver.search.splitting import Split
 class CompiledPeaks:
     """The peak bytes of the compiler's buffer assignments, without and with a plan."""
 
-    plain: int
+    plain: int | None  # `None` if the plain step was not compiled
     planned: int
 
 
@@ -145,13 +145,16 @@ def with_compiled_peaks(plan: Plan, peaks: CompiledPeaks) -> Plan:
     The peaks of its remedies are scaled to match. If the plan compiles to no less than the plain
     step, it has no remedies.
     """
-    summary = replace(summary_of(plan), device=summary_of(plan).device + AS_COMPILED)
+    suffix = PLAN_AS_COMPILED if peaks.plain is None else AS_COMPILED
+    summary = replace(summary_of(plan), device=summary_of(plan).device + suffix)
+    # A prediction allows for the compiler's waste. Beside a real figure it would flatter the plan.
+    plain_bytes = peaks.plain or max([*summary.before.bytes, peaks.planned])
     record = replace(
-        plan._record, peak_bytes=peaks.planned, baseline_bytes=peaks.plain, summary=summary
+        plan._record, peak_bytes=peaks.planned, baseline_bytes=plain_bytes, summary=summary
     )
     find_predicted, share = plan._find_remedies, peaks.planned / max(plan.peak_bytes, 1)
     # Where the compiler does best alone, the predictions say nothing about what would help.
-    if find_predicted is None or peaks.planned >= peaks.plain:
+    if find_predicted is None or peaks.planned >= plain_bytes:
         return replace(plan, _record=record, _find_remedies=None)
 
     def find_scaled() -> tuple[Remedy, ...]:

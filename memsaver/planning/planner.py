@@ -1,6 +1,7 @@
 """The planner's loop, for any backend: choose a plan, check its peak, and retry if over budget."""
 
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic
@@ -22,7 +23,13 @@ from memsaver.planning.plan import (
     with_compiled_peaks,
 )
 from memsaver.planning.request import AS_WRITTEN, NO_LEEWAY, Leeway, Request
-from memsaver.planning.saved import PlanMismatch, saved_splits, with_saved_schedules
+from memsaver.planning.saved import (
+    PlanMismatch,
+    check_keeps_its_budget,
+    saved_splits,
+    with_saved_schedules,
+)
+from memsaver.planning.supervision import Correction
 from memsaver.planning.transforming import Limits
 from memsaver.planning.versions import Versions
 from memsaver.search.choose import Mode, choose_schedule
@@ -57,6 +64,11 @@ class Decision(Generic[Program]):
         """Log the plan, and warn if it saves nothing. Call this when the plan is put to use."""
         describe.announce(self.plan, self.devices)
 
+    def warn_of_a_missed_budget(self) -> None:
+        """Warn if the plan is over its budget, as `Leeway.may_miss_budget` allows."""
+        if message := Correction().warning_of_a_miss(self.plan):
+            warnings.warn(message, stacklevel=2)
+
 
 def decide(
     backend: Backend[Any, Program],
@@ -74,8 +86,9 @@ def decide(
     planner = _Planner(versions, request, leeway)
     chosen = planner.choose()
     plan = describe.make_plan(chosen.devices, planner.plain, chosen.transformations, request)
+    compiled = chosen.compiled or planner.known_peaks(chosen)
     return Decision(
-        with_compiled_peaks(plan, chosen.compiled) if chosen.compiled else plan,
+        with_compiled_peaks(plan, compiled) if compiled else plan,
         chosen.devices,
         functools.partial(versions.program, chosen.transformations, chosen.devices),
         chosen.by_compiler,
@@ -179,6 +192,14 @@ class _Planner:
             attempt = self._within_budget()
         return self._if_compiled_to_save(attempt)
 
+    def known_peaks(self, chosen: _Attempt) -> CompiledPeaks | None:
+        """Return the compiler's peaks, if it has compiled the very program that will run."""
+        known = self.versions.known_peak
+        peak_bytes = known(chosen.transformations, chosen.devices)
+        if peak_bytes is None or not self.backend.runs_what_it_compiles:
+            return None
+        return CompiledPeaks(known(UNCHANGED, self.plain), peak_bytes)
+
     def _if_compiled_to_save(self, attempt: _Attempt) -> _Attempt:
         """Return the attempt, unless the compiler needs as much memory for it as for plain.
 
@@ -269,6 +290,8 @@ class _Planner:
             splits = saved_splits(saved, self.steps)
             transformations = Transformations(loop_choice_of(saved), inner, splits)
             devices = with_saved_schedules(saved, self._transformed(transformations))
+            for device in () if self.backend.can_compile else devices:  # or the compiler judges
+                check_keeps_its_budget(saved, device)
         except PlanMismatch:
             if not self.may_plan_anew:
                 raise
@@ -319,8 +342,8 @@ class _Planner:
         """Try a few fallback attempts, and return the fastest that fits or else the lowest.
 
         Raises `BudgetError` if the lowest is over the budget even without its margin, unless
-        `leeway.may_miss_budget` is set. No attempt depends on the budget, so passing the error's
-        figure as the budget succeeds.
+        `leeway.may_miss_budget` is set. The error's figure is the peak of one of these attempts,
+        which a higher budget makes again. So passing it as the budget succeeds.
         """
         lowest_limits = dict.fromkeys(self.original, 0)
         lowest = self._judged(self._attempt(self.request, lowest_limits))

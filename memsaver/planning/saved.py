@@ -55,7 +55,6 @@ def with_saved_schedules(plan: Plan, devices: Sequence[DeviceSchedule]) -> list[
     for part, device in zip(parts, devices, strict=True):
         schedule = None if part.order is None else _schedule(part.order, device.step)
         found.append(replace(device, schedule=schedule, budget_bytes=budget_of(plan)))
-        _check_keeps_its_budget(plan, found[-1])
     return found
 
 
@@ -71,7 +70,7 @@ def _schedule(order: list[int], step: Step) -> Schedule:
     return schedule
 
 
-def _check_keeps_its_budget(plan: Plan, planned: DeviceSchedule) -> None:
+def check_keeps_its_budget(plan: Plan, planned: DeviceSchedule) -> None:
     """Raise `PlanMismatch` if the saved schedule would clearly exceed its budget here.
 
     The same graph can take more memory with other kernels.

@@ -28,6 +28,12 @@ class Versions(Generic[Program]):
             self._programs[key] = self.backend.schedule(self._versions[transformations], devices)
         return self._programs[key]
 
+    def known_peak(
+        self, transformations: Transformations, devices: Sequence[DeviceSchedule]
+    ) -> int | None:
+        """Return the compiler's peak if it has been asked for already."""
+        return self._peaks.get(_key(transformations, devices))
+
     def compiled_peak(
         self, transformations: Transformations, devices: Sequence[DeviceSchedule]
     ) -> int | None:

@@ -9,6 +9,7 @@ from memsaver.records.summary import Held, Summary, Whole
 # Suffixes of `Summary.device`. Saved plans contain them.
 ON_ANOTHER_MACHINE = " on another machine"  # the machine that planned had no such device
 AS_COMPILED = ", as XLA compiles the step"  # both peaks come from the compiler, not the simulator
+PLAN_AS_COMPILED = ", as XLA compiles the plan"  # only the planned peak does
 
 
 def main_cause(record: Record) -> str:

@@ -9,6 +9,7 @@ from memsaver.records.record import Record
 from memsaver.records.summary import Curve, Held, Recomputed, Summary
 from memsaver.report.advice import (
     AS_COMPILED,
+    PLAN_AS_COMPILED,
     advice,
     in_users_terms,
     main_cause,
@@ -62,6 +63,11 @@ def _blocks(record: Record) -> Iterator[Block]:
         yield Paragraph(
             "These peaks are XLA's buffer assignments. The sizes below are from memsaver's model, "
             "which also counts tensors that XLA fuses away."
+        )
+    elif summary.device.endswith(PLAN_AS_COMPILED):
+        yield Paragraph(
+            "The planned peak is XLA's buffer assignment. The plain peak and the sizes below are "
+            "from memsaver's model, which also counts tensors that XLA fuses away."
         )
     yield _held("plain", summary.held_before, summary.before, record.baseline_bytes)
     if kinds := [m for m in summary.made_by if m.bytes >= _LISTED_SHARE * record.baseline_bytes]:

@@ -6,11 +6,12 @@ The *total* of an output is the whole tensor in which the loop collects it.
 """
 
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
-from memsaver.machine.splittable import AxisSplit, Combine, Cut, Splittable
+from memsaver.machine.splittable import AxisSplit, Combine, Cut, Splittable, Window
 from memsaver.search.regions import made_as, uncut_seconds
 
 SUM_ITEM_BYTES = 4  # partial sums of a narrower dtype are accumulated in one of this size
@@ -110,14 +111,65 @@ class Chunk(NamedTuple):
 
     size: int
     extent: int
+    like: int = 0  # where it starts, or a chunk that has as much of each window
+
+    def overlap(self, window: Window | None) -> tuple[int, int]:
+        """Return the range of the chunk's own units that lies in a window."""
+        if window is None:
+            return 0, self.size
+        start, end = window.start - self.like, window.start + window.length - self.like
+        return min(max(start, 0), self.size), min(max(end, 0), self.size)
+
+    def covered(self, cut: Cut) -> int:
+        """Return how many units the chunk has of a tensor."""
+        start, end = self.overlap(cut.window)
+        return end - start
+
+    def first(self, cut: Cut, start: Any) -> Any:
+        """Return the first unit of a tensor in the chunk that starts at `start`."""
+        if cut.window is None:
+            return start
+        return start + (self.overlap(cut.window)[0] - cut.window.start)
+
+    def lead(self, cut: Cut, other: Cut) -> int:
+        """Return how many units later the chunk's part of one tensor starts than another's."""
+        if not (self.covered(cut) and self.covered(other)):
+            return 0
+        return self.overlap(cut.window)[0] - self.overlap(other.window)[0]
 
     def shape(self, whole: Sequence[int], cut: Cut) -> tuple[int, ...]:
-        size = whole[cut.axis] // self.extent * self.size
+        size = cut.groups * self.unit(whole, cut) * self.covered(cut)
         return (*whole[: cut.axis], size, *whole[cut.axis + 1 :])
 
     def unit(self, whole: Sequence[int], cut: Cut) -> int:
         """Return how many indices one unit of the extent covers, along `Cut.grouped_axis`."""
-        return whole[cut.axis] // cut.groups // self.extent
+        return whole[cut.axis] // cut.groups // (cut.window.length if cut.window else self.extent)
+
+
+class Stretch(NamedTuple):
+    """Chunks in a row whose tensors all have the same shapes. The first starts at `chunk.like`."""
+
+    chunk: Chunk
+    chunks: int
+
+
+def stretches(extent: int, windows: Sequence[Window], size: int) -> list[Stretch]:
+    """Divide a loop into chunks of `size`, of which the last may be shorter. No size is unknown."""
+    first = min((window.start for window in windows), default=0)
+    end = max((window.start + window.length for window in windows), default=extent)
+    chunks = (Chunk(min(size, end - start), extent, start) for start in range(first, end, size))
+    alike = itertools.groupby(chunks, lambda chunk: (chunk.size, *map(chunk.overlap, windows)))
+    return [Stretch(next(group), 1 + sum(1 for _ in group)) for _, group in alike]
+
+
+def local_indices(indices: Any, groups: int, group_size: Any, first: Any, count: Any) -> tuple:
+    """Return which indices of a whole axis fall in a chunk, and the chunk's own index for those.
+
+    The axis has `groups` of `group_size`, and the chunk has `count` of each, from `first` on.
+    """
+    within = (indices % group_size if groups > 1 else indices) - first
+    local = indices // group_size * count + within if groups > 1 else within
+    return (within >= 0) & (within < count), local
 
 
 @dataclass(frozen=True)
@@ -140,6 +192,10 @@ class Loop:
     def is_inside(self, value: int, cut: Cut | None) -> bool:
         """Return whether the body computes this cut of a value, and need not read the whole one."""
         return cut is not None and self.made_as(value) == cut
+
+    @functools.cached_property
+    def windows(self) -> list[Window]:
+        return sorted({window for each in self.axis_splits.values() for window in each.windows})
 
     @functools.cached_property
     def inputs(self) -> tuple[int, ...]:

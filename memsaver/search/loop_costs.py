@@ -7,10 +7,8 @@ from memsaver.core.graph import Graph, Node, Reason, Value
 from memsaver.core.order import topological_order
 from memsaver.machine.splittable import Combine, Cut, Splittable
 from memsaver.search.chunk_loop import SUM_ITEM_BYTES, Accumulate, Loop, Lowering, Run, Slice, Store
-from memsaver.search.regions import pass_seconds
+from memsaver.search.regions import LAUNCH_BYTES, pass_seconds
 from memsaver.search.split_loops import Layout
-
-_LAUNCH_BYTES = 2**14  # starting a kernel takes at most as long as one that moves this many bytes
 
 
 def outer_graph(splittable: Splittable, layout: Layout) -> tuple[Graph, list[int]]:
@@ -78,21 +76,22 @@ def body_graph(loop: Loop, chunk: int) -> Graph:
 
     It leaves out the loop's whole inputs, and the totals that the loop writes in place.
     """
-    body = _BodyEstimate(loop, chunk / loop.splittable.planned(loop.extent))
+    body = _BodyEstimate(loop, chunk)
     Lowering(body, dict.fromkeys(loop.outputs, 0)).emit(*loop.instructions)
     return Graph(tuple(body.nodes), tuple(body.values))
 
 
 class _BodyEstimate:
-    """An `Emitter` that builds a core graph, for a chunk that is `share` of the whole."""
+    """An `Emitter` that builds a core graph, for a chunk of this size."""
 
-    def __init__(self, loop: Loop, share: float) -> None:
-        self.loop, self.splittable, self.share = loop, loop.splittable, share
+    def __init__(self, loop: Loop, chunk: int) -> None:
+        self.loop, self.splittable, self.chunk = loop, loop.splittable, chunk
+        self.share = chunk / loop.splittable.planned(loop.extent)  # of each op's work, on average
         self.nodes: list[Node] = []
         self.values: list[Value] = []
 
     def slice(self, instruction: Slice) -> int:
-        size = int(self.splittable.whole_bytes(instruction.value) * self.share)
+        size = self._part_of(self.splittable.whole_bytes(instruction.value), instruction.cut)
         self.values.append(Value(size))
         self.nodes.append(
             Node((), (len(self.values) - 1,), pass_seconds(self.splittable, 2 * size))
@@ -111,9 +110,9 @@ class _BodyEstimate:
                 self.values.append(Value(0, read[old.view_of]))
             else:
                 moved_bytes += old.bytes
-                self.values.append(Value(int(old.bytes * share)))
+                self.values.append(Value(self._part_of(old.bytes, part)))
         # What does not shrink with the chunk: whole operands, and the launch of a kernel.
-        launch_seconds = pass_seconds(splittable, min(int(moved_bytes * share), _LAUNCH_BYTES))
+        launch_seconds = pass_seconds(splittable, min(int(moved_bytes * share), LAUNCH_BYTES))
         fixed_seconds = self.loop.uncut_seconds[instruction.node] + launch_seconds
         touched_bytes = sum(map(splittable.whole_bytes, (*node.inputs, *node.outputs)))
         # Large scratch, such as a convolution's, may not shrink with the chunk. That of an op which
@@ -138,6 +137,13 @@ class _BodyEstimate:
 
     def accumulate(self, instruction: Accumulate, total: int, term: int) -> int:
         return self._update(instruction, total, term, 1)
+
+    def _part_of(self, whole_bytes: int, cut: Cut | None) -> int:
+        """Return the most bytes that one chunk has of a tensor."""
+        if not (cut and cut.window):
+            return int(whole_bytes * self.share)
+        length = max(self.splittable.planned(cut.window.length), self.chunk)
+        return whole_bytes * self.chunk // length
 
     def _update(self, instruction: Store | Accumulate, total: int, part: int, share: float) -> int:
         size = int(self.splittable.whole_bytes(instruction.value) * share)

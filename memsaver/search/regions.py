@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from memsaver.machine.costs import Kind, Work, estimate
-from memsaver.machine.splittable import AxisSplit, Combine, Cut, Splittable
+from memsaver.machine.splittable import AxisSplit, Combine, Cut, Splittable, Window
 
 Seed = tuple[int, int]
 """Where a region starts: the index of a value in `Regions.large`, and one of its axes."""
@@ -21,6 +21,9 @@ _LEAST_GAIN = 2  # a region must save more than this many times the bytes that i
 _MOST_PASSES = 3  # a region's loops together may take this many times the time of its ops
 _MOST_SHRINKING = 64  # an axis is scored for at most this many chunks; a longer one is no better
 _CACHE_BYTES = 2**21  # from this size up, a matrix is taken not to fit in the cache
+_MOST_WINDOWS = 6  # in one region; a compiler builds another loop body wherever one starts or ends
+_LAUNCHES_PER_RUN = 4  # the kernels that it takes to draw one contiguous piece of a random tensor
+LAUNCH_BYTES = 2**14  # starting a kernel takes at most as long as one that moves this many bytes
 _WORTH_OF_TIME = 2  # in a score, doubling a region's time costs as much as this in log(memory)
 
 
@@ -57,7 +60,7 @@ class Regions:
 
     def add_the_best(self) -> None:
         """Add the best-scoring region of each component to `found`, unless all are useless."""
-        for component in list(self._components(self.large)):
+        for component in list(self._components()):
             scored = [(self._score(r, component), r) for r in self._candidates(component)]
             score, best = min(scored, key=self._preference, default=(math.inf, None))
             if best and score < math.inf:
@@ -74,18 +77,26 @@ class Regions:
     def grow(self, seed: Seed) -> Region:
         """Return the region found by following the seed's axis through large values.
 
-        It extends to producers and to readers, as far as their rules can split that axis.
+        It extends to producers and to readers, as far as their rules can split that axis. If an op
+        slices the seed along that axis, it also extends through slices, pads and concatenations.
         """
         splittable, graph, value = self.splittable, self.graph, self.large[seed[0]]
         axis_splits: dict[int, AxisSplit] = {}
-        extent = 0
-        pending = deque([(graph.producer[value], splittable.split_making(value, Cut(seed[1])))])
+        extent, first, windows = 0, Cut(seed[1]), set[Window]()
+        if (value, seed[1]) in splittable.sliced_axes:
+            extent = splittable.shapes[value][seed[1]]
+            first = Cut(seed[1], window=Window((), extent))
+        pending = deque([(graph.producer[value], splittable.split_making(value, first))])
         while pending:
             index, axis_split = pending.popleft()
             if axis_split is None or index in axis_splits or index in self.taken:
                 continue
             if splittable.planned(common := math.gcd(extent, axis_split.extent)) < 2:
                 continue
+            if first.window:
+                if len(windows | axis_split.windows) > _MOST_WINDOWS:
+                    continue
+                windows |= axis_split.windows
             axis_splits[index], extent, node = axis_split, common, graph.nodes[index]
             for value, cut in zip(node.inputs, axis_split.inputs, strict=True):
                 if cut and value in self.number and graph.producer[value] not in axis_splits:
@@ -123,9 +134,9 @@ class Regions:
         )
         return max(freed, default=0) >= sum(map(splittable.whole_bytes, node.outputs))
 
-    def _components(self, values: list[int]) -> Iterator[list[int]]:
-        splittable, graph, unseen = self.splittable, self.graph, set(values)
-        for first in values:
+    def _components(self) -> Iterator[list[int]]:
+        splittable, graph, unseen = self.splittable, self.graph, set(self.large)
+        for first in self.large:
             if first in unseen:
                 unseen.remove(first)
                 component = [first]
@@ -142,13 +153,23 @@ class Regions:
                 yield sorted(component)
 
     def _candidates(self, component: list[int]) -> list[Region]:
-        """Return a region for each axis of the shape that holds most of the component's bytes."""
+        """Return a region for each axis of the shape that holds most of the component's bytes.
+
+        There is also one for each axis along which one of its largest shapes is sliced.
+        """
         splittable, weights = self.splittable, Counter[tuple[int, ...]]()
         for value in component:
             weights[splittable.shapes[value]] += splittable.whole_bytes(value)
         ((shape, _),) = weights.most_common(1)
         value = next(value for value in component if splittable.shapes[value] == shape)
-        found = (self.grow((self.number[value], axis)) for axis in range(len(shape)))
+        starts = [(value, axis) for axis in range(len(shape))]
+        least, members = max(splittable.elements[value] for value in component) / 2, set(component)
+        starts += {
+            (splittable.shapes[value], axis): (value, axis)
+            for value, axis in sorted(splittable.sliced_axes, reverse=True)
+            if value in members and splittable.elements[value] > least
+        }.values()
+        found = (self.grow((self.number[value], axis)) for value, axis in dict.fromkeys(starts))
         return [region for region in found if region.axis_splits]
 
     def _score(self, region: Region, component: list[int]) -> float:
@@ -268,7 +289,7 @@ def uncut_seconds(splittable: Splittable, index: int, axis_split: AxisSplit) -> 
     That is the time for the tensors that it reads or writes whole. A lookup's table does not count,
     as only the chunk's rows are read. A product rearranges its matrices into blocks, which is slow
     if they do not fit in the cache. A recurrent op launches the kernels of all its time steps
-    again.
+    again, and a random draw launches some for each contiguous piece of the chunk.
     """
     node, moved_bytes, shuffled = splittable.graph.nodes[index], 0, 0
     for value, part in zip(
@@ -279,7 +300,11 @@ def uncut_seconds(splittable: Splittable, index: int, axis_split: AxisSplit) -> 
             rearranged = splittable.elements[value] * min(size / _CACHE_BYTES, 1) * node.expensive
             moved_bytes, shuffled = moved_bytes + size, shuffled + int(rearranged)
     work = Work(Kind.SHUFFLE, moved_bytes, shuffled)
-    waits = (splittable.rules[index].launches - 1) * pass_seconds(splittable, 0)
+    rule, made = splittable.rules[index], axis_split.outputs[0]
+    waits = (rule.launches - 1) * pass_seconds(splittable, 0)
+    if rule.most_runs and isinstance(made, Cut):
+        runs = math.prod(splittable.shapes[node.outputs[0]][: made.axis]) * made.groups
+        waits += _LAUNCHES_PER_RUN * (splittable.planned(runs) - 1) * launch_seconds(splittable)
     return estimate(work, splittable.target).seconds - pass_seconds(splittable, 0) + waits
 
 
@@ -289,4 +314,4 @@ def pass_seconds(splittable: Splittable, moved_bytes: int) -> float:
 
 
 def launch_seconds(splittable: Splittable) -> float:
-    return pass_seconds(splittable, 2**14)
+    return pass_seconds(splittable, LAUNCH_BYTES)

@@ -8,7 +8,8 @@ any reason, is among the fixed ones, or reads from another device. Scalars need 
 that out, drop the nodes in `Layout.replaced`, and build each `Loop` with its `Chunking`:
 
 - It runs `loop.instructions` (chunk_loop.py) for each start in `range(0, loop.extent,
-  chunking.chunk)`. The last chunk may be shorter.
+  chunking.chunk)`. The last chunk may be shorter. If the loop has windows, the range covers
+  them all. `chunk_loop.stretches` lists the chunks.
 - It comes after `loop.after`, and whatever came after `loop.stands_for` comes after it.
 - `planning/loop_bodies.py` schedules its body, and gives the cost of the loop as one op. The
   estimates here assume that this op is never recomputed.

@@ -18,6 +18,7 @@ from memsaver.jax import primitives
 
 FLAT, CUBE, IMAGES = (5, 3), (5, 6, 3), (5, 4, 4, 6)
 MODES = ("clip", "fill")
+POINTS = lax.GatherDimensionNumbers((), (0, 1), (0, 1))
 _draws = np.random.default_rng(0)
 
 
@@ -123,6 +124,7 @@ def _gathers(mode):
             (FLAT, indices(5, 3, 1), rows, (1, 3)),
             (FLAT, indices(5, 2, low=0, dtype="uint8"), windows, (2, 2)),
             (CUBE, indices(3, 5, 1), batched, (1, 1, 2)),
+            ((12, 10), indices(7, 2, high=14), POINTS, (1, 1)),
         ]
     ]
 
@@ -131,6 +133,9 @@ def _scatters(kind):
     """Which update wins at a repeated index is undefined, so a plain scatter repeats none."""
     at = np.array([[[-1], [2], [4]], [[0], [9], [3]], [[5], [1], [0]]] * 2, "int32")[:5]
     at = at if kind == "scatter" else indices(5, 3, 1)
+    spots = np.array([[-1, 2], [3, 11], [13, 4], [7, 7], [2, 0]], "int32")
+    points = lax.ScatterDimensionNumbers((), (0, 1), (0, 1))
+    rows = lax.ScatterDimensionNumbers((1,), (0,), (0,))
     first = lax.ScatterDimensionNumbers((2,), (1,), (1,), (0,), (0,))
     last = lax.ScatterDimensionNumbers((0,), (1,), (1,), (2,), (1,))
     return [
@@ -138,7 +143,30 @@ def _scatters(kind):
         call(
             _lax(kind), (3, 6, 5), at.swapaxes(0, 1), (2, 3, 5), dimension_numbers=last, mode="clip"
         ),
+        *(
+            call(_lax(kind), (12, 10), spots, (5,), dimension_numbers=points, mode=mode)
+            for mode in ("drop", "clip")
+        ),
+        call(_lax(kind), (9, 4), spots[:, :1], (5, 4), dimension_numbers=rows, mode="drop"),
     ]
+
+
+_SPECIAL = "igamma igammac igamma_grad_a polygamma zeta"
+_LINEAR_ALGEBRA = {
+    **{kind: getattr(lax.linalg, kind) for kind in ("cholesky", "eig", "eigh", "lu", "qr", "svd")},
+    "geqrf": lambda x: jnp.linalg.qr(x, mode="raw"),
+    "householder_product": lambda x: lax.linalg.householder_product(x, x[..., 0]),
+    "lu_pivots_to_permutation": lambda x: lax.linalg.lu_pivots_to_permutation(
+        lax.linalg.lu(x)[1], 3
+    ),
+    "triangular_solve": lambda x: lax.linalg.triangular_solve(x, x),
+    "tridiagonal_solve": lambda x: lax.linalg.tridiagonal_solve(x[:, 1], x[..., 0] + 9, x[:, 2], x),
+}
+
+
+def _on_matrices(fn):
+    """Runs `fn` on matrices that are positive definite."""
+    return lambda x: fn(jnp.nan_to_num(x, neginf=0) + 9 * jnp.eye(3, dtype=x.dtype))
 
 
 def _bits(x, seed):
@@ -153,6 +181,12 @@ CASES = {
     **{kind: [call(_lax(kind), FLAT)] for kind in _UNARY.split()},
     **{kind: _binary(_lax(kind)) for kind in _BINARY.split()},
     **{kind: [call(_lax(kind), FLAT, (5, 1), ())] for kind in ("fma", "fmuladd")},
+    **{kind: [call(_lax(kind), FLAT, FLAT)] for kind in _SPECIAL.split()},
+    "regularized_incomplete_beta": [call(lax.betainc, FLAT, FLAT, FLAT)],
+    **{kind: [call(_on_matrices(fn), (5, 3, 3))] for kind, fn in _LINEAR_ALGEBRA.items()},
+    "fft": [call(lax.fft, CUBE, fft_type="FFT", fft_lengths=(3,)), call(jnp.fft.rfft2, CUBE)],
+    "tile": [call(lax.tile, CUBE, reps=(1, 2, 1))],
+    "top_k": [call(lax.top_k, CUBE, k=2)],
     "add_any": [call(add_jaxvals_p.bind, FLAT, FLAT)],
     "bitcast_convert_type": [
         call(lax.bitcast_convert_type, FLAT, new_dtype=dtype)

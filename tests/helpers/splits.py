@@ -5,58 +5,14 @@ import random
 import numpy as np
 import tensorflow as tf
 
-from memsaver.machine.splittable import AxisSplit, Cut
-from memsaver.search.regions import Regions
-from memsaver.search.splitting import Chunking, Split, layout_for
 from memsaver.tf.analysis import input_sizes
 from memsaver.tf.analysis.extract import extract
 from memsaver.tf.analysis.shapes import Shapes
 from memsaver.tf.graph.joint import finished_joint
 from memsaver.tf.splitting.analysis import analyze_splits
 from memsaver.tf.splitting.apply import apply_split
+from tests.helpers.axis_splits import random_split
 from tests.helpers.passes import Passed
-
-
-def random_split(splittable, draw, regions=4):
-    """A split of regions from random seeds, or `None` if they make no loop."""
-    sizes = sorted(
-        {
-            splittable.elements[v]
-            for n in splittable.rules
-            for v in splittable.graph.nodes[n].outputs
-        }
-    )
-    least = draw.choice(sizes or [1])
-    large = Regions(splittable, least).large
-    picked = draw.choices(range(len(large)), k=regions if large else 0)
-    seeds = [(at, draw.randrange(len(s))) for at in picked if (s := splittable.shapes[large[at]])]
-    chunkings = [
-        Chunking(
-            draw.randint(1, splittable.planned(loop.extent) - 1),
-            body_overhead=draw.choice([None, None, None, 1.0]),
-        )
-        for loop in layout_for(splittable, least, seeds).loops
-    ]
-    return Split(least, tuple(seeds), tuple(chunkings)) if chunkings else None
-
-
-def axis_splits_of(splittable, index):
-    node = splittable.graph.nodes[index]
-    axis_splits = [
-        splittable.split_reading(index, slot, Cut(axis, groups))
-        for slot, value in enumerate(node.inputs)
-        for axis, size in enumerate(splittable.shapes[value])
-        for groups in ((1, 2) if size == 4 else (1,))
-    ]
-    axis_splits += [
-        splittable.split_making(value, Cut(axis, groups))
-        for value in node.outputs
-        for axis, size in enumerate(splittable.shapes[value])
-        for groups in ((1, 2) if size == 4 else (1,))
-    ]
-    return list(
-        dict.fromkeys(axis_split for axis_split in axis_splits if isinstance(axis_split, AxisSplit))
-    )
 
 
 def forced(step, choose, examples, *, xla=False, unknown=()):
@@ -79,8 +35,8 @@ def forced(step, choose, examples, *, xla=False, unknown=()):
     return Passed(step, split, input_signature=signature(examples, unknown), jit_compile=xla)
 
 
-def at_random(seed):
-    return lambda splittable, extracted: random_split(splittable, random.Random(seed))
+def at_random(seed, **options):
+    return lambda splittable, extracted: random_split(splittable, random.Random(seed), **options)
 
 
 def signature(examples, unknown):

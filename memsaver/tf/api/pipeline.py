@@ -33,7 +33,16 @@ from memsaver.tf.graph.joint import (
 from memsaver.tf.graph.state import state_of
 from memsaver.tf.graph.trace_context import InputShapes, TraceContext
 from memsaver.tf.loops import open_ended
-from memsaver.tf.passes import asserts, branches, calls, constants, placement, transposes, updates
+from memsaver.tf.passes import (
+    asserts,
+    branches,
+    calls,
+    constants,
+    frozen_norms,
+    placement,
+    transposes,
+    updates,
+)
 from memsaver.tf.passes.dump import Dumper
 from memsaver.tf.private import tracing, xla
 from memsaver.tf.private.op_facts import FuncGraph
@@ -195,7 +204,8 @@ def run_passes(graph: FuncGraph, request: Request, dumper: Dumper) -> None:
     if not only_marked and _skips_asserts() and asserts.skip_asserts(graph):
         dumper.dump("skip_asserts")
     joint = finished_joint(graph)
-    for fold in () if only_marked else (transposes.fold_transposes, constants.merge_constants):
+    folds = transposes.fold_transposes, constants.merge_constants, frozen_norms.drop_unused_reserves
+    for fold in () if only_marked else folds:
         if fold(graph, joint):
             dumper.dump(fold.__name__)
             joint = finished_joint(graph)

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from memsaver.core.graph import Node
 from memsaver.machine.signatures import Signature
-from memsaver.machine.splittable import Labels, Rule, Splittable
+from memsaver.machine.splittable import Labels, Rule, Shifted, Splittable
 from memsaver.tf.analysis import kernels
 from memsaver.tf.analysis.extract import Extracted
 from memsaver.tf.analysis.shapes import SHAPE_ELEMENTS, Shape
@@ -17,7 +17,7 @@ from memsaver.tf.graph import edit, rules
 from memsaver.tf.graph.backward import makes_gradient
 from memsaver.tf.splitting.arithmetic import Arithmetic
 from memsaver.tf.splitting.signatures import SIGNATURES, NoRule, Operands
-from memsaver.tf.splitting.sizes import Dims, Measured, Sizes, is_known
+from memsaver.tf.splitting.sizes import Dims, Measured, Sizes
 
 # The dtypes that TensorFlow has the kernels to slice, store and combine.
 _PLAIN_DTYPES = {
@@ -156,18 +156,13 @@ class _Reader:
     def _narrow_rules(self, dims: list[Dims], nominal: list[Dims]) -> None:
         """Remove the cuts that the nominal sizes allow but the real sizes do not.
 
-        An op loses its rule if an output is broadcast at the planned sizes. A random draw cannot be
-        cut along an axis that comes after one of unknown size.
+        An op loses its rule if an output is broadcast at the planned sizes.
         """
         planned = self.sizes.planned
-        for index, rule in list(self.rules.items()) if dims != nominal else ():
+        for index in list(self.rules) if dims != nominal else ():
             outputs = self.graph.nodes[index].outputs
             if any([*map(planned, dims[v])] != [*map(planned, nominal[v])] for v in outputs):
                 del self.rules[index]  # an output is broadcast at the planned sizes
-            elif rule.most_runs:  # the number of contiguous pieces must be known while tracing
-                own, (labels,) = dims[outputs[0]], rule.outputs
-                kept = (k if all(map(is_known, own[:a])) else None for a, k in enumerate(labels))
-                self.rules[index] = replace(rule, outputs=(tuple(kept),))
 
     def _visit(self, index: int, op: tf.Operation) -> None:
         node = self.graph.nodes[index]
@@ -182,6 +177,7 @@ class _Reader:
             if op.type not in SIGNATURES or None in inputs or len(inputs) != len(node.inputs):
                 raise NoRule
             signature = SIGNATURES[op.type](Operands(op, dims, values, self.sizes, stretched))
+            signature = self._without_late_starts(signature)
             rule, made = self._solved(op, signature, dims)
             is_free = not node.kept_because and index >= self.graph.fixed_count
             if is_free and any(made) | any(dims) and all(map(_is_plain, (*op.inputs, *op.outputs))):
@@ -203,6 +199,22 @@ class _Reader:
         self.values.update(
             (v, a) for v, a in zip(node.outputs, found, strict=False) if a is not None
         )
+
+    def _without_late_starts(self, signature: Signature) -> Signature:
+        """Keep an axis whole if a range of it starts at a size that is no input's.
+
+        Each loop of a region needs that size, and one of them might have to run before it is known.
+        """
+        late = [
+            label.of
+            for label in signature.sizes
+            if isinstance(label, Shifted)
+            if any(
+                self.graph.nodes[self.graph.producer[v]].inputs
+                for v in self.sizes.sources(label.start)
+            )
+        ]
+        return replace(signature, uncut=[*signature.uncut, *late]) if late else signature
 
     def _carries_sizes(self, op: tf.Operation) -> bool:
         return all(

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from memsaver.tf.analysis.shapes import Shapes, attributes
 from memsaver.tf.private import eager, op_facts
+from memsaver.tf.splitting import formulas
 from memsaver.tf.splitting.sizes import Sizes, all_known, is_known
 
 Stretched = dict[int, tuple[int, int]]
@@ -40,8 +41,10 @@ class Arithmetic:
         if op.type == "Prod" and given[0].ndim == 1 and given[1].size == 1:
             shape = (1,) if op.get_attr("keep_dims") else ()
             return [np.full(shape, math.prod(given[0]), object)]
-        if op.type == "ConcatOffset" and all(is_known(s[given[0].item()]) for s in given[1:]):
-            return self._as_planned(op)
+        if op.type == "ConcatOffset" and all_known(given[0]):
+            return self._offsets(given[0].item(), given[1:])
+        if op.type == "Neg":
+            return [np.array(np.frompyfunc(lambda n: self.sizes.total(-n), 1, 1)(*given), object)]
         if op.type == "BroadcastGradientArgs":
             return self._broadcast_axes(op, *map(list, given))
         if len(given) == 2 and len(op.outputs) == 1:
@@ -51,6 +54,12 @@ class Arithmetic:
             if None not in list(found.flat):
                 return [found]
         return [None] * len(op.outputs)
+
+    def _offsets(self, axis: int, shapes: Sequence[np.ndarray]) -> list[np.ndarray]:
+        found = [np.zeros(len(shape), object) for shape in shapes]
+        for at, offset in enumerate(found):
+            offset[axis] = self.sizes.total(*(shape[axis] for shape in shapes[:at]))
+        return found
 
     def _as_planned(self, op: tf.Operation) -> list[np.ndarray | None]:
         values = map(self.shapes.value, op.outputs)
@@ -110,11 +119,17 @@ class Arithmetic:
         if op_type == "Mul":
             return a * b
         if op_type == "FloorDiv":
-            return self.sizes.quotient(a, b)
-        if op_type == "Maximum" and (are_known or min(a, b) == 1):  # guards against dividing by 0
-            return max(a, b)
-        if op_type == "Sub" and (are_known or b in (0, a)):
-            return a - b
-        if op_type in ("Add", "AddV2") and (are_known or 0 in (a, b)):
-            return a + b
+            return (
+                self.sizes.quotient(a, b)
+                if are_known or not self.sizes.may_be_negative(b)
+                else None
+            )
+        if op_type == "Maximum" and min(a, b) == 1 and not self.sizes.may_be_negative(max(a, b)):
+            return max(a, b)  # it only guards against dividing by 0
+        if op_type in ("Maximum", "Minimum"):
+            return self.sizes.derive(
+                formulas.most if op_type == "Maximum" else formulas.least, a, b
+            )
+        if op_type in ("Add", "AddV2", "Sub"):
+            return self.sizes.total(a, -b if op_type == "Sub" else b)
         return None

@@ -3,13 +3,22 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from memsaver.core.graph import Node
-from memsaver.machine.splittable import AxisSplit, Combine, Cut
-from memsaver.search.chunk_loop import SUM_ITEM_BYTES, Accumulate, Loop, Run, Slice, Store
+from memsaver.machine.splittable import AxisSplit, Combine, Cut, Indexed, Shifted, Window
+from memsaver.search.chunk_loop import (
+    SUM_ITEM_BYTES,
+    Accumulate,
+    Loop,
+    Run,
+    Slice,
+    Store,
+    local_indices,
+)
 from memsaver.tf.analysis.extract import Extracted
 from memsaver.tf.analysis.shapes import attributes
 from memsaver.tf.graph import edit
@@ -20,11 +29,12 @@ from memsaver.tf.splitting.einsums import Arrangement, Order
 from memsaver.tf.splitting.formulas import Size
 from memsaver.tf.splitting.signatures import SHAPE_INPUT, VALUES_PER_COUNT
 from memsaver.tf.splitting.size_tensors import SizeTensors, times, vector
-from memsaver.tf.splitting.sizes import Dims, all_known
+from memsaver.tf.splitting.sizes import Dims, all_known, is_known
 from memsaver.tf.splitting.spans import Span, Spans
 
 # Attributes that do not hold for an op's copy: colocation, shapes and the gradient override.
 _STALE_ATTRIBUTES = ("_class", "_output_shapes", "_gradient_op_type")
+_MOST_UNROLLED_DRAWS = 16  # a chunk draws any more pieces than this in a loop
 _COPIED_ELEMENTS = 64  # a constant with more elements is passed to the loop body, not rebuilt in it
 # `Chunk._product` swaps its operands only for a matrix of at least this size. A smaller one stays
 # in the cache, however it is packed.
@@ -40,7 +50,8 @@ class Chunk:
     """The `Emitter` that builds, in the current graph, the ops that a loop runs on one chunk.
 
     `start`, `size` and `stride` are in units of the loop's extent, and `start` is a multiple of
-    `stride`.
+    `stride` unless the loop has windows. `like` is the start of a chunk that has as much of each
+    window. XLA needs it as a constant, to know the chunk's shapes.
     """
 
     loop: Loop
@@ -52,6 +63,7 @@ class Chunk:
     start: tf.Tensor
     size: Size
     stride: int
+    like: Size
     einsums: Mapping[int, Arrangement] = field(default_factory=dict)  # by node
 
     def __post_init__(self) -> None:
@@ -59,7 +71,7 @@ class Chunk:
         self._constants: dict[tuple, tf.Tensor] = {}  # equal ones are made once
         self._captured = op_facts.captured_constants(self.extracted.ops[0].graph)
         self._shapes = self.analysis.dims
-        self._ranges: dict[int, tuple[Size, Size]] = {1: (self.start, self.size)}  # by `is_cut`
+        self._ranges: dict[tuple, tuple[Size, Size]] = {(1, None): (self.start, self.size)}
 
     def slice(self, instruction: Slice) -> tf.Tensor:
         _, value, cut = instruction
@@ -72,6 +84,10 @@ class Chunk:
         call = _Call(self, index, op, axis_split, node.inputs, node.outputs, inputs)
         if arranged := self.einsums.get(index):
             return self._einsum(call, arranged)
+        if isinstance(label := call.label, Shifted):
+            return self._on_ranges(call)
+        if isinstance(label, Indexed):
+            return self._on_indexed_axis(call, label.axis)
         return _MAKERS.get(op.type, Chunk._copy)(self, call)
 
     # The kernels of `store` and `accumulate` work in place, as nothing else refers to the total.
@@ -99,9 +115,9 @@ class Chunk:
         span, folded = self.spans.of(dims, cut), self.spans.folded(dims, cut)
         start, size = self._range(span)
         *outer, _, inner = folded
-        if (corner := ("corner", len(outer), span.is_cut)) not in self._vectors:
+        if (corner := ("corner", len(outer), span.is_cut, span.window)) not in self._vectors:
             self._vectors[corner] = vector([*[0] * len(outer), start, 0])
-        if (shape := ("window", folded, span.is_cut)) not in self._vectors:
+        if (shape := ("window", folded, span.is_cut, span.window)) not in self._vectors:
             self._vectors[shape] = vector(
                 [*(self.sizes[n] for n in outer), size, self.sizes[inner]]
             )
@@ -120,10 +136,23 @@ class Chunk:
 
     def _range(self, span: Span) -> tuple[Size, Size]:
         """Return the chunk's start and size in `span.extent`: 0 and 1 if the axis is not cut."""
-        if span.is_cut not in self._ranges:
-            is_cut = self.sizes[span.is_cut]
-            self._ranges[span.is_cut] = is_cut * self.start, formulas.either(is_cut, self.size, 1)
-        return self._ranges[span.is_cut]
+        if (key := (span.is_cut, span.window)) not in self._ranges:
+            size = self.size
+            if window := span.window:
+                size = self._within(window, self.like + size) - self._within(window, self.like)
+            if span.is_cut != 1:
+                size = formulas.either(self.sizes[span.is_cut], size, 1)
+            self._ranges[key] = self._first(span, self.start), size
+        return self._ranges[key]
+
+    def _first(self, span: Span, start: Size) -> Size:
+        """Return the first index of `span.extent` in the chunk that starts at `start`."""
+        first = self._within(span.window, start) if span.window else start
+        return first if span.is_cut == 1 else self.sizes[span.is_cut] * first
+
+    def _within(self, window: Window, position: Size) -> Size:
+        start = self.sizes[self.analysis.sizes.total(*window.terms)]
+        return formulas.clipped(position - start, self.sizes[window.length])
 
     def _length(self, span: Span) -> Size:
         return times(self.sizes[span.groups * span.rest], self._range(span)[1])
@@ -174,7 +203,7 @@ class Chunk:
         size = call.dims[axis]
         indices = tf.range(self.sizes[size])
         if call.cut and call.cut.axis == axis:
-            indices = self.sliced(indices, (size,), Cut(0, call.cut.groups))
+            indices = self.sliced(indices, (size,), call.cut._replace(axis=0))
         return tf.reshape(indices, [-1, *[1] * (len(call.dims) - axis - 1)])
 
     def _copy(self, call: "_Call") -> Sequence[tf.Tensor]:
@@ -227,6 +256,75 @@ class Chunk:
         flags = {"transpose_a": {"b": False}, "transpose_b": {"b": not op.get_attr("transpose_a")}}
         return [tf.transpose(_copied(op, [call.read(1), call.read(0)], **flags).outputs[0])]
 
+    def _on_ranges(self, call: "_Call") -> Sequence[tf.Tensor]:
+        """Build a slice, a pad, a split or a concatenation along the cut axis."""
+        op, tensors = call.op, call.cut_tensors
+        if op.type == "ConcatV2":
+            return self._copy(call)
+        counts = [self._length(self.spans.of(dims, cut)) for dims, cut, _ in tensors]
+        if op.type in ("Split", "SplitV"):
+            (_, cut, _), data = tensors[0], call.read(op.type == "Split")
+            sizes = iter(counts[1:])  # an empty output is not cut
+            parts = [next(sizes) if made else 0 for made in call.axis_split.outputs]
+            return tf.split(data, vector(parts), cut.axis, len(parts))
+        order = slice(None, None, 1 if op.type in ("Slice", "StridedSlice") else -1)
+        (whole, part), (room, count) = tensors[order], counts[order]
+        (dims, cut, _), label = whole, part[2]
+        firsts = [
+            self._first(self.spans.of(dims, cut), self.like) for dims, cut, _ in (whole, part)
+        ]
+        lead = formulas.clipped(firsts[1] + self.sizes[label.start] - firsts[0], room - count)
+        inputs, attrs = list(map(call.read, range(len(call.inputs)))), {}
+
+        def change(slot: int, entries: Mapping[int, Size]) -> None:
+            old = self.analysis.values[call.inputs[slot]]
+            new = [entries[at] if at in entries else self.sizes[n] for at, n in enumerate(old.flat)]
+            inputs[slot] = tf.reshape(vector(new, op.inputs[slot].dtype), old.shape)
+
+        if op.type in ("Pad", "PadV2"):
+            change(1, {2 * cut.axis: lead, 2 * cut.axis + 1: room - count - lead})
+        elif op.type == "Slice":
+            change(1, {cut.axis: lead})
+            change(2, {cut.axis: count})
+        else:
+            entry = label.of[1]
+            change(1, {entry: lead})
+            change(2, {entry: lead + count})
+            attrs = {k: {"i": op.get_attr(k) & ~(1 << entry)} for k in ("begin_mask", "end_mask")}
+            if op.type == "StridedSliceGrad":
+                inputs[0] = self.shape(dims, cut, op.inputs[0].dtype)
+        return _copied(op, inputs, **attrs).outputs
+
+    def _on_indexed_axis(self, call: "_Call", axis: int) -> Sequence[tf.Tensor]:
+        """Build a `GatherNd` or a `ScatterNd` on a chunk of an axis that it indexes.
+
+        The chunk gets one more row, of zeros, which serves the indices of the other chunks.
+        """
+        ((dims, cut, _),), is_gather = call.cut_tensors, call.op.type == "GatherNd"
+        span, indices = self.spans.of(dims, cut), call.read(int(is_gather))
+        start, size = self._range(span)
+        rest, shape = self.sizes[span.rest], self.dims(dims, cut)
+        size_of_a_group = times(self.sizes[span.extent], rest)
+        numbers = (
+            size_of_a_group,
+            times(start, rest),
+            times(size, rest),
+            shape[axis],
+            self.sizes[dims[axis]],
+        )
+        *where, spare, length = (tf.cast(number, indices.dtype) for number in numbers)
+        given = indices[..., axis]
+        inside, local = local_indices(given, cut.groups, *where)
+        # An index that is out of range stays so, and the op treats it as it would have.
+        local = tf.where((given >= 0) & (given < length), tf.where(inside, local, spare), spare + 1)
+        indices = tf.where(tf.range(indices.shape[-1]) == axis, local[..., None], indices)
+        if is_gather:
+            table = tf.pad(call.read(0), [(0, int(each == axis)) for each in range(len(dims))])
+            return [tf.gather_nd(table, indices)]
+        roomy = vector([n + (each == axis) for each, n in enumerate(shape)], indices.dtype)
+        table = tf.scatter_nd(indices, call.read(1), roomy)
+        return [tf.slice(table, [0] * len(dims), vector(shape))]
+
     def _hand_on(self, call: "_Call") -> Sequence[tf.Tensor]:
         return [call.read(slot) for slot in range(len(call.inputs))]
 
@@ -255,7 +353,12 @@ class Chunk:
         (mean,) = self._copy(call)
         if call.cut:
             return [mean]
-        dtype = sum_dtype(mean.dtype)
+        dtype, cut = sum_dtype(mean.dtype), call.axis_split.inputs[0]
+        if cut and cut.window:  # the chunk may be empty, and its mean NaN
+            span = self.spans.of(self._shapes[call.inputs[0]], cut)
+            size, length = self._range(span)[1], self.sizes[span.extent]
+            share = tf.cast(size, dtype) / tf.cast(length, dtype)
+            return [tf.where(size > 0, tf.cast(mean, dtype), tf.zeros((), dtype)) * share]
         share = tf.cast(self.size, dtype) / tf.cast(self.sizes[self.spans.extent], dtype)
         return [tf.cast(mean, dtype) * share]
 
@@ -298,25 +401,44 @@ class Chunk:
         # In a call that does not cut the axis, it has no groups. The runs may then pass the end of
         # the tensor, and the excess is sliced off below.
         may_overrun = span.groups != call.cut.groups
+        is_unrolled = is_known(run_count) and run_count <= _MOST_UNROLLED_DRAWS
         if may_overrun:
             whole = math.prod(call.dims), run_count * span.extent
             inner = self.analysis.sizes.derive(formulas.rounded_up, *whole)
         steps = (self.stride, span.extent) if run_count > 1 else (self.stride,)
-        is_aligned = all(step * inner % per_count == 0 for step in steps)
+        is_aligned = all(step * inner % per_count == 0 for step in ((1,) if span.window else steps))
         extent, row = self.sizes[span.extent], self.sizes[inner]
         count = times(row, size)
         drawn = vector([count if is_aligned else count + per_count - 1])
-        first_counter, int32 = tf.bitcast(call.read(2), tf.int64), tf.int32.as_datatype_enum
-        runs = []
-        for run in range(run_count):
-            offset = (run * _wide(extent) + _wide(start)) * _wide(row)
-            inputs = [drawn, call.read(1), _moved(first_counter, offset // per_count), call.read(3)]
-            values = _copied(op, inputs, Tshape={"type": int32}).outputs[0]
-            if not is_aligned:  # `offset % per_count` in int32, so that it stays on the host
-                skipped = (run * (extent % per_count) + start) % per_count * (row % per_count)
-                values = tf.slice(values, [skipped % per_count], vector([count]))
-            runs.append(values)
-        values, shape = tf.concat(runs, 0), self.shape(call.dims, call.cut)
+        key, first_counter, algorithm = (
+            call.read(1),
+            tf.bitcast(call.read(2), tf.int64),
+            call.read(3),
+        )
+
+        def piece(run: Size) -> tf.Tensor:
+            offset = (_wide(run) * _wide(extent) + _wide(start)) * _wide(row)
+            inputs = [drawn, key, _moved(first_counter, offset // per_count), algorithm]
+            graph = tf.compat.v1.get_default_graph()
+            inputs = inputs if is_unrolled else list(map(graph.capture, inputs))
+            values = _copied(op, inputs, Tshape={"type": tf.int32.as_datatype_enum}).outputs[0]
+            if is_aligned:
+                return values
+            # This is `offset % per_count` in int32, so that it stays on the host.
+            skipped = (
+                (run % per_count * (extent % per_count) + start) % per_count * (row % per_count)
+            )
+            return tf.slice(values, [skipped % per_count], vector([count]))
+
+        if is_unrolled:
+            values = tf.concat(list(map(piece, range(run_count))), 0)
+        else:  # at least one piece is drawn, since a list of none has no shape
+            runs, may_overrun = tf.range(formulas.most(self.sizes[run_count], 1)), True
+            pieces = tf.map_fn(
+                piece, runs, fn_output_signature=op.outputs[0].dtype, parallel_iterations=1
+            )
+            values = tf.reshape(pieces, [-1])
+        shape = self.shape(call.dims, call.cut)
         if may_overrun:
             values = tf.slice(values, [0], [times(*self.dims(call.dims, call.cut))])
         return [tf.reshape(values, shape)]
@@ -342,6 +464,23 @@ class _Call:
     def dims(self) -> Dims:
         """The sizes of the node's first output, before it is cut."""
         return self.chunk.analysis.dims[self.outputs[0]]
+
+    @property
+    def cut_tensors(self) -> list[tuple[Dims, Cut, Any]]:
+        """The sizes, the cut and the cut axis' label of each tensor that is cut, inputs first."""
+        analysis, split = self.chunk.analysis, self.axis_split
+        rule = analysis.splittable.rules[self.index]
+        tensors = (*self.inputs, *self.outputs), (*split.inputs, *split.outputs)
+        return [
+            (analysis.dims[value], cut, labels[cut.axis])
+            for value, cut, labels in zip(*tensors, (*rule.inputs, *rule.outputs), strict=False)
+            if isinstance(cut, Cut)
+        ]
+
+    @property
+    def label(self) -> Any:
+        """The label of the cut axis in the node's rule. A reshape has none."""
+        return next((label for _, _, label in self.cut_tensors), None)
 
     @property
     def cut(self) -> Cut | None:

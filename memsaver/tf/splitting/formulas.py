@@ -5,6 +5,8 @@ stays on the host, while `tf.where` or a cast of a bool would go to the device a
 """
 
 import functools
+import operator
+from collections.abc import Sequence
 from typing import TypeAlias
 
 import tensorflow as tf
@@ -18,6 +20,29 @@ def least(*sizes: Size) -> Size:
 
 def most(*sizes: Size) -> Size:
     return functools.reduce(tf.maximum, sizes) if any(map(tf.is_tensor, sizes)) else max(sizes)
+
+
+def total(*sizes: Size) -> Size:
+    return functools.reduce(operator.add, sizes)
+
+
+def clipped(size: Size, most_size: Size) -> Size:
+    return least(most(size, 0), most_size)
+
+
+def slice_bound(index: Size, size: Size) -> Size:
+    """Return where a Python slice of an axis starts or ends. An index may be negative."""
+    return clipped(index + size * clipped(-index, 1), size)
+
+
+def in_order(sizes: Sequence[Size]) -> list[Size]:
+    """Sort sizes by insertion, as `tf.sort` would not stay on the host."""
+    found: list[Size] = []
+    for size in sizes:
+        for at, other in enumerate(found):
+            found[at], size = least(other, size), most(other, size)
+        found.append(size)
+    return found
 
 
 def are_equal(a: Size, b: Size) -> Size:

@@ -71,9 +71,10 @@ class WholeGradient:
         values = dict(zip(self.values, inputs, strict=False))
         unknowns = dict(zip(self.unknowns, inputs[len(values) :], strict=True))
         sizes = SizeTensors(self.analysis.sizes, unknowns.__getitem__)
-        start, size = tf.constant(0, tf.int32), sizes[self.spans.extent]
+        first, *_, end = self.spans.edges(sizes)
+        start, size = tf.convert_to_tensor(first, tf.int32), end - first
         shared = loop, self.analysis, self.extracted, self.spans, sizes
-        chunk = Chunk(*shared, lambda value, _: values[value], start, size, 1)
+        chunk = Chunk(*shared, lambda value, _: values[value], start, size, 1, first)
         whole = {id(tensors[value]): tensor for value, tensor in values.items()}
 
         def counterpart(tensor: tf.Tensor) -> tf.Tensor:

@@ -4,6 +4,7 @@ The step's schedule can therefore delay the whole loop at once. The call's attri
 time and its memory.
 """
 
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -27,7 +28,7 @@ from memsaver.tf.passes import barriers
 from memsaver.tf.passes.rewrite import rewrite
 from memsaver.tf.private import graph_edits, libraries, op_facts, op_gradients
 from memsaver.tf.private.op_facts import FuncGraph
-from memsaver.tf.splitting import stores
+from memsaver.tf.splitting import formulas, stores
 from memsaver.tf.splitting.analysis import SplitAnalysis
 from memsaver.tf.splitting.chunks import Chunk, sum_dtype
 from memsaver.tf.splitting.einsums import Order, arrangements
@@ -44,7 +45,7 @@ class LoopBuilder:
     """Builds one loop over chunks, and the function call that wraps it.
 
     The body's arguments are the chunk's start, the loop's end, the chunk's size, the results so
-    far, and then the tensors that the body reads.
+    far, and then the tensors that the body reads. If the loop has windows, `Chunk.like` follows.
     """
 
     def __init__(
@@ -62,7 +63,7 @@ class LoopBuilder:
         self.chunk = min(chunking.chunk, self.planned(loop.extent))
         self.spans = spans = Spans(loop, analysis, self.chunk)
         divides = self.chunk == 1 or (is_known(spans.extent) and spans.extent % self.chunk == 0)
-        self.is_even = divides and spans.chunk == self.chunk
+        self.is_even = divides and spans.chunk == self.chunk and not loop.windows
         self.einsums = arrangements(loop, extracted, self.chunk)
         self.turned = {
             loop.splittable.graph.nodes[index].outputs[0]: arranged.result
@@ -145,6 +146,7 @@ class LoopBuilder:
 
         sizes = SizeTensors(self.analysis.sizes, _arguments_into(self.unknowns), derives=False)
         own_size = self.chunk if self.is_even else size
+        self.like = _argument(tf.int32, ()) if self.compiled and loop.windows else start
         chunk = Chunk(
             loop,
             self.analysis,
@@ -155,6 +157,7 @@ class LoopBuilder:
             start,
             own_size,
             self.chunk,
+            self.like,
             self.einsums,
         )
         lowering = Lowering(chunk, dict(results))
@@ -165,6 +168,7 @@ class LoopBuilder:
                 state_of(body).backward.update(op.name for op in op_facts.ops_since(body, first))
         updated = lowering.totals
         read = [*self.values.values(), *self.unknowns.values()]
+        read += [] if self.like is start else [self.like]
         body.inputs = [*counters, *results.values(), *read]
         # Each result is returned through an `Identity`, which can be delayed like any other op.
         returned = [tf.identity(updated[value]) for value in results]
@@ -193,6 +197,8 @@ class LoopBuilder:
             given[result.op] = tuple(map(self.planned, self._result(value)[0]))
         values = {new.op: np.int32(self.planned(prime)) for prime, new in self.unknowns.items()}
         values[body.inputs[2].op] = np.int32(self.planned(self.spans.chunk))
+        if self.loop.windows:
+            values[self.like.op] = np.int32(self._fullest_start())
         joint = finished_joint(body)
         (extracted,) = extract(
             joint,
@@ -207,6 +213,19 @@ class LoopBuilder:
         planned = plan_body(extracted.step, self.chunking, totals)
         rewrite(replace(extracted, step=planned.step), planned)
         return planned
+
+    def _fullest_start(self) -> int:
+        """Return the start of a chunk that is in the most windows, to plan the body for."""
+        starts = [sum(map(self.planned, window.terms)) for window in self.loop.windows]
+        ends = [
+            at + self.planned(w.length) for at, w in zip(starts, self.loop.windows, strict=True)
+        ]
+
+        def covered(start: int) -> int:
+            pairs = zip(starts, ends, strict=True)
+            return sum(max(min(end, start + self.chunk) - max(at, start), 0) for at, end in pairs)
+
+        return max(starts, key=covered)
 
     def _fill_wrapper(self, taken: list[int]) -> WholeGradient:
         """Build the function around the loop, and return its gradient.
@@ -236,7 +255,8 @@ class LoopBuilder:
             # then on. So the counters wait too.
             with tf.control_dependencies([] if self.compiled else earlier):
                 counters = [tf.identity(tf.convert_to_tensor(n, tf.int32)) for n in bounds]
-            outputs = self._while(*functions, [*counters, *results, *read]).outputs
+            like = counters[:1] if self.compiled and loop.windows else []
+            outputs = self._while(*functions, [*counters, *results, *read, *like]).outputs
             results, earlier = outputs[3 : 3 + len(results)], [outputs[0].op]
         returned = [
             self._returned(*pair, sizes) for pair in zip(loop.outputs, results, strict=True)
@@ -264,15 +284,20 @@ class LoopBuilder:
     def _stretches(self, sizes: SizeTensors) -> list[tuple[Size, Size, Size]]:
         """Return the start, the end and the chunk size of each `While` to run.
 
-        XLA needs one chunk size within a `While`. So unless the chunks are known to be equal, the
-        last chunk runs in a second `While`.
+        XLA needs the same shapes throughout a `While`. So unless the chunks are known to be equal,
+        the last chunk runs in a second `While`, and both start anew at each edge of a window.
         """
-        extent = sizes[self.spans.extent]
+        edges = self.spans.edges(sizes)
         if self.is_even:
-            return [(0, extent, self.chunk)]
-        size = tf.maximum(tf.minimum(extent, sizes[self.spans.chunk]), 1)
-        last = tf.maximum(extent - 1, 0) // size * size
-        return [(0, last, size), (last, extent, tf.maximum(extent - last, 1))]
+            return [(0, edges[-1], self.chunk)]
+        found: list[tuple[Size, Size, Size]] = []
+        for first, end in itertools.pairwise(edges if self.compiled else (edges[0], edges[-1])):
+            size = formulas.most(formulas.least(end - first, sizes[self.spans.chunk]), 1)
+            last = first + formulas.most(end - first - 1, 0) // size * size
+            found += [(first, last, size), (last, end, formulas.most(end - last, 1))]
+        return [
+            bounds for bounds in found if any(map(tf.is_tensor, bounds)) or bounds[0] < bounds[1]
+        ]
 
     def _empty_results(self, values: list[tf.Tensor], sizes: SizeTensors) -> list[tf.Tensor]:
         layouts = [self._result(value) for value in self.loop.outputs]

@@ -3,6 +3,7 @@
 An op that is not listed here is never split.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -12,7 +13,7 @@ import tensorflow as tf
 
 from memsaver.machine import signatures
 from memsaver.machine.signatures import Signature, numbered
-from memsaver.machine.splittable import Combine, Labels
+from memsaver.machine.splittable import Combine, Indexed, Labels, Shifted
 from memsaver.tf.private.op_facts import attribute, captured_constants
 from memsaver.tf.splitting.arithmetic import Stretched
 from memsaver.tf.splitting.sizes import Dims, Sizes, all_known, is_known
@@ -20,7 +21,7 @@ from memsaver.tf.splitting.sizes import Dims, Sizes, all_known, is_known
 # How many uniform values one increment of the Philox counter yields (random_distributions.h).
 VALUES_PER_COUNT = {tf.float16: 4, tf.bfloat16: 4, tf.float32: 4, tf.float64: 2}
 _PHILOX, _AUTO_SELECT = 1, 3  # algorithm ids; auto-select picks Philox on a CPU and on a GPU
-_MOST_DRAWS = 16  # the most random ops for one chunk, which needs one for each contiguous piece
+_MOST_DRAWS = 256  # the most contiguous pieces of a random tensor that one chunk draws
 # Each dtype represents every count below this exactly.
 _EXACT_COUNTS = {tf.int32: 2**31, tf.int64: 2**63, tf.float32: 2**24, tf.float64: 2**53}
 
@@ -75,6 +76,7 @@ SIGNATURES: dict[str, Callable[[Operands], Signature]] = {}
 SHAPE_INPUT = {
     "BroadcastTo": 1,
     "Fill": 0,
+    "ScatterNd": 2,
     "Slice": 2,
     "StridedSliceGrad": 0,
     "Conv2DBackpropInput": 0,
@@ -148,7 +150,7 @@ def _identities(given: Operands) -> Signature:
 
 
 def _channels(given: Operands) -> int:
-    return 1 if given.op.get_attr("data_format") == b"NCHW" else given.rank(0) - 1
+    return 1 if given.op.get_attr("data_format").startswith(b"NC") else given.rank(0) - 1
 
 
 @_rule_of("BiasAdd")
@@ -310,26 +312,33 @@ def _is_all_ones(tensor: tf.Tensor) -> bool:
 
 @_rule_of("ConcatV2")
 def _concatenation(given: Operands) -> Signature:
-    count, axes = len(given.all_dims) - 1, given.axes(0)
-    axis = given.axis(count, len(axes))
-    parts = [given.dims(slot)[axis] for slot in range(count)]
-    _require(all(map(is_known, parts)))
-    return signatures.along([len(axes)] * count, resized={axis: sum(parts)})
+    count = len(given.all_dims) - 1
+    axis, parts = given.axis(count, given.rank(0)), [given.dims(slot) for slot in range(count)]
+    *starts, size = _running_totals(given, [part[axis] for part in parts])
+    return signatures.parts_of(_with_size(parts[0], axis, size), parts, {axis: starts}, joins=True)
 
 
 @_rule_of("Split SplitV")
 def _split(given: Operands) -> Signature:
     data, slot = (1, 0) if given.op.type == "Split" else (0, 2)
-    axes, count = given.axes(data), len(given.op.outputs)
-    axis = given.axis(slot, len(axes))
-    whole = given.dims(data)[axis]
-    _require(is_known(whole))
-    parts = [whole // count] * count if given.op.type == "Split" else given.numbers(1)
-    sizes = {("part", i): n if n >= 0 else whole - sum(parts) - 1 for i, n in enumerate(parts)}
-    outputs = [(*axes[:axis], label, *axes[axis + 1 :]) for label in sizes]
-    return Signature(
-        [()] * data + [numbered(len(axes), but=[axis])], outputs, None, sizes, dict(sizes)
-    )
+    whole, count = given.dims(data), len(given.op.outputs)
+    axis = given.axis(slot, len(whole))
+    _require(given.op.type == "SplitV" or whole[axis] % count == 0)
+    sizes = [whole[axis] // count] * count if given.op.type == "Split" else given.sizes(1)
+    rest = given.unknowns.total(whole[axis], *(-size for size in sizes if size != -1))
+    sizes = [rest if size == -1 else size for size in sizes]
+    *starts, size = _running_totals(given, sizes)
+    _require(given.unknowns.equate(size, whole[axis]))
+    found = signatures.parts_of(whole, [_with_size(whole, axis, n) for n in sizes], {axis: starts})
+    return replace(found, inputs=[*[()] * data, *found.inputs])
+
+
+def _running_totals(given: Operands, sizes: Sequence[int]) -> list[int]:
+    return list(itertools.accumulate(sizes, given.unknowns.total, initial=0))
+
+
+def _with_size(dims: Dims, axis: int, size: int) -> Dims:
+    return (*dims[:axis], size, *dims[axis + 1 :])
 
 
 @_rule_of("Pack")
@@ -346,10 +355,18 @@ def _unstack(given: Operands) -> Signature:
 
 @_rule_of("Pad PadV2 MirrorPad")
 def _pad(given: Operands) -> Signature:
-    margins, dims = given.numbers(1), given.dims(0)
-    added = {a: n for a in given.axes(0) if (n := margins[2 * a] + margins[2 * a + 1])}
-    _require(all(is_known(dims[axis]) for axis in added))
-    return signatures.along([len(dims)], resized={a: dims[a] + n for a, n in added.items()})
+    margins, part = given.sizes(1), given.dims(0)
+    before, after = margins[::2], margins[1::2]
+    whole = list(map(given.unknowns.total, before, part, after))
+    starts = {axis: [before[axis]] for axis in given.axes(0) if before[axis] or after[axis]}
+    mirrored = starts if given.op.type == "MirrorPad" else ()
+    return signatures.parts_of(whole, [part], starts, joins=True, uncut=mirrored)
+
+
+@_rule_of("Roll")
+def _roll(given: Operands) -> Signature:
+    axes = given.axes(0)
+    return signatures.along([len(axes)], [axes[axis] for axis in given.numbers(2)])
 
 
 @_rule_of("ReverseV2")
@@ -360,19 +377,21 @@ def _reverse(given: Operands) -> Signature:
 
 @_rule_of("Slice")
 def _slice(given: Operands) -> Signature:
-    sizes = {}
-    for axis, whole, begin, size in zip(
-        given.axes(0), given.dims(0), given.numbers(1), given.sizes(2), strict=True
-    ):
-        if begin or size not in (-1, whole):
-            _require(size >= 0 or is_known(whole))
-            sizes[axis] = size if size >= 0 else whole - begin
-    return signatures.along([given.rank(0)], resized=sizes)
+    whole, begins = given.dims(0), given.sizes(1)
+    part = [
+        given.unknowns.total(size, -begin) if length == -1 else length
+        for size, begin, length in zip(whole, begins, given.sizes(2), strict=True)
+    ]
+    starts = {a: [begins[a]] for a in given.axes(0) if begins[a] or part[a] != whole[a]}
+    return signatures.parts_of(whole, [part], starts)
 
 
 @_rule_of("StridedSlice StridedSliceGrad")
 def _strided_slice(given: Operands) -> Signature:
-    """Label a strided slice or its gradient. Only an axis taken by `:` or `...` can be cut."""
+    """Label a strided slice or its gradient. An axis with a stride or an index is never cut.
+
+    The axis of a range is named `("entry", i)`, for its index in the op's `begin` and `end`.
+    """
     op, strides = given.op, given.numbers(3)
     is_gradient = op.type.endswith("Grad")
     dims = given.sizes(0) if is_gradient else given.dims(0)
@@ -385,6 +404,7 @@ def _strided_slice(given: Operands) -> Signature:
     whole: list[Hashable] = []
     part: list[Hashable] = []
     sizes: dict[Hashable, int] = {"one": 1}
+    strided: list[Hashable] = []
 
     def take_whole(count: int) -> None:
         part.extend(labels := range(len(whole), len(whole) + count))
@@ -397,25 +417,76 @@ def _strided_slice(given: Operands) -> Signature:
             part.append("one")
         elif begin & end & bit and strides[index] == 1 and not shrink & bit:
             take_whole(1)
-        else:
-            label, size = ("whole", len(whole)), dims[len(whole)]
+        elif shrink & bit:
+            sizes[label := ("indexed", index)] = dims[len(whole)]
             whole.append(label)
-            sizes[label] = size
-            if not shrink & bit:
-                part.append(label := ("part", index))
-                first, last = given.numbers(1)[index], given.numbers(2)[index]
-                _require(is_known(size))
-                ends = (None if begin & bit else first, None if end & bit else last)
-                sizes[label] = len(range(size)[slice(*ends, strides[index])])
+        else:
+            size, name = dims[len(whole)], ("entry", index)
+            first = None if begin & bit else given.sizes(1)[index]
+            last = None if end & bit else given.sizes(2)[index]
+            if strides[index] == 1:
+                start, length = given.unknowns.sliced(size, first, last)
+            else:
+                _require(all(is_known(each or 0) for each in (size, first, last)))
+                start, length = 0, len(range(size)[first : last : strides[index]])
+                strided.append(name)
+            whole.append(Shifted(name, 0, size))
+            part.append(Shifted(name, start, length))
+            sizes |= {whole[-1]: size, part[-1]: length}
     take_whole(len(dims) - len(whole))
+    uncut = [*strided, *(label for label in sizes if not isinstance(label, Shifted))]
     inputs: list[Labels] = [(), (), (), (), tuple(part)] if is_gradient else [tuple(whole)]
-    return Signature(inputs, [tuple(whole if is_gradient else part)], None, sizes, sizes)
+    return Signature(inputs, [tuple(whole if is_gradient else part)], None, uncut, sizes)
 
 
 @_rule_of("GatherV2")
 def _gather(given: Operands) -> Signature:
     _require((shared := given.op.get_attr("batch_dims")) >= 0)
     return signatures.gather(given.rank(0), given.rank(1), given.axis(2, given.rank(0)), shared)
+
+
+@_rule_of("GatherNd ScatterNd")
+def _by_coordinates(given: Operands) -> Signature:
+    """Label a lookup by rows of coordinates, or the scatter that is its gradient."""
+    is_gather = given.op.type == "GatherNd"
+    table = given.dims(0) if is_gather else given.sizes(2)
+    *rows, depth = given.dims(1 if is_gather else 0)
+    _require(0 < depth <= len(table) and not given.op.outputs[0].dtype.is_bool)
+    in_table = (*map(Indexed, range(depth)), *range(depth, len(table)))
+    indices = tuple(("row", axis) for axis in range(len(rows)))
+    moved, planned = (*indices, *in_table[depth:]), given.unknowns.planned
+    is_sparse = signatures.is_sparse_lookup(
+        planned(math.prod(table[:depth])), planned(math.prod(rows))
+    )
+    uncut = () if is_sparse else in_table[:depth]
+    if is_gather:
+        return Signature([in_table, (*indices, None)], [moved], Combine.SUM, uncut)
+    sizes = dict[Hashable, int](zip(in_table, table, strict=True))
+    return Signature([(*indices, None), moved], [in_table], Combine.SUM, uncut, sizes)
+
+
+@_rule_of("FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3")
+def _frozen_norm(given: Operands) -> Signature:
+    """Label a batch normalization with given statistics, which treats each element alone."""
+    _require(not given.op.get_attr("is_training"))
+    channels = (_channels(given),)
+    reserve = [()] * (len(given.op.outputs) - 5)
+    return Signature([given.axes(0), *[channels] * 4], [given.axes(0), *[channels] * 4, *reserve])
+
+
+@_rule_of("FusedBatchNormGrad FusedBatchNormGradV2 FusedBatchNormGradV3")
+def _frozen_norm_gradient(given: Operands) -> Signature:
+    _require(not given.op.get_attr("is_training"))
+    axes, channels = given.axes(0), (_channels(given),)
+    unused = [(None,) * tensor.shape.rank for tensor in given.op.outputs[3:]]
+    return Signature(
+        [axes, axes, *[channels] * 3], [axes, channels, channels, *unused], Combine.SUM
+    )
+
+
+@_rule_of("Cumprod CumulativeLogsumexp")
+def _running(given: Operands) -> Signature:
+    return signatures.along([given.rank(0)], [given.axis(1, given.rank(0))])
 
 
 @_rule_of("UnsortedSegmentSum")

@@ -79,6 +79,58 @@ class Sizes:
             self._derived[derived] = self.new(derived, formula(*map(self.planned, operands)))
         return self._derived[derived]
 
+    def total(self, *terms: int) -> int:
+        """Return the sum of sizes, which may be negated. Equal sums give the same unknown."""
+        known, unknown, pending = 0, [], list(map(self.resolved, terms))
+        for term in pending:
+            if is_known(term):
+                known += term
+            elif addends := self._addends(abs(term)):
+                pending += [self.resolved(each if term > 0 else -each) for each in addends]
+            elif -term in unknown:
+                unknown.remove(-term)
+            else:
+                unknown.append(term)
+        if len(unknown) == 1 and unknown[0] > 0 and not known:
+            return unknown[0]
+        return self.resolved(self.derive(formulas.total, known, *sorted(unknown)))
+
+    def may_be_negative(self, size: int) -> bool:
+        derived = (self.unknown[prime] for prime in self.factors(size)[1])
+        return size < 0 or any(
+            (all if each.formula is formulas.most else any)(
+                map(self.may_be_negative, each.operands)
+            )
+            for each in derived
+            if isinstance(each, Derived) and each.formula is not formulas.slice_bound
+        )
+
+    def sliced(self, size: int, begin: int | None, end: int | None) -> tuple[int, int]:
+        """Return the start and the length of `range(size)[begin:end]`."""
+
+        def bound(index: int) -> int:
+            return self.derive(formulas.slice_bound, index, size)
+
+        def not_negative(size: int) -> int:
+            return self.derive(formulas.most, 0, size) if self.may_be_negative(size) else size
+
+        if all(is_known(each or 0) for each in (size, begin, end)):
+            return (found := range(size)[begin:end]).start, len(found)
+        # A known offset from either end needs no clipping, as the length is then 0 anyway. So
+        # `[1:]` and `[:-1]` get the same unknown for their lengths.
+        first = begin or 0
+        first = first if is_known(first) and first >= 0 else bound(first)
+        if end is None or (is_known(end) and end < 0):
+            last = self.total(size, end or 0)
+        else:
+            last = bound(end)
+        return first, self.resolved(not_negative(self.total(last, -first)))
+
+    def _addends(self, prime: int) -> tuple[int, ...]:
+        unknown = self.unknown.get(prime)
+        is_sum = isinstance(unknown, Derived) and unknown.formula is formulas.total
+        return unknown.operands if is_sum else ()  # type: ignore[union-attr]
+
     def factors(self, size: int) -> tuple[int, list[int]]:
         """Split a size into its known factor and the list of primes for its unknown factors."""
         found = []

@@ -3,17 +3,19 @@
 The axes that a loop cuts have the same nominal size, but in a given call some may have size 1 and
 be broadcast. Such an axis is not cut: every chunk reads or computes all of it. If that would give a
 wrong result, as for a gradient that must be summed over all chunks, the loop runs as a single chunk
-in that call.
+in that call. A loop that has windows does so whenever any of its axes is broadcast.
 """
 
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from memsaver.machine.splittable import Combine, Cut
+from memsaver.machine.splittable import Combine, Cut, Window
 from memsaver.search.chunk_loop import Loop
 from memsaver.tf.splitting import formulas
 from memsaver.tf.splitting.analysis import SplitAnalysis
+from memsaver.tf.splitting.formulas import Size
+from memsaver.tf.splitting.size_tensors import SizeTensors
 from memsaver.tf.splitting.sizes import Dims
 
 
@@ -26,6 +28,7 @@ class Span(NamedTuple):
     # This is 1, or an unknown size that is 0 in calls that do not cut the axis. `rest` is then the
     # whole axis.
     is_cut: int
+    window: Window | None = None
 
 
 class Spans:
@@ -37,22 +40,55 @@ class Spans:
 
     def __init__(self, loop: Loop, analysis: SplitAnalysis, chunk: int) -> None:
         self._loop, self._analysis, self._sizes = loop, analysis, analysis.sizes
+        if loop.windows:
+            self.extent, self.may_cut = loop.extent, self._has_only_nominal_sizes()
+            self.chunk = chunk
+            return
         self.extent = self._longest_extent()
         conditions = {pair for index in loop.axis_splits for pair in self._conditions(index)}
         are_met = {self._are_equal(*pair) for pair in sorted(conditions)} - {1}
-        may_cut = self._sizes.derive(formulas.least, 1, *sorted(are_met))
-        self.chunk = self._either(may_cut, chunk, self.extent)
+        self.may_cut = self._sizes.derive(formulas.least, 1, *sorted(are_met))
+        self.chunk = self._either(self.may_cut, chunk, self.extent)
 
     def of(self, dims: Dims, cut: Cut) -> Span:
         size = dims[cut.axis]
-        multiple = self._multiple(size)
-        is_cut = self._are_equal(size, multiple * self.extent)
+        multiple = self._multiple(size, cut.window)
+        extent = cut.window.length if cut.window else self.extent
+        is_cut = self.may_cut if cut.window else self._are_equal(size, multiple * extent)
         return Span(
             self._either(is_cut, cut.groups, 1),
-            self._either(is_cut, self.extent, 1),
+            self._either(is_cut, extent, 1),
             self._either(is_cut, multiple // cut.groups, size),
             is_cut,
+            cut.window,
         )
+
+    def edges(self, sizes: SizeTensors) -> list[Size]:
+        """Return, in order, where the loop starts, where a window starts or ends, and its end."""
+        if not self._loop.windows:
+            return [0, sizes[self.extent]]
+        ends = [(*w.terms, *more) for w in self._loop.windows for more in ((), (w.length,))]
+        totals = dict.fromkeys(self._sizes.total(*terms) for terms in ends)
+        first, *others = formulas.in_order([sizes[total] for total in totals])
+        if self.may_cut == 1:
+            return [first, *others]
+        may_cut = sizes[self.may_cut]  # or else there is one chunk, from 0 to 1
+        return [may_cut * first, *(formulas.either(may_cut, edge, 1) for edge in others)]
+
+    def _has_only_nominal_sizes(self) -> int:
+        """Return 1, or an unknown that is 0 in calls where a cut axis is not as its window says."""
+        pairs = set()
+        for index in self._loop.axis_splits:
+            tensors = self._cut_tensors(index)
+            for dims, cut in tensors:
+                assert cut.window
+                size = dims[cut.axis]
+                pairs.add((size, self._multiple(size, cut.window) * cut.window.length))
+            if self._loop.splittable.rules[index].reshapes:
+                before, after = (math.prod(dims[: c.axis]) * c.groups for dims, c in tensors)
+                pairs.add((before, after))
+        are_met = {self._are_equal(*pair) for pair in sorted(pairs)} - {1}
+        return self._sizes.derive(formulas.least, 1, *sorted(are_met))
 
     def folded(self, dims: Dims, cut: Cut) -> Dims:
         """Return the shape to reshape a tensor to, so that a chunk is a slice of its axis -2."""
@@ -63,9 +99,9 @@ class Spans:
     def _outer(self, dims: Dims, cut: Cut) -> int:
         return math.prod(dims[: cut.axis]) * self.of(dims, cut).groups
 
-    def _multiple(self, size: int) -> int:
+    def _multiple(self, size: int, window: Window | None = None) -> int:
         """Return an axis's size divided by the loop's extent, assuming that it is not broadcast."""
-        return self._sizes.nominal(size) // self._loop.extent
+        return self._sizes.nominal(size) // (window.length if window else self._loop.extent)
 
     def _cut_tensors(self, index: int) -> list[tuple[Dims, Cut]]:
         """Return the sizes and the cut of each tensor that a node cuts, inputs before outputs."""

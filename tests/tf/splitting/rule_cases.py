@@ -55,6 +55,15 @@ def convolutions(name, data, weights, result, window):
     }
 
 
+def frozen_norm(name, t):
+    return call(name, t(*IMAGES), *[tf.constant([0.5, 1, 2, 3])] * 4, is_training=False)[0]
+
+
+def frozen_norm_gradient(name, t):
+    statistics = [tf.constant([0.5, 1, 2, 3])] * (3 + name.endswith("V3"))
+    return call(name, t(*IMAGES), t(*IMAGES), *statistics, is_training=False)[:3]
+
+
 def strided(t):
     return {
         "begin": t.ints([0, 0, 1]),
@@ -143,6 +152,12 @@ CASES = {
     "Pad": lambda t: call("Pad", t(*BOX), t.ints([[0, 0], [1, 2], [0, 0]])),
     "PadV2": lambda t: call("PadV2", t(*BOX), t.ints([[0, 0], [1, 2], [0, 0]]), t()),
     "MirrorPad": lambda t: call("MirrorPad", t(*BOX), t.ints([[0, 0], [1, 2], [0, 0]]), "REFLECT"),
+    **same("Cumprod CumulativeLogsumexp", lambda name, t: call(name, t(*BOX), t.ints(1))),
+    **same("FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3", frozen_norm),
+    **same("FusedBatchNormGrad FusedBatchNormGradV2 FusedBatchNormGradV3", frozen_norm_gradient),
+    "GatherNd": lambda t: call("GatherNd", t(7, 8, 3), t.indices((3, 2), 7)),
+    "ScatterNd": lambda t: call("ScatterNd", t.indices((3, 2), 7), t(3, 3), t.ints([7, 8, 3])),
+    "Roll": lambda t: call("Roll", t(*BOX), t.ints([3]), t.ints([1])),
     "ReverseV2": lambda t: call("ReverseV2", t(*BOX), t.ints([1])),
     "Slice": lambda t: call("Slice", t(*BOX), t.ints([0, 1, 0]), t.ints([-1, 2, 5])),
     "StridedSlice": lambda t: raw.StridedSlice(input=t(*BOX), **strided(t)),

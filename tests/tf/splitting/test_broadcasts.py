@@ -10,8 +10,9 @@ import tensorflow as tf
 
 import memsaver
 from memsaver import planning
+from tests.helpers.axis_splits import random_split
 from tests.helpers.passes import normal
-from tests.helpers.splits import assert_same, at_random, forced, random_split
+from tests.helpers.splits import assert_same, at_random, forced
 from tests.helpers.steps import assert_close, peak
 from tests.helpers.tiers import slow_except
 

@@ -12,7 +12,8 @@ from memsaver.search.chunk_loop import Loop
 from memsaver.search.split_loops import Layout
 from memsaver.search.splitting import Chunking, Split
 from memsaver.tf.splitting.signatures import SIGNATURES
-from tests.helpers.splits import assert_same, axis_splits_of, forced
+from tests.helpers.axis_splits import axis_splits_of, extent_of
+from tests.helpers.splits import assert_same, forced
 from tests.tf.splitting.rule_cases import CASES
 
 NAMES = (
@@ -90,16 +91,23 @@ def in_loops(name, turn, counts):
             axis_splits.sort(key=lambda axis_split: not isinstance(axis_split.outputs[0], Combine))
             counts.append(len(axis_splits))
             axis_split = axis_splits[turn % len(axis_splits)]
-            by_extent.setdefault(axis_split.extent, {})[index] = axis_split
+            by_extent.setdefault((extent_of(axis_split), bool(axis_split.windows)), {})[index] = (
+                axis_split
+            )
         loops = [
             Loop(
                 splittable,
                 extent,
                 axis_splits,
-                tuple(v for i in axis_splits for v in splittable.graph.nodes[i].outputs),
+                tuple(
+                    v
+                    for i in axis_splits
+                    for v in splittable.graph.nodes[i].outputs
+                    if splittable.readers[v]
+                ),
                 (),
             )
-            for extent, axis_splits in by_extent.items()
+            for (extent, _), axis_splits in by_extent.items()
         ]
         splittable.layouts[0, ()] = Layout(
             loops, frozenset(i for loop in loops for i in loop.axis_splits)

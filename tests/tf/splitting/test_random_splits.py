@@ -21,7 +21,8 @@ from memsaver import planning
 from memsaver.planning import planner, transforming
 from memsaver.search import anneal
 from tests import conftest  # noqa: F401 (sets TensorFlow's environment when this runs as a script)
-from tests.helpers.splits import assert_same, random_split, signature
+from tests.helpers.axis_splits import random_split
+from tests.helpers.splits import assert_same, signature
 
 WIDTH = 4
 UNLIMITED = 1000  # programs. Later ones have one loop if they can, as each takes long to build

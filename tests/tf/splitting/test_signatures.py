@@ -11,8 +11,9 @@ from memsaver.search.split_loops import Layout
 from memsaver.search.splitting import Chunking, Split
 from memsaver.tf.private import op_facts
 from memsaver.tf.splitting.signatures import SIGNATURES
+from tests.helpers.axis_splits import axis_splits_of, extent_of
 from tests.helpers.passes import normal
-from tests.helpers.splits import assert_same, axis_splits_of, forced, signature
+from tests.helpers.splits import assert_same, forced, signature
 
 raw = tf.raw_ops
 
@@ -51,6 +52,17 @@ def draw(x, dtype, low=None):
 
 def strided_gradient(x):
     return with_gradients(lambda a: a[:, None, ..., 1:4], x)
+
+
+def frozen_norm(version, x):
+    scale, offset, mean, variance = tf.unstack(unit(normal(4, 4)))
+    normed = getattr(raw, f"FusedBatchNorm{version}").__wrapped__
+    gradient = getattr(raw, f"FusedBatchNormGrad{version}").__wrapped__
+    reserves = [mean, variance, mean][: 2 + (version == "V3")]
+    return [
+        normed(x, scale, offset, mean, variance, is_training=False)[0],
+        gradient(x * x, x, scale, *reserves, is_training=False)[:3],
+    ]
 
 
 UNARY = (
@@ -137,6 +149,12 @@ CASES = {
         [tf.gather(x, whole(x[:, :2]), axis=2, batch_dims=1), tf.gather(x, [2, 0], axis=1)],
         [tf.one_hot(whole(x), 4), tf.one_hot(whole(x), 4, axis=1)],
     ],
+    "coordinates": lambda x: [
+        with_gradients(lambda a: tf.gather_nd(tf.tile(a, [1, 1, 4]), [[2, 1, 7], [0, 3, 19]]), x),
+        with_gradients(lambda a: tf.gather_nd(a, whole(x[:, :2, :2]) % 1 + [0, 2]), x),
+        [tf.roll(x, [1, -2], [1, -1]), tf.math.cumprod(x, 1), tf.math.cumulative_logsumexp(x, 2)],
+    ],
+    "norms": lambda x: [frozen_norm(version, images(x)) for version in ("", "V2", "V3")],
     "masks": lambda x: [
         [tf.linalg.band_part(x, -1, 0), tf.linalg.band_part(x > 0, 1, 2), tf.cumsum(x, 1)],
         [tf.cumsum(tf.ones_like(x), 0), tf.cumsum(tf.ones(tf.shape(x), tf.int32), -1, True)],
@@ -184,7 +202,7 @@ def each_op_alone(turn, cut_types, counts):
                 loops.append(
                     Loop(
                         splittable,
-                        axis_split.extent,
+                        extent_of(axis_split),
                         {index: axis_split},
                         made,
                         (*awaited & {index},),
