@@ -13,6 +13,11 @@ from typing import Any
 
 MAX_NODES = 1_000_000  # `check_size` refuses a larger graph
 
+# glibc maps a larger block anew for each allocation (`DEFAULT_MMAP_THRESHOLD_MAX`), and each of its
+# pages then faults. Against the cost model's op rates, the benchmark `programs` gave a median of
+# 1.7 GB/s for that. This rate is higher, so that a saving of time is not overstated.
+_MOST_REUSED_BYTES, _PAGED_BYTES_PER_SECOND = 32 * 2**20, 2.5e9
+
 Schedule = tuple[int, ...]
 """Nodes in running order, repeated where recomputed. A read sees the latest run of its producer."""
 
@@ -96,6 +101,7 @@ class Graph:
     results: tuple[int, ...] = ()  # values that stay alive until the end of the step
     fixed_count: int = 0  # this many nodes run first, in order, before any recomputation
     borrowed: tuple[Borrowed, ...] = ()
+    pays_for_pages: bool = False  # each run gets its memory anew from the operating system
 
     @functools.cached_property
     def producer(self) -> list[int]:
@@ -184,6 +190,11 @@ class Graph:
     def timelines(self) -> dict[Schedule, Any]:
         """The cache of `simulate`'s results. Planning simulates a few schedules many times."""
         return {}
+
+    def paging_seconds(self, peak_bytes: int) -> float:
+        """Return the time that a run with this peak spends on the first touch of its memory."""
+        is_paged = self.pays_for_pages and peak_bytes > _MOST_REUSED_BYTES
+        return peak_bytes / _PAGED_BYTES_PER_SECOND if is_paged else 0.0
 
     @property
     def plain(self) -> Schedule:

@@ -9,9 +9,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from memsaver.jax import cudnn, draws, indexing, scan_axes
+from memsaver.jax import body_axes, cudnn, draws, indexing
 from memsaver.jax.extract import Extracted
-from memsaver.jax.program import Op, Program, zeros_like
+from memsaver.jax.program import Op, Program, zeros_of
 from memsaver.jax.resizing import Piece, resized
 from memsaver.jax.rules import rule_of
 from memsaver.jax.splittable import operand_labels, stored_labels
@@ -193,8 +193,8 @@ class Body:
         # A term that is the same in every chunk must be added only once.
         once_in = [0] if op.kind == "scatter-add" and made[0] is Combine.SUM else []
         once_out: list[int] = []
-        if op.kind == "scan":
-            once_in, once_out = scan_axes.counted_once(op, label)
+        if op.kind in body_axes.KINDS:
+            once_in, once_out = body_axes.counted_once(op, label)
         for slot in once_in:
             inputs[slot] = self._once(op, inputs[slot])
         added = replace(op, inputs=tuple(inputs), outputs=tuple(outputs))
@@ -217,9 +217,9 @@ class Body:
         if sizes and not any(sizes) and not is_reduced:  # the chunk lies outside the op's window
             if op.kind == "scatter-add" and output is Combine.SUM:
                 return replace(op, kind="copy", inputs=op.inputs[:1], run=lambda table: [table])
-            return replace(op, kind="zeros", run=functools.partial(_zeros, kinds))
-        if op.kind == "scan":
-            return scan_axes.with_smaller_batch(op, label, sizes[0])
+            return replace(op, kind="zeros", run=functools.partial(zeros_of, kinds))
+        if op.kind in body_axes.KINDS:
+            return body_axes.with_smaller_batch(op, label, sizes[0])
         run = None
         if isinstance(label, Indexed) and cuts[0]:
             whole = self._step.shape(self.origin[op.inputs[0]])
@@ -299,6 +299,7 @@ class Body:
             "kind": kind,
             "inputs": (self._start, *inputs),
             "outputs": (output,),
+            "blocks_a_thread": False,
         }
         self._ops.append(replace(like, **fields, kept_because=None, run=lambda *args: [fn(*args)]))
         return output
@@ -306,10 +307,6 @@ class Body:
 
 def _in_the_first_chunk(first: int, start: Any, value: Any) -> Any:
     return jnp.where(start == first, value, jnp.zeros_like(value))
-
-
-def _zeros(kinds: Sequence[Any], *operands: Any) -> list[Any]:
-    return [zeros_like(kind) for kind in kinds]
 
 
 def _combined(combine: Combine, first: int, start: Any, total: Any, term: Any) -> Any:

@@ -33,6 +33,7 @@ class CompileContext:
     is_whole: bool = False  # whether the program's results are those of the executable
     donated: Collection[int] = ()  # the inputs whose buffers may be reused for results
     spreads: shards.Spreads = field(default_factory=dict)
+    is_outermost: bool = False  # whether it is the user's step, and no body of one of its ops
 
     @property
     def target(self) -> Target:
@@ -141,7 +142,15 @@ class _Extractor:
         nodes = [Node((), given, 0.0, kept_because=Reason.INPUT)]
         nodes += [self._node(op, after[op], not returned.isdisjoint(op.outputs)) for op in ops]
         kinds = ["results" if self.context.is_whole else "inputs", *(op.kind for op in ops)]
-        graph = Graph(tuple(nodes), tuple(self.values), tuple(sorted(results)), fixed_count=1)
+        # On a CPU, each run allocates all its temporaries as one block.
+        pays_for_pages = self.context.is_outermost and not self.context.target.is_gpu
+        graph = Graph(
+            tuple(nodes),
+            tuple(self.values),
+            tuple(sorted(results)),
+            fixed_count=1,
+            pays_for_pages=pays_for_pages,
+        )
         step = Step(
             graph,
             names=[kinds[0], *(f"{op.kind}_{op.outputs[0] if op.outputs else ''}" for op in ops)],

@@ -51,8 +51,7 @@ def find_fusion(program: Program, bytes_of: Callable[[int], int], target: Target
 
     fusion = Fusion({}, {})
     for op in program.ops:
-        is_fusible = op.kind in _FUSIBLE and (op.kind != "reshape" or is_view(program, op))
-        if op.kept_because or not is_fusible or is_regrouping(program, op):
+        if op.kept_because or op.kind not in _FUSIBLE or is_regrouping(program, op):
             continue
         (value,) = op.outputs
         inside, sources = (*fusion.ops_behind(op.inputs), op), fusion.stored_behind(op.inputs)
@@ -73,10 +72,8 @@ def is_regrouping(program: Program, op: Op) -> bool:
 
     Such a reshape stays a node of its own, so that the region search can see it.
     """
-    return (
-        op.kind == "reshape"
-        and is_view(program, op)
-        and primitives.regroups(program.shape(op.inputs[0]), program.shape(op.outputs[0]))
+    return op.kind == "reshape" and primitives.regroups(
+        program.shape(op.inputs[0]), program.shape(op.outputs[0])
     )
 
 
@@ -88,7 +85,7 @@ def is_view(program: Program, op: Op) -> bool:
         return moved == sorted(moved)
     if op.kind == "broadcast_in_dim":
         return program.elements(op.inputs[0]) == program.elements(op.outputs[0])
-    return op.params["dimensions"] is None if op.kind == "reshape" else op.kind in _VIEWS
+    return op.kind in _VIEWS
 
 
 def _divides_by_scalar(program: Program, op: Op) -> bool:

@@ -61,6 +61,7 @@ LINEAR_ALGEBRA = {
     "lu_pivots_to_permutation": 1,
     "tridiagonal_solve": 1,
 }
+BLOCKING = frozenset({*LINEAR_ALGEBRA, "fft"})  # see `blocking.py`
 GATHERS_FROM_DEVICES = _names("all_gather all_gather_invariant")
 CUDNN_ATTENTION = _names("dot_product_attention_fwd_wrapper dot_product_attention_bwd_wrapper")
 CUDNN_LSTM = _names("rnn_fwd rnn_bwd")

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 from jax.interpreters import ad, partial_eval
 
 from memsaver.core.graph import Reason, check_size
@@ -40,6 +40,7 @@ class Op:
     kept_because: Reason | None = None
     run: Callable[..., Sequence[Any]] | None = None
     cost: Cost | None = None  # the cost of `run`; if `None`, it is estimated from `kind`
+    blocks_a_thread: bool = False  # see `blocking.py`; also true if such an op is inside it
 
     @property
     def params(self) -> dict[str, Any]:
@@ -168,6 +169,7 @@ def as_barrier(op: Op, inputs: Iterable[int], outputs: Iterable[int]) -> Op:
         outputs=tuple(outputs),
         kept_because=Reason.REQUESTED,
         run=barrier,
+        blocks_a_thread=False,
         cost=Cost(0.0),
     )
 
@@ -181,8 +183,9 @@ def zeros_after(kinds: Sequence[Any], values: Sequence[Any]) -> tuple[list[Any],
     return [_filled(kind, zero) for kind in kinds], values
 
 
-def zeros_like(kind: Any) -> Any:
-    return _filled(kind, False)
+def zeros_of(kinds: Sequence[Any], *ignored: Any) -> list[Any]:
+    """Return zeros of these types. It can be the `run` of an op with any operands."""
+    return [_filled(kind, False) for kind in kinds]
 
 
 def _filled(kind: Any, scalar: Any) -> Any:
@@ -287,11 +290,21 @@ class _Flattener:
             return self.add(*_parts(body), inputs, scope)
         if kind == "cumsum" and (count := self._as_count(op)):
             return self.add(*_parts(count), (), scope)
+        if kind == "reshape" and eqn.params["dimensions"] is not None:
+            return self.add(*_parts(_transposed_and_reshaped(eqn)), inputs, scope)
+        if not (op.kept_because or op.has_effects) and _makes_nothing(eqn):
+            # An empty array depends on nothing. `associative_scan` makes many, and they would keep
+            # its other ops from sharing a loop over chunks.
+            zeros = functools.partial(zeros_of, [variable.aval for variable in eqn.outvars])
+            op = replace(op, kind="zeros", inputs=(), run=zeros)
         if op.has_effects and not op.kept_because:
             op = replace(op, kept_because=Reason.STATEFUL)
         elif kind == "pallas_call" and _has_atomic_writes(eqn.params["jaxpr"]):
             op = replace(op, kept_because=op.kept_because or Reason.UNREPEATABLE)
-        return self._append(replace(op, outputs=tuple(self.new(v.aval) for v in eqn.outvars)))
+        inside = (eqn, *equations(*jaxprs_in_params(eqn.params)))
+        blocks_a_thread = any(each.primitive.name in primitives.BLOCKING for each in inside)
+        outputs = tuple(self.new(variable.aval) for variable in eqn.outvars)
+        return self._append(replace(op, outputs=outputs, blocks_a_thread=blocks_a_thread))
 
     def _as_count(self, op: Op) -> Any:
         """Return a jaxpr that computes a `cumsum` of ones as an iota, or `None` for other sums.
@@ -333,6 +346,24 @@ class _Flattener:
         if op.backward:
             self._backward.update(op.outputs)
         return op.outputs
+
+
+def _transposed_and_reshaped(eqn: JaxprEqn) -> Any:
+    """Return a reshape that also transposes as a jaxpr of two ops, each of which has a rule."""
+
+    def in_two_steps(x: Any) -> Any:
+        turned = jax.lax.transpose(x, eqn.params["dimensions"])
+        return eqn.primitive.bind(turned, **eqn.params | {"dimensions": None})
+
+    with eqn.ctx.manager:
+        return jax.make_jaxpr(in_two_steps)(eqn.invars[0].aval)
+
+
+def _makes_nothing(eqn: JaxprEqn) -> bool:
+    shapes = [getattr(variable.aval, "shape", ()) for variable in eqn.outvars]
+    return bool(shapes) and all(
+        any(isinstance(n, int) and not n for n in shape) for shape in shapes
+    )
 
 
 def _has_atomic_writes(kernel: Any) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from memsaver.jax import cudnn, draws, indexing, primitives, scan_axes
+from memsaver.jax import body_axes, cudnn, draws, indexing, primitives
 from memsaver.jax.program import Op, Program
 from memsaver.machine import signatures
 from memsaver.machine.signatures import Signature, numbered
@@ -30,8 +30,8 @@ def rule_of(program: Program, op: Op) -> Rule | None:
     """
     if op.run or op.has_effects or primitives.draws_unseen(op.kind, op.params):
         return None
-    if op.kind == "scan":
-        return scan_axes.rule_of_scan(program, op, rule_of)
+    if op.kind in body_axes.KINDS:
+        return body_axes.rule_from_bodies(program, op, rule_of)
     if op.kind in primitives.CUDNN_LSTM:
         return cudnn.lstm_rule(program, op)
     is_attention = op.kind in primitives.CUDNN_ATTENTION
@@ -39,6 +39,8 @@ def rule_of(program: Program, op: Op) -> Rule | None:
         return None
     inputs, outputs = ([program.shape(v) for v in values] for values in (op.inputs, op.outputs))
     used = inputs[:3] if is_attention else inputs
+    if op.kind in ("concatenate", "pad"):  # they take empty operands
+        used = outputs
     if not all(map(program.is_array, op.inputs + op.outputs)) or 0 in map(math.prod, used):
         return None
     if is_attention:
@@ -125,8 +127,6 @@ def _spread(op: Op, inputs: list[Shape], outputs: list[Shape]) -> Signature:
 
 
 def _reshape(op: Op, inputs: list[Shape], outputs: list[Shape]) -> Signature | None:
-    if op.kind == "reshape" and op.params["dimensions"] is not None:
-        return None
     if primitives.regroups(inputs[0], outputs[0]):
         return signatures.reshape(outputs[0])
 

@@ -13,6 +13,7 @@ from typing import Any
 import jax
 from networkx.utils import UnionFind
 
+from memsaver.jax import body_axes
 from memsaver.jax.bodies import bodies_of
 from memsaver.jax.program import Op, Program
 from memsaver.jax.rules import rule_of
@@ -105,7 +106,7 @@ def into(body: Program, origins: Sequence[int], outside: Spreads) -> Spreads:
 def _ties(program: Program, op: Op) -> Iterator[list[tuple[int, int]]]:
     """Yield the groups of `(value, axis)` that the op ties together, and so are sharded alike."""
     values, groups = op.inputs + op.outputs, defaultdict(list)
-    rule = None if op.kind == "scan" else rule_of(program, op)
+    rule = None if op.kind in body_axes.KINDS else rule_of(program, op)
     for slot, value in enumerate(values):
         for axis, size in enumerate(shape := program.shape(value)):
             label: Any

@@ -83,6 +83,7 @@ def _loop_op(extracted: Extracted, loop: Loop, chunking: Chunking, rewrite_body:
         outputs=loop.outputs,
         backward=any(extracted.ops[node - 1].backward for node in loop.axis_splits),
         kept_because=Reason.CHUNKED,
+        blocks_a_thread=any(extracted.ops[node - 1].blocks_a_thread for node in loop.axis_splits),
         run=functools.partial(_run, programs, runs, totals, kinds),
         cost=cost_of_loop(loop, chunk, max(plans, key=lambda plan: plan.timeline.peak_bytes)),
     )

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from memsaver.core.coarsen import small_bytes
+from memsaver.jax.blocking import one_at_a_time
 from memsaver.jax.extract import Extracted
 from memsaver.jax.fusion import is_regrouping
 from memsaver.jax.program import Op, Program, as_barrier
@@ -26,7 +27,8 @@ def enforce(extracted: Extracted, planned: DeviceSchedule) -> Program:
     ending: list[Op] = []
     results = [writer.read(value, ending, {}) for value in extracted.program.results]
     stages[-1] += ending
-    return writer.with_barriers([stage for stage in stages if stage], results).pruned()
+    program = writer.with_barriers([stage for stage in stages if stage], results).pruned()
+    return program if extracted.context.target.is_gpu else one_at_a_time(program)
 
 
 class _Writer:

@@ -83,7 +83,7 @@ def _run_planned(options: Options, jaxpr: Any, inputs: Sequence[Any]) -> Sequenc
     device, request = compiler.name_of(jax.default_backend()), options.request
     if shards.are_hidden(program):
         request = replace(request, split=False)
-    context = CompileContext(device, spreads=shards.follow(program, {}))
+    context = CompileContext(device, spreads=shards.follow(program, {}), is_outermost=True)
     is_judged = private.is_being_staged() or request.has_limit
     judge = _compiled_alone(device) if is_judged and _stands_alone(program) else None
     backend = ProgramBackend(program, context, request, judge, _devices_under(program, device))

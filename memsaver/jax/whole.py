@@ -176,6 +176,7 @@ class PlannedJit:
             is_whole=True,
             donated={value for value, info in infos if info.donated},
             spreads=shards.follow(program, given),
+            is_outermost=True,
         )
         options = compiler.options_for(here, self.keywords.get("compiler_options"))
 

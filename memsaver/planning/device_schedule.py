@@ -75,11 +75,22 @@ class DeviceSchedule:
     @property
     def transformed_overhead(self) -> float:
         """The extra time that the transformations take, as a share of the plain time."""
-        seconds = self.original.graph.seconds
-        return max(self.step.graph.seconds / seconds - 1, 0.0) if seconds else 0.0
+        return self._overhead_of(self.step.graph.seconds, self.plain)
 
     @property
     def overhead(self) -> float:
-        seconds = self.step.graph.seconds
-        slowdown = self.timeline.seconds / seconds if self.recomputes and seconds else 1.0
-        return slowdown * (1 + self.transformed_overhead) - 1
+        graph = self.step.graph
+        if not (self.recomputes and graph.seconds):
+            return self.transformed_overhead
+        if graph.pays_for_pages:
+            return self._overhead_of(self.timeline.seconds, self.timeline)
+        return self.timeline.seconds / graph.seconds * (1 + self.transformed_overhead) - 1
+
+    def _overhead_of(self, seconds: float, timeline: Timeline) -> float:
+        """Return the extra time as a share of the plain time. It is 0 if the plan is faster."""
+        graph = self.original.graph
+        plain_seconds = graph.seconds
+        if graph.pays_for_pages:
+            plain_seconds += graph.paging_seconds(self.original.plain_timeline().peak_bytes)
+            seconds += graph.paging_seconds(timeline.peak_bytes)
+        return max(seconds / plain_seconds - 1, 0.0) if plain_seconds else 0.0

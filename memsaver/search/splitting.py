@@ -38,6 +38,10 @@ LEAST_TENSOR_BYTES = 2**20  # nor is a step that has no tensor this large
 # The three thresholds to try. A value counts as large if the largest has at most this many times
 # its elements.
 _RUNGS = (4.5, 36, 288)
+# Large tensors that only tiny ones connect, as per-example gradients and their norms, need a lower
+# threshold to share a loop. It is tried if the best split is over its budget, or else over this
+# share of the plain peak.
+_LOWER_RUNGS, _GOOD_SHARE = (2**17,), 1 / 8
 _MOST_CHUNKS = 1024  # an axis is halved until it has about this many chunks, at most
 _MOST_NODES_PER_MEMBER = 4  # caps the nodes in all loop bodies, for each node in a region
 _LEAST_SHRINKING = 0.93  # chunks are halved again only if that cuts the scratch to this share
@@ -114,7 +118,7 @@ def estimate(
 ) -> tuple[int, float] | None:
     """Return the simulated peak and overhead of the split that `choose_split` picks, if any."""
     best = _best_outcome(graph, splittable, mode, budget_bytes, None)
-    return (best.peak_bytes, best.extra_seconds / graph.seconds) if best else None
+    return (best.peak_bytes, max(best.extra_seconds / graph.seconds, 0.0)) if best else None
 
 
 def _best_outcome(
@@ -245,21 +249,32 @@ class _Search:
         self.most_extra_seconds = self.goal.most_extra_seconds
         if budget_bytes is not None and max_overhead is not None:
             self.most_extra_seconds = max_overhead * graph.seconds
+        self._tried: list[set[int]] = []
+        self.plain_bytes = simulate(graph, graph.plain).peak_bytes
+
+    def _outcome(self, split: Split | None, peak_bytes: int, extra_seconds: float) -> _Outcome:
+        """Return an outcome, whose time is less by the page faults that its lower peak avoids."""
+        paging = self.graph.paging_seconds
+        avoided_seconds = paging(self.plain_bytes) - paging(peak_bytes)
+        return _Outcome(split, peak_bytes, extra_seconds - avoided_seconds)
 
     def run(self) -> _Outcome | None:
         best = None
-        for least_elements, regions in self._ladder():
-            outcome = self._price(least_elements, regions, best)
-            if outcome and (best is None or self._rank(outcome) < self._rank(best)):
-                best = outcome
+        for rungs in (_RUNGS, _LOWER_RUNGS):
+            for least_elements, regions in self._ladder(rungs):
+                outcome = self._price(least_elements, regions, best)
+                if outcome and (best is None or self._rank(outcome) < self._rank(best)):
+                    best = outcome
+            if best and best.peak_bytes <= (self.budget_bytes or _GOOD_SHARE * self.plain_bytes):
+                break
         return best if best and self._beats_no_split(best) else None
 
-    def _ladder(self) -> Iterator[tuple[int, Regions]]:
+    def _ladder(self, rungs: Sequence[float]) -> Iterator[tuple[int, Regions]]:
         """Yield each threshold for a large tensor, in elements, with the regions that it gives.
 
         The lowest threshold comes first: it may give one loop over the batch, which lets `_price`
         reject the others early. A threshold is skipped if its regions cover no nodes, or the same
-        nodes as the last that was yielded.
+        nodes as an earlier one.
         """
         splittable, graph = self.splittable, self.splittable.graph
         sizes = {
@@ -268,12 +283,12 @@ class _Search:
             for value in graph.nodes[index].outputs
             if graph.values[value].bytes
         }
-        top, tried = max(sizes, default=0), set[int]()
-        for least in sorted({min(s for s in sizes if s * rung >= top) for rung in _RUNGS if top}):
+        top = max(sizes, default=0)
+        for least in sorted({min(s for s in sizes if s * rung >= top) for rung in rungs if top}):
             regions = Regions(splittable, least)
             regions.add_the_best()
-            if regions.taken and regions.taken != tried:
-                tried = regions.taken
+            if regions.taken and regions.taken not in self._tried:
+                self._tried.append(regions.taken)
                 yield least, regions
 
     def _rank(self, outcome: _Outcome) -> tuple[float, ...]:
@@ -292,7 +307,9 @@ class _Search:
             )
 
         def beats(peak_bytes: float, extra_seconds: float) -> bool:
-            return self._rank(best) < self._rank(_Outcome(None, int(peak_bytes), extra_seconds))
+            return self._rank(best) < self._rank(
+                self._outcome(None, int(peak_bytes), extra_seconds)
+            )
 
         if beats(lower_bound_bytes(graph), 0.0):
             return True
@@ -312,7 +329,9 @@ class _Search:
         outer, places = outer_graph(self.splittable, layout)
         base_seconds = outer.seconds - self.graph.seconds
         floor_bytes = lower_bound_bytes(outer)
-        hope = _Outcome(None, floor_bytes, base_seconds + sum(lp.seconds for lp in layout.loops))
+        hope = self._outcome(
+            None, floor_bytes, base_seconds + sum(lp.seconds for lp in layout.loops)
+        )
         if hope.extra_seconds > self.most_extra_seconds or (
             rival and self._rank(hope) >= self._rank(rival)
         ):
@@ -339,7 +358,7 @@ class _Search:
                 held = max(a + o.scratch_bytes for a, o in zip(around, picked, strict=True))
                 split = Split(least, seeds, tuple(option.chunking for option in picked))
                 extra = seconds + sum(option.seconds for option in picked)
-                found.append((_Outcome(split, max(held, peak_bytes), extra), picked))
+                found.append((self._outcome(split, max(held, peak_bytes), extra), picked))
             return min(found, key=lambda pair: self._rank(pair[0]))
 
         def fit_to(schedule: Schedule) -> _Outcome:
@@ -387,7 +406,8 @@ class _Search:
             if found and option.scratch_bytes > _LEAST_SHRINKING * found[-1].scratch_bytes:
                 break
             found.append(option)
-            if option.seconds - loop.seconds > min(self.most_extra_seconds, self.graph.seconds):
+            spare_seconds = self.most_extra_seconds + self.graph.paging_seconds(self.plain_bytes)
+            if option.seconds - loop.seconds > min(spare_seconds, self.graph.seconds):
                 break
         return found
 

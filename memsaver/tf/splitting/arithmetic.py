@@ -20,6 +20,7 @@ _MOVERS = {
     *("Identity", "StopGradient", "Reshape", "ExpandDims", "Squeeze", "StridedSlice", "Slice"),
     *("Pack", "Unpack", "ConcatV2", "Split", "GatherV2", "DynamicStitch", "ReverseV2"),
 }
+_BINARY = ("Add", "AddV2", "Sub", "Mul", "FloorDiv", "Maximum", "Minimum")
 
 
 class Arithmetic:
@@ -47,7 +48,7 @@ class Arithmetic:
             return [np.array(np.frompyfunc(lambda n: self.sizes.total(-n), 1, 1)(*given), object)]
         if op.type == "BroadcastGradientArgs":
             return self._broadcast_axes(op, *map(list, given))
-        if len(given) == 2 and len(op.outputs) == 1:
+        if op.type in _BINARY:
             found = np.array(
                 np.frompyfunc(lambda a, b: self._binary(op.type, a, b), 2, 1)(*given), object
             )
@@ -130,6 +131,4 @@ class Arithmetic:
             return self.sizes.derive(
                 formulas.most if op_type == "Maximum" else formulas.least, a, b
             )
-        if op_type in ("Add", "AddV2", "Sub"):
-            return self.sizes.total(a, -b if op_type == "Sub" else b)
-        return None
+        return self.sizes.total(a, -b if op_type == "Sub" else b)

@@ -1,7 +1,7 @@
-"""Splits a `scan` along an axis that its body treats as a batch.
+"""Splits a `scan` or a `cond` along an axis that its bodies treat as a batch.
 
-Such an axis is found by following the split rules through the body. The body may sum over it only
-to add to a running total, as it does for the gradient of a weight. A value that holds such a sum is
+Such an axis is found by following the split rules through them. A scan may sum over it only to
+add to a running total, as it does for the gradient of a weight. A value that holds such a sum is
 called partial: each chunk has a term of it.
 """
 
@@ -22,6 +22,7 @@ from memsaver.jax.program import Op, Program
 from memsaver.jax.resizing import Piece, resized
 from memsaver.machine.splittable import Combine, Grouped, Indexed, Labels, Rule, Shifted
 
+KINDS = ("scan", "cond")
 RuleOf = Callable[[Program, Op], Rule | None]
 
 # Ops for which the sum of the results of the terms is the result of the sum.
@@ -32,25 +33,53 @@ _ADDING = ("add", "add_any", "sub")
 
 @dataclass(frozen=True)
 class BatchAxis:
-    """One axis of a scan's body along which it can be split."""
+    """One axis along which an op's bodies can be split."""
 
-    body: Program
+    body: Program  # the bodies side by side: they share their inputs, and their results follow on
     axes: dict[int, int]  # for each value of the body that has the axis, its position
     labels: dict[Op, Hashable]  # for each op that touches the axis, its label in the op's rule
     partial: frozenset[int]
 
 
-_found: weakref.WeakKeyDictionary[Any, list[BatchAxis]] = weakref.WeakKeyDictionary()
+_found: dict[tuple[int, ...], list[BatchAxis]] = {}
 
 
-def rule_of_scan(program: Program, op: Op, rule_of: RuleOf) -> Rule | None:
-    """Return the scan's rule. A label is an index into the list of its batch axes."""
+def _key(op: Op) -> tuple[int, ...]:
+    return tuple(map(id, _jaxprs(op)))
+
+
+def _jaxprs(op: Op) -> Sequence[Any]:
+    return op.params["branches"] if op.kind == "cond" else [op.params["jaxpr"]]
+
+
+def _side_by_side(op: Op) -> Program:
+    """Join an op's bodies into one program. A `cond`'s first input is the index of the branch."""
+    types = [atom.aval for atom in op.eqn.invars[:1]] if op.kind == "cond" else []
+    bodies = bodies_of(op)
+    types += [bodies[0].types[value] for value in bodies[0].inputs]
+    inputs, ops, results, constants = tuple(range(len(types))), list[Op](), list[int](), {}
+    for body in bodies:
+        new = {value: len(types) + value for value in range(len(body.types))}
+        new.update(zip(body.inputs, inputs[len(inputs) - len(body.inputs) :], strict=True))
+        types += body.types
+        for inner in body.ops:
+            read, made = (tuple(new[v] for v in each) for each in (inner.inputs, inner.outputs))
+            ops.append(replace(inner, inputs=read, outputs=made))
+        results += [new[value] for value in body.results]
+        constants |= {new[value]: constant for value, constant in body.constants.items()}
+    return Program(ops, types, inputs, tuple(results), constants)
+
+
+def rule_from_bodies(program: Program, op: Op, rule_of: RuleOf) -> Rule | None:
+    """Return the op's rule. A label is an index into the list of its batch axes."""
     values = op.inputs + op.outputs
     if not all(program.is_array(value) and program.elements(value) for value in values):
         return None
-    if op.params["jaxpr"] not in _found:
-        _found[op.params["jaxpr"]] = list(_batch_axes(op, rule_of))
-    if not (found := _found[op.params["jaxpr"]]):
+    if _key(op) not in _found:
+        _found[_key(op)] = list(_batch_axes(op, rule_of))
+        for jaxpr in _jaxprs(op):
+            weakref.finalize(jaxpr, _found.pop, _key(op), None)
+    if not (found := _found[_key(op)]):
         return None
     body = found[0].body
 
@@ -64,16 +93,18 @@ def rule_of_scan(program: Program, op: Op, rule_of: RuleOf) -> Rule | None:
 
     inputs, outputs = map(labels, op.inputs, body.inputs), map(labels, op.outputs, body.results)
     has_keys = any(jnp.issubdtype(program.types[v].dtype, jax.dtypes.prng_key) for v in op.outputs)
-    launches = op.params["length"] * max(len(body.ops) // _OPS_PER_KERNEL, 1)
+    launches = op.params.get("length", 1) * max(len(body.ops) // _OPS_PER_KERNEL, 1)
     return Rule(tuple(inputs), tuple(outputs), None if has_keys else Combine.SUM, launches=launches)
 
 
 def _batch_axes(op: Op, rule_of: RuleOf) -> Iterator[BatchAxis]:
-    (body,), arity = bodies_of(op), Arity.of(op)
-    carried = list(zip(arity.operands(body.inputs)[1], body.results, strict=False))
+    body, carried = _side_by_side(op), []
+    if op.kind == "scan":
+        carried = list(zip(Arity.of(op).operands(body.inputs)[1], body.results, strict=False))
+    alike = zip(body.results, body.results[len(op.outputs) :], strict=False)
     tied, blocked = UnionFind(), []
     touched: dict[tuple[int, int], list[tuple[Op, Hashable]]] = defaultdict(list)
-    for before, after in carried:
+    for before, after in (*carried, *alike):
         for axis in range(len(body.shape(before))):
             tied.union((before, axis), (after, axis))
     for inner in body.ops:
@@ -95,7 +126,8 @@ def _batch_axes(op: Op, rule_of: RuleOf) -> Iterator[BatchAxis]:
         pairs = [pair for axis in group for pair in touched[axis]]
         if len(labels := dict(pairs)) == len(pairs) and body.shape(root[0])[root[1]] > 1:
             found = BatchAxis(body, axes_of, labels, frozenset())
-            if (partial := _partial_values(found, carried, rule_of)) is not None:
+            partial = _partial_values(found, carried, rule_of)
+            if partial is not None and not (partial and op.kind == "cond"):
                 yield replace(found, partial=partial)
 
 
@@ -130,7 +162,7 @@ def _partial_values(
     for op in found.labels:
         if summed := [value for value in op.outputs if value not in found.axes]:
             rule = rule_of(body, op)
-            if op.kind in ("scan", "scatter-add") or not (rule and rule.combine is Combine.SUM):
+            if op.kind in (*KINDS, "scatter-add") or not (rule and rule.combine is Combine.SUM):
                 return None
             partial.update(summed)
     count = -1
@@ -156,15 +188,15 @@ def counted_once(op: Op, label: Any) -> tuple[list[int], list[int]]:
 
     These are the starting values of partial carries, and the results that every chunk makes alike.
     """
-    found = _found[op.params["jaxpr"]][label]
+    found = _found[_key(op)][label]
     inputs = [slot for slot, value in enumerate(found.body.inputs) if value in found.partial]
-    results = enumerate(found.body.results)
+    results = enumerate(found.body.results[: len(op.outputs)])
     return inputs, [at for at, v in results if v not in found.partial and v not in found.axes]
 
 
 def with_smaller_batch(op: Op, label: Any, size: int) -> Op:
-    """Return the scan with a body for which the batch axis `label` has this size."""
-    found = _found[op.params["jaxpr"]][label]
+    """Return the op with bodies for which the batch axis `label` has this size."""
+    found = _found[_key(op)][label]
     body = found.body
 
     def piece(value: int) -> Piece:
@@ -176,11 +208,19 @@ def with_smaller_batch(op: Op, label: Any, size: int) -> Op:
     def smaller(inner: Op) -> Op:
         if inner not in found.labels:
             return inner
-        if inner.kind == "scan":
+        if inner.kind in KINDS:
             return with_smaller_batch(inner, found.labels[inner], size)
         return resized(inner, list(map(piece, inner.inputs)), list(map(piece, inner.outputs)))
 
     kinds = [body.types[value].update(shape=piece(value).shape) for value in body.inputs]
-    with op.eqn.ctx.manager:
-        jaxpr = jax.make_jaxpr(replace(body, ops=list(map(smaller, body.ops))).__call__)(*kinds)
-    return replace(op, eqn=op.eqn.replace(params=op.params | {"jaxpr": jaxpr}))
+    both, count = replace(body, ops=list(map(smaller, body.ops))), len(op.outputs)
+    given = slice(op.kind == "cond", None)
+
+    def traced(at: int) -> Any:
+        own = replace(both, inputs=both.inputs[given], results=both.results[at * count :][:count])
+        with op.eqn.ctx.manager:
+            return jax.make_jaxpr(own.pruned().__call__)(*kinds[given])
+
+    jaxprs = tuple(map(traced, range(len(_jaxprs(op)))))
+    changed = {"branches": jaxprs} if op.kind == "cond" else {"jaxpr": jaxprs[0]}
+    return replace(op, eqn=op.eqn.replace(params=op.params | changed))
