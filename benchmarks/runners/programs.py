@@ -1,6 +1,7 @@
 """What the default saves on everyday programs, and how close its predictions come."""
 
 import argparse
+import os
 import statistics
 import time
 import warnings
@@ -97,6 +98,7 @@ def main(argv: list[str]) -> None:
 
         build, source = on_jax, "XLA's buffer assignment"
     else:
+        os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")  # the allocator that counts
         from benchmarks.models.tf_programs import PROGRAMS
 
         build, source = on_tensorflow, "the allocator"

@@ -57,7 +57,12 @@ def _side_by_side(op: Op) -> Program:
     types = [atom.aval for atom in op.eqn.invars[:1]] if op.kind == "cond" else []
     bodies = bodies_of(op)
     types += [bodies[0].types[value] for value in bodies[0].inputs]
-    inputs, ops, results, constants = tuple(range(len(types))), list[Op](), list[int](), {}
+    inputs, ops, results, constants = (
+        tuple(range(len(types))),
+        list[Op](),
+        list[int](),
+        dict[int, Any](),
+    )
     for body in bodies:
         new = {value: len(types) + value for value in range(len(body.types))}
         new.update(zip(body.inputs, inputs[len(inputs) - len(body.inputs) :], strict=True))

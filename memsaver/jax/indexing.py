@@ -22,7 +22,7 @@ Mode = jax.lax.GatherScatterMode
 def gather_signature(op: Op, inputs: list[Any], outputs: list[Any]) -> Signature:
     numbers = op.params["dimension_numbers"]
     axes = numbers.start_indices_batching_dims, numbers.collapsed_slice_dims, numbers.offset_dims
-    return Signature(*_labels(op, *inputs, *outputs, *axes), _sum_if_possible(op))
+    return Signature(*_labels(op, inputs + outputs, *axes), _sum_if_possible(op))
 
 
 def scatter_signature(op: Op, inputs: list[Any], outputs: list[Any]) -> Signature:
@@ -30,21 +30,20 @@ def scatter_signature(op: Op, inputs: list[Any], outputs: list[Any]) -> Signatur
     numbers = op.params["dimension_numbers"]
     batched = numbers.scatter_indices_batching_dims
     axes = batched, numbers.inserted_window_dims, numbers.update_window_dims
-    (table, indices), (updates,) = _labels(op, *inputs, *axes)
+    (table, indices), (updates,) = _labels(op, inputs, *axes)
     combine = _sum_if_possible(op) if op.kind == "scatter-add" else None
     return Signature((table, indices, updates), (table,), combine)
 
 
 def _labels(
     op: Op,
-    table: Shape,
-    indices: Shape,
-    slices: Shape,
+    shapes: Sequence[Shape],
     batched: Sequence[int],
     collapsed: Collection[int],
     window_axes: Sequence[int],
 ) -> tuple[list[Labels], list[Labels]]:
     """Return the labels of the table and the indices, and those of the slices that are moved."""
+    table, indices, slices = shapes
     numbers, indexed = op.params["dimension_numbers"], _indexed_axes(op)
     in_table: dict[int, Hashable] = dict(zip(numbers.operand_batching_dims, batched, strict=True))
     in_slices: dict[int, Hashable] = dict.fromkeys(window_axes)

@@ -83,11 +83,17 @@ _COLLECTIVE = re.compile(
     "all_gather|all_reduce|all_to_all|async_|collective_|pbroadcast|pgather|pmax|pmin|ppermute"
     "|precv|psend|psum|reduce_scatter"
 )
+# These are never inlined. `with_pure_bodies_free` lets one be recomputed if its bodies may be.
+_CLOSED_CALLS = _names(
+    "composite custom_linear_solve custom_vmap_call linear_call remat_opt shard_map "
+    "xla_metadata_call"
+)
 _REASONS = {
     **dict.fromkeys(_names("get swap addupdate new_ref freeze free_ref"), Reason.RESOURCE),
+    **dict.fromkeys(_names("accum_grad_in_ref empty_ref pin unpin run_state"), Reason.RESOURCE),
     **dict.fromkeys(_names("pure_callback io_callback debug_callback debug_print"), Reason.PYTHON),
     **dict.fromkeys(_names("scan while"), Reason.LOOP),
-    **dict.fromkeys(CALLS | {"shard_map", "custom_linear_solve"}, Reason.CALL),
+    **dict.fromkeys(CALLS | _CLOSED_CALLS, Reason.CALL),
     # XLA draws for the first from a state of its own. The others order or hide effects.
     **dict.fromkeys(_names("rng_uniform create_token after_all call_tf"), Reason.STATEFUL),
     "cond": Reason.CONDITIONAL,

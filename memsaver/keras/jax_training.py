@@ -72,8 +72,8 @@ def runs_op_by_op(model: Any) -> bool:
     return model.run_eagerly or not model.jit_compile
 
 
-def validation_function(model: Any, kind: str, request: Callable[[], Request]) -> Any:
-    """Return the function that Keras calls in `evaluate` or `predict`.
+def validation_function(model: Any, kind: str, request: Callable[[], Request]) -> tuple[Any, Any]:
+    """Return the planned step of `evaluate` or `predict`, and the function that Keras calls there.
 
     Each trace is planned with whatever `request()` returns at that time.
     """
@@ -83,7 +83,7 @@ def validation_function(model: Any, kind: str, request: Callable[[], Request]) -
         planned.request = request()
         return planned(state, data)
 
-    return train_function(model, with_the_latest_request, kind)
+    return planned, train_function(model, with_the_latest_request, kind)
 
 
 def plan(model: Any, batch: Any, request: Request, device: str | None) -> Plan:

@@ -70,8 +70,8 @@ def train_function(model: Any, step: PlannedFunction) -> Callable[[Iterator[Any]
 runs_op_by_op = private.runs_eagerly
 
 
-def validation_function(model: Any, kind: str, request: Callable[[], Request]) -> Any:
-    """Return the function that Keras calls in `evaluate` or `predict`.
+def validation_function(model: Any, kind: str, request: Callable[[], Request]) -> tuple[Any, Any]:
+    """Return the planned step of `evaluate` or `predict`, and the function that Keras calls there.
 
     Each trace is planned with whatever `request()` returns at that time.
     """
@@ -95,7 +95,7 @@ def validation_function(model: Any, kind: str, request: Callable[[], Request]) -
         planned.request = request()
         return execute(batches)
 
-    return with_the_latest_request
+    return planned, with_the_latest_request
 
 
 def one_step(model: Any) -> Any:

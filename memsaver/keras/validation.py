@@ -16,6 +16,7 @@ class Validation:
 
     def __init__(self, training: Any, kind: str) -> None:
         self.training, self.kind = training, kind
+        self.step: Any = None  # the planned function, once Keras has asked for one
 
     def __call__(self, force: bool = False) -> Callable[..., Any]:
         model, name = self.training.model, f"{self.kind}_function"
@@ -24,7 +25,9 @@ class Validation:
             if backend.runs_op_by_op(model):
                 getattr(type(model), f"make_{name}")(model, force)
             else:
-                vars(model)[name] = backend.validation_function(model, self.kind, self._request)
+                self.step, vars(model)[name] = backend.validation_function(
+                    model, self.kind, self._request
+                )
         return getattr(model, name)
 
     def _request(self) -> Request:

@@ -44,6 +44,14 @@ class Grouped:
 
 
 @dataclass(frozen=True)
+class Repeated:
+    """The label of an axis that holds the axis `of` several times over, one after another."""
+
+    of: Hashable
+    times: int
+
+
+@dataclass(frozen=True)
 class Indexed:
     """The label of an axis that the op indexes. A chunk serves only the indices that fall in it."""
 
@@ -52,7 +60,11 @@ class Indexed:
 
 def axis_named(label: Hashable) -> Hashable:
     """Return the label by which the axes that are cut together are recognized."""
-    return label.of if isinstance(label, Shifted) else label
+    return label.of if isinstance(label, Shifted | Repeated) else label
+
+
+def _times(label: Hashable) -> int:
+    return label.times if isinstance(label, Repeated) else 1
 
 
 class Combine(enum.Enum):
@@ -75,7 +87,7 @@ class Rule:
     output a partial result to reduce with `combine`. With no `combine`, a label that an output
     lacks is cut only if nothing reads that output.
 
-    `Shifted`, `Grouped` and `Indexed` are labels that make a different promise.
+    `Shifted`, `Repeated`, `Grouped` and `Indexed` are labels that make a different promise.
     """
 
     inputs: tuple[Labels, ...] = ()  # one for each of `Node.inputs`; `()` means always read whole
@@ -102,7 +114,7 @@ class Window(NamedTuple):
 
     def moved(self, forward: int, back: int, length: int) -> "Window":
         """Return a window of this length that starts `forward - back` later."""
-        known, unknown = 0, []
+        known, unknown = 0, list[int]()
         for term in (*self.terms, forward, -back):
             if abs(term) <= _MOST_REAL_SIZE:
                 known += term
@@ -144,7 +156,7 @@ def matching_cut(label: Hashable, cut: Cut, labels: Labels, shape: Sequence[int]
             window = cut.window
             if window and isinstance(own, Shifted) and isinstance(label, Shifted):
                 window = window.moved(own.start, label.start, shape[axis])
-            return Cut(axis, cut.groups, window)
+            return Cut(axis, cut.groups * _times(own) // _times(label), window)
     return None
 
 
@@ -231,7 +243,7 @@ class Splittable:
     @functools.cached_property
     def sliced_axes(self) -> set[tuple[int, int]]:
         """Each value and axis of which an op takes a range, or which it joins from ranges."""
-        found = set()
+        found = set[tuple[int, int]]()
         for index, rule in self.rules.items():
             node, labels = self.graph.nodes[index], (*rule.inputs, *rule.outputs)
             longest: dict[Hashable, tuple[int, int, int]] = {}
@@ -284,6 +296,8 @@ class Splittable:
         if rule.most_runs and self.planned(runs) > rule.most_runs:
             return None
         if isinstance(label, Shifted) and not (cut.window and cut.window.length == size):
+            return None
+        if cut.groups % _times(label):
             return None
         if isinstance(label, Grouped):
             if cut.window or label.count % cut.groups:

@@ -193,12 +193,11 @@ class _Planner:
         return self._if_compiled_to_save(attempt)
 
     def known_peaks(self, chosen: _Attempt) -> CompiledPeaks | None:
-        """Return the compiler's peaks, if it has compiled the very program that will run."""
-        known = self.versions.known_peak
-        peak_bytes = known(chosen.transformations, chosen.devices)
-        if peak_bytes is None or not self.backend.runs_what_it_compiles:
+        """Return the compiler's peaks, if it compiles the very program that will run."""
+        peak_bytes = self._compiled_peak(chosen) if self.backend.runs_what_it_compiles else None
+        if peak_bytes is None:
             return None
-        return CompiledPeaks(known(UNCHANGED, self.plain), peak_bytes)
+        return CompiledPeaks(self.versions.known_peak(UNCHANGED, self.plain), peak_bytes)
 
     def _if_compiled_to_save(self, attempt: _Attempt) -> _Attempt:
         """Return the attempt, unless the compiler needs as much memory for it as for plain.

@@ -244,3 +244,19 @@ def test_sweep_measures_and_the_largest_batch_fits(capsys):
     assert memsaver.measure(model.train_on_batch, x, x, runs=1).peak_bytes <= found.budget_bytes
     line = "plan tests.helpers.cli_models:two_heads --device gpu --precision bf16"
     assert command(capsys, line)["settings"]["device"] == "GPU:0"
+
+
+def test_evaluate_and_predict_stay_within_the_budget():
+    def built():
+        keras.utils.set_random_seed(0)
+        wide = [layers.Dense(4096, "tanh"), layers.Dense(32)]
+        return compiled(keras.Sequential([keras.Input((32,)), *wide]), metrics=["mae"])
+
+    def run(model):
+        return model.evaluate(X, Y, 2048, verbose=0), model.predict(X, 2048, verbose=0)
+
+    planned = memsaver.checkpoint_model(built(), budget="8MiB")
+    assert_close(*(list(map(np.asarray, run(model))) for model in (planned, built())))
+    for kind in ("test", "predict"):
+        step = getattr(planned, f"make_{kind}_function").step
+        assert step.latest_plan.peak_bytes <= 8 * 2**20 < step.latest_plan.baseline_bytes

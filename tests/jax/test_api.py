@@ -245,7 +245,7 @@ def test_effects_run_once_and_in_order(planned):
     assert_close(*outcomes)
 
 
-def test_a_primitive_that_is_not_known_runs_once():
+def test_a_primitive_of_the_user_s_without_effects_is_recomputed():
     unknown = Primitive("unknown")
     unknown.def_abstract_eval(lambda x: x)
     mlir.register_lowering(unknown, mlir.lower_fun(jnp.sin, multiple_results=False))
@@ -254,7 +254,7 @@ def test_a_primitive_that_is_not_known_runs_once():
     planned = memsaver.jax.jit(step, checkpoints="memory")
     assert_close(planned(*ARGS), jax.jit(step)(*ARGS))
     runs = [name for name in memsaver.plan_of(planned).schedule if name.startswith("unknown")]
-    assert len(runs) == len(set(runs)) == 16
+    assert len(runs) > len(set(runs)) == 16
 
 
 def test_what_is_kept_is_not_recomputed():

@@ -3,6 +3,7 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
+from flax import nnx
 
 import memsaver
 from tests.helpers.jax_steps import assert_close, normal, peak
@@ -48,8 +49,6 @@ def test_linen_with_optax_dropout_and_statistics_trains_as_plain_in_a_third():
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*before JAX")
 def test_grad_inside_nnx_jit_keeps_the_state_that_the_forward_pass_writes():
-    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # it lags behind the newest JAX
-
     def trained(grad):
         rngs = nnx.Rngs(0)
         parts = [

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import importlib
 import pickle
 import sys
 
@@ -26,7 +27,7 @@ def unchanged(block):
 
 @pytest.fixture
 def nnx():
-    return pytest.importorskip("flax.nnx", exc_type=ImportError)  # it lags behind the newest JAX
+    return importlib.import_module("flax.nnx")
 
 
 def assert_same_leaves_in_less(make_step, share=0.8):

@@ -72,3 +72,28 @@ def test_a_gradient_inside_shard_map():
     assert_same_in_less(memsaver.jax.jit(step(jax.grad)), plain, args, 0.7)
     inner = step(lambda loss: memsaver.jax.grad(loss, checkpoints="memory"))
     assert_close(jax.jit(inner)(*args), plain(*args))
+
+
+@pytest.mark.parametrize(
+    ("kind", "check_vma", "options"),
+    [
+        (AxisType.Auto, True, {}),
+        slow(AxisType.Explicit, True, {"budget": 0.5}),
+        slow(AxisType.Auto, False, {}),
+    ],
+)
+def test_the_gradient_of_a_shard_map(kind, check_vma, options):
+    mesh, rows = mesh_of(kind), P(("data", "model"))
+
+    def forward(weights, x):
+        for weight in weights:
+            x = jax.nn.gelu(x @ weight) + x
+        return x, jax.lax.pmean(x.mean(), ("data", "model"))
+
+    def loss(weights, x):
+        specs = {"in_specs": (P(), rows), "out_specs": (rows, P()), "check_vma": check_vma}
+        y, mean = jax.shard_map(forward, mesh=mesh, **specs)(weights, x)
+        return (y**2).mean() * mean
+
+    step = jax.value_and_grad(loss)
+    assert_same_in_less(memsaver.jax.jit(step, **options), jax.jit(step), placed(mesh), 0.5, 1e-4)

@@ -131,6 +131,15 @@ def test_each_way_to_cut_an_op_gives_the_whole_op(kinds):
     assert_close(found, [jax.tree.leaves(jax.jit(CASES[kinds])(X, Y))] * len(programs))
 
 
+def test_shifted_logits_picked_by_arange_never_exist_whole():
+    def loss(head, h, labels):
+        scores = jax.nn.log_softmax((h @ head)[:, :-1]).reshape(-1, 4096)
+        return -scores[jnp.arange(len(scores)), labels[:, 1:].ravel()].mean()
+
+    args = normal(16, 4096), normal(2, 1024, 16), jnp.arange(2048).reshape(2, -1)
+    assert_same_in_less(memsaver.jax.jit(jax.grad(loss)), jax.jit(jax.grad(loss)), args, 0.1, 1e-4)
+
+
 def test_only_what_may_be_repeated_has_a_rule():
     assert [kind for kind in SIGNATURES if reason_to_keep(kind)] == []
 

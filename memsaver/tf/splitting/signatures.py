@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from memsaver.machine import signatures
 from memsaver.machine.signatures import Signature, numbered
-from memsaver.machine.splittable import Combine, Indexed, Labels, Shifted
+from memsaver.machine.splittable import Combine, Indexed, Labels, Repeated, Shifted
 from memsaver.tf.private.op_facts import attribute, captured_constants
 from memsaver.tf.splitting.arithmetic import Stretched
 from memsaver.tf.splitting.sizes import Dims, Sizes, all_known, is_known
@@ -515,17 +515,28 @@ def _pools_no_batch(given: Operands) -> None:
 
 @_rule_of(
     "Conv2D Conv3D DepthwiseConv2dNative MaxPool MaxPool3D AvgPool AvgPool3D ResizeBilinear "
-    "ResizeNearestNeighbor ResizeNearestNeighborGrad DepthToSpace SpaceToDepth"
+    "ResizeBicubic ResizeNearestNeighbor ResizeNearestNeighborGrad DepthToSpace SpaceToDepth"
 )
 def _on_each_image(given: Operands) -> Signature:
     _pools_no_batch(given)
     return Signature([_images(given, 0)], [_images(given, 0)])
 
 
-@_rule_of("MaxPoolGrad MaxPool3DGrad ResizeBilinearGrad")
+@_rule_of("SpaceToBatchND BatchToSpaceND")
+def _around_a_dilated_convolution(given: Operands) -> Signature:
+    """Label an op that makes an image of each position in a block, or the op that undoes that."""
+    times, (count, *others) = math.prod(given.numbers(1)), given.dims(0)
+    images, blocks = (0, *[None] * len(others)), (Repeated(0, times), *[None] * len(others))
+    if given.op.type == "SpaceToBatchND":
+        return Signature([images], [blocks], sizes={blocks[0]: count * times})
+    _require(count % times == 0)
+    return Signature([blocks], [images], sizes={0: count // times})
+
+
+@_rule_of("MaxPoolGrad MaxPool3DGrad ResizeBicubicGrad ResizeBilinearGrad")
 def _gradient_like_an_input(given: Operands) -> Signature:
     _pools_no_batch(given)
-    like = 1 if given.op.type == "ResizeBilinearGrad" else 0
+    like = 1 if given.op.type.startswith("Resize") else 0
     inputs = [_images(given, slot) for slot in range(len(given.all_dims))]
     inputs[like] = given.axes(like)
     return Signature(inputs, [given.axes(like)], uncut=given.axes(like)[1:])

@@ -81,7 +81,7 @@ class Sizes:
 
     def total(self, *terms: int) -> int:
         """Return the sum of sizes, which may be negated. Equal sums give the same unknown."""
-        known, unknown, pending = 0, [], list(map(self.resolved, terms))
+        known, unknown, pending = 0, list[int](), list(map(self.resolved, terms))
         for term in pending:
             if is_known(term):
                 known += term

@@ -180,8 +180,11 @@ CASES = {
         ],
         [
             with_gradients(lambda a, how=how: tf.image.resize(a, (8, 10), how), images(x))
-            for how in ("bilinear", "nearest")
+            for how in ("bilinear", "bicubic", "nearest")
         ],
+        with_gradients(
+            lambda a, w: tf.nn.atrous_conv2d(a, w, 2, "SAME"), images(x), normal(2, 2, 4, 3)
+        ),
         tf.nn.space_to_depth(tf.nn.depth_to_space(images(x), 2), 2),
     ],
 }
