@@ -13,11 +13,12 @@ from memsaver.keras import layers as _layers
 if TYPE_CHECKING:
     from memsaver import commands, compat, linearize
     from memsaver import jax as jax
+    from memsaver import torch as torch
     from memsaver.dispatch.checkpointed import checkpointed
     from memsaver.dispatch.keep import keep
     from memsaver.dispatch.measure import measure
+    from memsaver.dispatch.model import checkpoint_model
     from memsaver.dispatch.plan import plan, plan_of
-    from memsaver.keras.model import checkpoint_model
     from memsaver.planning import Plan
     from memsaver.tf.api.function import function
     from memsaver.tf.api.gradients import gradients
@@ -49,10 +50,10 @@ __all__ = [
 
 _layers.let_keras_load_them()
 
-_SUBMODULES = ("commands", "compat", "jax", "linearize")
+_SUBMODULES = ("commands", "compat", "jax", "linearize", "torch")
 _HOMES = {
     "Plan": "planning",
-    "checkpoint_model": "keras.model",
+    "checkpoint_model": "dispatch.model",
     "checkpointed": "dispatch.checkpointed",
     "function": "tf.api.function",
     "gradients": "tf.api.gradients",

@@ -145,7 +145,8 @@ def _joined(argv: Sequence[str]) -> list[str]:
 @contextlib.contextmanager
 def _quiet_tensorflow(quiet: bool) -> Iterator[None]:
     """Keep TensorFlow's C++ logs, some of which no setting turns off, out of the output."""
-    os.environ.setdefault("KERAS_BACKEND", frameworks.first_installed("the command").package)
+    framework = frameworks.first_installed("the command", frameworks.WITH_A_READER)
+    os.environ.setdefault("KERAS_BACKEND", framework.package)
     # `--measure` can read a CPU's peak only from this allocator.
     os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")
     stderr = sys.__stderr__

@@ -25,7 +25,7 @@ class Framework:
     package: str  # what users import; also the name of its extra, and of Keras' backend for it
     title: str
     entry_points: str  # the module that the public functions call; see `dispatch.choosing`
-    model_reader: str  # the module whose `read_workload` the command calls; see `tools.workload`
+    model_reader: str | None  # whose `read_workload` the command calls; see `tools.workload`
 
     @property
     def is_imported(self) -> bool:
@@ -40,6 +40,7 @@ JAX = Framework("jax", "JAX", "memsaver.dispatch.on_jax", "memsaver.tools.keras_
 TENSORFLOW = Framework(
     "tensorflow", "TensorFlow", "memsaver.dispatch.on_tensorflow", "memsaver.tools.keras_workload"
 )
+TORCH = Framework("torch", "PyTorch", "memsaver.dispatch.on_torch", None)
 KERAS_BACKENDS = {
     TENSORFLOW: KerasModules(
         "memsaver.keras.tf_training", "memsaver.tf.api.block", "memsaver.tools.tf_steps"
@@ -51,7 +52,10 @@ KERAS_BACKENDS = {
 
 # TensorFlow is first because it imports any JAX that is installed: where both are imported, the
 # user may never have asked for JAX.
-ALL = (TENSORFLOW, JAX)
+ALL = (TENSORFLOW, JAX, TORCH)
+
+
+WITH_A_READER = tuple(framework for framework in ALL if framework.model_reader)
 
 
 def load(module: str) -> Any:
@@ -80,6 +84,6 @@ def of_keras_backend(backend: str) -> Framework:
     titles = " and ".join(framework.title for framework in KERAS_BACKENDS)
     settings = " or ".join(f"KERAS_BACKEND={framework.package}" for framework in KERAS_BACKENDS)
     raise RuntimeError(
-        f"memsaver works on {titles}, and Keras is using {backend}. Set {settings} before "
+        f"memsaver works with Keras on {titles}, and Keras is using {backend}. Set {settings} before "
         "importing Keras, or use keras.remat there."
     )

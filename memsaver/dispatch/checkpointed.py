@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -19,14 +18,15 @@ def checkpointed(fn_or_layer: F) -> F:
     """Apply gradient checkpointing to a function, a method, a layer or a module.
 
     The block keeps its inputs, and recomputes its activations in the backward pass. It works on
-    JAX, and on TensorFlow under a `GradientTape` (eagerly, in a `tf.function` or under XLA) or
+    PyTorch and JAX, and on TensorFlow under a `GradientTape` (eagerly, in a `tf.function` or under XLA) or
     `tf.gradients`. Its Python runs once for each call and only pure ops run again, so random masks,
     moving statistics and gradients are the same as without it.
 
     Args:
         fn_or_layer: A function or a method, which is wrapped. Or an object that owns variables,
             which is changed in place and returned, so that it keeps them, its name and its weights
-            files: a layer or a model of Keras 3 or Keras 2, a `tf.Module` or a loaded SavedModel.
+            files: a PyTorch module, a layer or a model of Keras 3 or Keras 2, a `tf.Module` or a
+            loaded SavedModel.
             A layer is still checkpointed when a process that has imported memsaver loads it.
             A module of Flax or Equinox, or any other callable pytree, is returned as one too.
 
@@ -58,12 +58,12 @@ def _as_block(fn: Callable[..., Any]) -> Callable[..., Any]:
     block_on = functools.cache(lambda framework: framework.as_block(fn))
 
     @choosing.unconverted
-    def for_this_call() -> Callable[..., Any]:
-        framework: Any = choosing.recording()
+    def for_this_call(args: Any) -> Callable[..., Any]:
+        framework: Any = choosing.recording(args)
         return block_on(framework) if framework else fn
 
     def block(*args: Any, **kwargs: Any) -> Any:
-        return for_this_call()(*args, **kwargs)
+        return for_this_call((args, kwargs))(*args, **kwargs)
 
     return named_like(fn, block)
 
@@ -80,12 +80,6 @@ def _check_is_a_block(fn: object) -> None:
             hint = "Wrap each one, or make one block of them with keras.Sequential."
         raise TypeError(
             f"checkpointed() takes a function or a layer, got {type(fn).__name__}. {hint}"
-        )
-    torch = sys.modules.get("torch")
-    if torch and isinstance(fn, torch.nn.Module) and not versions.keras_of(fn):
-        raise TypeError(
-            "checkpointed() cannot take a PyTorch module: it would recompute nothing, and hide "
-            "the module's weights. Use torch.utils.checkpoint."
         )
     kinds = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
     if any(is_kind(fn) for is_kind in kinds):

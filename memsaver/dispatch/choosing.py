@@ -55,8 +55,12 @@ def in_use() -> list[EntryPoints]:
     return [frameworks.load(framework.entry_points) for framework in frameworks.imported()]
 
 
-def recording() -> EntryPoints | None:
-    """Return the framework that would differentiate the ops that run now, if there is one."""
+def recording(args: Any) -> EntryPoints | None:
+    """Return the framework that would differentiate the ops on `args`, if there is one."""
+    if frameworks.TORCH.is_imported:
+        torch = frameworks.load(frameworks.TORCH.entry_points)
+        if torch.owns_arguments(args) or len(in_use()) == 1:
+            return torch
     # TensorFlow cannot tell, and always says yes, so it is asked last.
     return next((each for each in reversed(in_use()) if each.may_be_recording()), None)
 

@@ -18,5 +18,5 @@ def keep(x: T) -> T:
     >>> float(block(tf.constant(0.0)))
     0.0
     """
-    framework = choosing.recording()
+    framework = choosing.recording(x)
     return framework.keep(x) if framework else x

@@ -15,12 +15,9 @@ from memsaver.jax.fusion import Fusion, find_fusion, is_regrouping
 from memsaver.jax.program import BARRIER, Op, Program
 from memsaver.machine import batch
 from memsaver.machine.costs import CONTRACTIONS, Cost, Target, Work, estimate
-from memsaver.machine.step import Place, Step
+from memsaver.machine.step import LANDMARK_ELEMENTS, Place, Step
 from memsaver.xla.runtime import Xla
 
-# An op is a landmark if an input or an output has more elements than this. The value is part of the
-# format of saved plans: see `Step.landmarks`.
-_LANDMARK_ELEMENTS = 64
 _SLOWDOWN_BETWEEN_DEVICES = 7  # an H100 reads its memory at 3,350 GB/s, and its peers' at 450
 _IN_PLACE = primitives.ELEMENTWISE | primitives.UPDATES | {"scan", "while"}
 
@@ -259,5 +256,5 @@ class _Extractor:
             node: f"{op.kind}{[(str(program.types[v].dtype), program.shape(v)) for v in arrays]}"
             for node, op in enumerate(self.ops, start=1)
             for arrays in [filter(program.is_array, op.outputs)]
-            if any(program.elements(v) > _LANDMARK_ELEMENTS for v in (*op.inputs, *op.outputs))
+            if any(program.elements(v) > LANDMARK_ELEMENTS for v in (*op.inputs, *op.outputs))
         }

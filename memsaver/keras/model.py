@@ -1,4 +1,4 @@
-"""`checkpoint_model`: Keras' `fit` and `train_on_batch` under a plan.
+"""Keras' `fit` and `train_on_batch` under a plan.
 
 What depends on Keras' backend is in `tf_training` and `jax_training`, each imported only for a
 model that uses it.
@@ -9,72 +9,22 @@ import copy
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 from memsaver.core.errors import NothingSavedWarning
 from memsaver.keras import private, validation, versions
-from memsaver.planning.request import Request, read_request
-
-Model = TypeVar("Model")
+from memsaver.planning.request import Request
 
 
-def checkpoint_model(
-    model: Model,
-    *,
-    checkpoints: Any = "auto",
-    budget: int | float | str | None = None,
-    max_overhead: float | None = None,
-    costs: str = "model",
-    max_shapes: Any = None,
-    split: bool = True,
-) -> Model:
-    """Make a Keras model, on TensorFlow or JAX, train under a plan, and return it.
-
-    Call it before or after `compile`. The plan is made on the first batch of `fit` or
-    `train_on_batch`, and `plan_of(model)` returns it. `evaluate` and `predict` are planned too if
-    they would exceed the budget or the training peak. A saved, pickled or cloned
-    model holds nothing of memsaver, while a `copy.deepcopy` keeps these options.
-
-    Args:
-        checkpoints: `"auto"` for the fastest schedule within the budget or, with none, the lowest
-            peak for about a third more time; `"memory"` for the lowest peak at up to twice the
-            time; `"speed"` to recompute only cheap ops; a list of layers whose outputs to keep;
-            a `Plan` to apply; or `None` to train plainly again.
-        budget: What the step may allocate above the weights, the optimizer's state and the batch:
-            bytes, a size such as `"2GiB"`, a share of the plain peak such as `0.25`, or `"device"`.
-            If nothing fits, the first batch raises `BudgetError` before it runs.
-        max_overhead: The most extra time: `0.2` is 20%.
-        costs: `"model"` estimates each op's time, and `"profile"` measures it once.
-        max_shapes: The largest shapes of the batch's tensors, in their order. Without it, a batch
-            that outgrows a budget in bytes is planned again.
-        split: Whether large tensors may be computed in chunks, so that they never exist whole.
-
-    >>> hidden = [keras.layers.Dense(64, "tanh") for _ in range(16)]
-    >>> model = keras.Sequential([keras.Input((64,)), *hidden])
-    >>> memsaver.checkpoint_model(model, budget="60%").compile("sgd", "mse")
-    >>> x = np.ones((2048, 64), "float32")
-    >>> history = model.fit(x, x, batch_size=2048, verbose=0)
-    >>> plan = memsaver.plan_of(model)
-    >>> plan.peak_bytes <= 0.6 * plan.baseline_bytes
-    True
-    """
-    if not versions.is_model(model):
-        raise TypeError(
-            f"checkpoint_model takes a Keras model, not {model!r:.80}. Use memsaver.checkpointed "
-            "for a layer or a block, and memsaver.function for a training step."
-        )
-    if checkpoints is not None:
-        request = read_request(checkpoints, budget, max_overhead, costs, max_shapes, split)
+def set_request(model: Any, request: Request | None) -> None:
+    """Have the model train under a plan for this request, or with `None` plainly again."""
+    if request is not None:
         versions.training_module(model).check_can_be_planned(model, request)
         _check_layers(model, request)
-        if training := training_of(model):
-            training.remove()
-        Training(model, request).install()
-    elif budget is not None:
-        raise ValueError("checkpoints=None turns memsaver off, so it takes no budget")
-    elif training := training_of(model):
+    if training := training_of(model):
         training.remove()
-    return model
+    if request is not None:
+        Training(model, request).install()
 
 
 class Training:

@@ -11,6 +11,9 @@ from memsaver.core.simulator import Timeline
 from memsaver.machine.runtime import Runtime
 from memsaver.machine.splittable import Splittable
 
+# An op is a landmark if an input or an output has more elements than this. The value is part of the
+# format of saved plans: see `Step.landmarks`.
+LANDMARK_ELEMENTS = 64
 METRIC, OPTIMIZER = "metric ", "optimizer "  # how the `Place.layer` of each starts
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -33,6 +33,7 @@ class Plan:
     _record: Record
     _find_remedies: Callable[[], tuple[Remedy, ...]] | None = field(default=None, compare=False)
     _find_least_limit: Callable[[], int] | None = field(default=None, compare=False)
+    _notes: tuple[str, ...] = field(default=(), compare=False)  # a backend's own, which no file has
 
     @functools.cached_property
     def _advised(self) -> Record:
@@ -70,7 +71,7 @@ class Plan:
         """Return a report of where the memory goes, as text that a notebook shows as HTML."""
         from memsaver.report.tables import report
 
-        return report(self._advised)
+        return report(self._advised, self._notes)
 
     def plot(self, ax: Any = None) -> Any:
         """Draw memory over the step, before and after. Returns the matplotlib figure."""
@@ -137,6 +138,12 @@ def with_settings(plan: Plan, settings: Settings) -> Plan:
     """Return the plan with these settings, which its report and a mismatch error then show."""
     summary = replace(summary_of(plan), settings=settings)
     return replace(plan, _record=replace(plan._record, summary=summary))
+
+
+def with_notes(plan: Plan, notes: Sequence[str], extra_overhead: float) -> Plan:
+    """Return the plan with sentences for its report, and with time that its graph does not show."""
+    record = replace(plan._record, overhead=plan.overhead + extra_overhead)
+    return replace(plan, _record=record, _notes=tuple(notes))
 
 
 def with_compiled_peaks(plan: Plan, peaks: CompiledPeaks) -> Plan:

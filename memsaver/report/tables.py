@@ -24,9 +24,9 @@ _LISTED_SHARE = 0.005  # rows below this share of the peak are left out, as they
 _LITTLE_SAVED_SHARE = 0.67  # above this share of the plain peak, a report says why little is saved
 
 
-def report(record: Record) -> Report:
+def report(record: Record, notes: Sequence[str] = ()) -> Report:
     """Return a report of where the memory goes, what the plan saves, and what it cannot save."""
-    return Report.of(_blocks(record))
+    return Report.of(_blocks(record, notes))
 
 
 def headline(record: Record) -> str:
@@ -48,7 +48,7 @@ def _is_unchanged(record: Record) -> bool:
     return record.peak_bytes == record.baseline_bytes and not record.overhead
 
 
-def _blocks(record: Record) -> Iterator[Block]:
+def _blocks(record: Record, notes: Sequence[str]) -> Iterator[Block]:
     summary = record.summary
     yield Paragraph(headline(record), bold=True)
     if not record.schedule:
@@ -59,6 +59,7 @@ def _blocks(record: Record) -> Iterator[Block]:
     if note := note_on_absent_device(summary):
         yield Paragraph(note)
     yield _totals(record)
+    yield from map(Paragraph, notes)
     if summary.device.endswith(AS_COMPILED):
         yield Paragraph(
             "These peaks are XLA's buffer assignments. The sizes below are from memsaver's model, "

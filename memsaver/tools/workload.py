@@ -41,10 +41,10 @@ def read_workload(source: Any, options: Options) -> Workload:
 
     The reader of each installed framework is asked in turn. Raises `TypeError` if none takes it.
     """
-    frameworks.first_installed("memsaver.commands")
+    frameworks.first_installed("memsaver.commands", frameworks.WITH_A_READER)
     # TensorFlow's entry is asked last, because its reader, Keras', accepts every string.
     readers = (each.model_reader for each in reversed(frameworks.ALL) if each.is_installed)
-    for reader in dict.fromkeys(readers):
+    for reader in filter(None, dict.fromkeys(readers)):
         if workload := frameworks.load(reader).read_workload(source, options):
             return workload
     raise TypeError(f"expected a Keras model, or its name, got a {type(source).__name__}")

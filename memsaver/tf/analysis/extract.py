@@ -12,7 +12,7 @@ from memsaver.core.graph import Borrowed, Fused, Graph, Node, Reason, Value
 from memsaver.machine import batch
 from memsaver.machine.costs import CONTRACTIONS, Target
 from memsaver.machine.runtime import Runtime
-from memsaver.machine.step import Step
+from memsaver.machine.step import LANDMARK_ELEMENTS, Step
 from memsaver.tf.analysis import fusions, input_sizes, kernels, nested, places, variables
 from memsaver.tf.analysis.devices import device_of, is_present, may_move_to_gpu, target_of
 from memsaver.tf.analysis.pricing import Pricing
@@ -26,9 +26,6 @@ from memsaver.tf.runtime.executor import Executor
 from memsaver.tf.runtime.waits import Unorderable
 from memsaver.xla.runtime import Xla
 
-# An op on a tensor with more elements than this is a landmark (see `Step.landmarks`). Saved plans
-# list the landmarks, so this value is part of their file format.
-_LANDMARK_ELEMENTS = 64
 _READS = frozenset({"ReadVariableOp", "_ReadVariablesOp"})  # share the variable's buffer
 _SUBSTITUTES = {Reason.STATEFUL: "Draw random numbers with Keras' layers or tf.random.stateless_*"}
 
@@ -240,7 +237,7 @@ class _Extractor:
         tensors = (*read, *op.outputs)
         is_trivial = is_view or reason is Reason.INPUT or op.type in _READS
         is_trivial |= op.name.startswith(edit.OBSERVING_SCOPE)
-        if not is_trivial and any(shapes.elements(t) > _LANDMARK_ELEMENTS for t in tensors):
+        if not is_trivial and any(shapes.elements(t) > LANDMARK_ELEMENTS for t in tensors):
             outputs = [(tensor.dtype.name, shapes.of(tensor)) for tensor in op.outputs]
             self.landmarks[index] = f"{op.type}{outputs}"
 

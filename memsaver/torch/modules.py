@@ -1,0 +1,91 @@
+"""Makes a module plan its own calls, in place, by giving it a subclass of its class.
+
+The subclass has the same name and the same signature of `forward`. A pickle holds the base class.
+"""
+
+import copy
+import copyreg
+import functools
+import warnings
+from typing import Any
+
+import torch
+
+from memsaver.core.errors import NothingSavedWarning
+from memsaver.core.subclass import is_derived, set_class, subclass
+from memsaver.torch.calls import call_planned
+from memsaver.torch.planner import Planner
+
+_PLANNER = "_memsaver_planner"  # the attribute of the module
+
+
+def planner_of(module: Any) -> Planner | None:
+    return vars(module).get(_PLANNER) if isinstance(module, torch.nn.Module) else None
+
+
+def set_planner(module: torch.nn.Module, planner: Planner | None) -> None:
+    """Have the module's calls go through this planner, or with `None` run plainly again."""
+    if isinstance(module, torch.jit.ScriptModule):
+        raise TypeError("memsaver cannot change a TorchScript module. Pass the original nn.Module.")
+    if planner is None:
+        vars(module).pop(_PLANNER, None)
+        if is_derived(module) and type(module) is _planned_class(type(module).__mro__[1]):
+            set_class(module, type(module).__mro__[1])
+        return
+    if not is_derived(module):
+        set_class(module, _planned_class(type(module)))
+    vars(module)[_PLANNER] = planner
+
+
+def _planned(module: torch.nn.Module, method: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+    run, planner = functools.partial(method, module, *args, **kwargs), planner_of(module)
+    return run() if planner is None else call_planned(run, planner, module)
+
+
+@functools.cache
+def _planned_class(base: Any) -> type:
+    @functools.wraps(base.forward)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return _planned(self, base.forward, args, kwargs)
+
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        # A `forward` that was set on the instance earlier, as by Accelerate, hides the one above.
+        is_hidden = "forward" in vars(self) and not _wraps(vars(self)["forward"], forward)
+        return (
+            _planned(self, base.__call__, args, kwargs)
+            if is_hidden
+            else base.__call__(self, *args, **kwargs)
+        )
+
+    def state_of(self: Any) -> dict[str, Any]:
+        return {name: value for name, value in base.__getstate__(self).items() if name != _PLANNER}
+
+    def reduce(self: Any, protocol: int) -> Any:
+        warnings.warn(
+            f"a pickle or a shallow copy of this {base.__name__} holds nothing of memsaver, so it "
+            "trains in the plain amount of memory. Use copy.deepcopy, or call memsaver on it again.",
+            NothingSavedWarning,
+            stacklevel=2,
+        )
+        return copyreg._reconstructor, (base, object, None), state_of(self)  # type: ignore[attr-defined]
+
+    def copied(self: Any, memo: dict[int, Any]) -> Any:
+        if hasattr(base, "__deepcopy__"):
+            return base.__deepcopy__(self, memo)
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(dict(vars(self)), memo))
+        return twin
+
+    members = {
+        "forward": forward,
+        "__call__": call,
+        "__reduce_ex__": reduce,
+        "__deepcopy__": copied,
+    }
+    return subclass(base, _planned_class, {**members, "__qualname__": base.__qualname__})
+
+
+def _wraps(outer: Any, inner: Any) -> bool:
+    while outer is not None and getattr(outer, "__func__", outer) is not inner:
+        outer = getattr(outer, "__wrapped__", None)
+    return outer is not None

@@ -1,0 +1,194 @@
+"""Plans the programs of one function, and remembers the plans for the calls that follow."""
+
+import functools
+import math
+import threading
+import warnings
+from collections import OrderedDict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from memsaver.core import collector
+from memsaver.planning import Plan, budget_of, decide, sizes
+from memsaver.planning.request import NO_LEEWAY, Leeway, Request
+from memsaver.planning.supervision import Correction
+from memsaver.search.choose import Mode
+from memsaver.search.splitting import LEAST_PEAK_BYTES
+from memsaver.torch import devices, inductor, private, running
+from memsaver.torch.backend import ProgramBackend, Reusable
+from memsaver.torch.extract import device_of, graph_of
+from memsaver.torch.program import Program
+from memsaver.torch.running import Runnable
+
+_MOST_REMEMBERED = 64  # programs, and plans; the one that was used longest ago is dropped
+_MOST_SIZES = 8  # plans for one structure
+# A program with less than this share of a plan's elements gets a plan of its own, which is faster.
+_LEAST_SHARE_OF_A_PLAN = 0.25
+
+
+class Remembered(OrderedDict):
+    def find(self, key: Hashable) -> Any:
+        if (found := self.get(key)) is not None:
+            self.move_to_end(key)
+        return found
+
+    def add(self, key: Hashable, value: Any) -> Any:
+        self[key] = value
+        while len(self) > _MOST_REMEMBERED:
+            self.popitem(last=False)
+        return value
+
+
+@dataclass(eq=False)
+class Planned:
+    """A program that is ready to run. `plan` may have been made for larger sizes."""
+
+    runnable: Runnable
+    plan: Plan
+    leeway: Leeway
+    is_checked: bool = False  # whether a run has been compared with the budget
+
+
+@dataclass(eq=False)
+class Planner:
+    """The state of one planned function or module. With no `request`, ops run in their order."""
+
+    request: Request | None
+    compiles: bool = False  # with Inductor
+    device: str | None = None  # to plan for, if not that of the tensors
+    announces: bool = True  # whether its plans are put to use
+    latest_plan: Plan | None = None
+    correction: Correction = field(default_factory=Correction)
+    backward_passes: Remembered = field(default_factory=Remembered)  # see `joint.py`
+    ignored_outputs: dict[int, frozenset[int]] = field(default_factory=dict)  # by their count
+    said: set[str] = field(default_factory=set)
+    _planned: Remembered = field(default_factory=Remembered)
+    _reusable: Remembered = field(default_factory=Remembered)
+    _lock: threading.RLock = field(default_factory=threading.RLock)
+
+    def __reduce__(self) -> tuple:
+        """A copy has the same options, and makes its own plans."""
+        return Planner, (self.request, self.compiles, self.device)
+
+    def for_step(self, program: Program, weights: Sequence[torch.Tensor] = ()) -> Planned:
+        """Return the plan for a forward and a backward pass. Raises `BudgetError` if none fits."""
+        assert self.request
+        return self._plan(program, self.request, NO_LEEWAY, weights, is_step=True)
+
+    def for_part(self, program: Program) -> Runnable:
+        """Return a program that is only a part of a step, within what the step may take."""
+        size_bytes = sum(kind.bytes for kind in program.types[program.input_count :])
+        if (
+            self.request is None
+            or self.request.mode is Mode.BLOCKS
+            or (size_bytes < LEAST_PEAK_BYTES and not self.request.has_limit)
+        ):
+            found = self._planned.find(key := (program.key, None))
+            graph = found or graph_of(program, device_of(program))
+            return found or self._planned.add(key, running.runnable(program, graph, None))
+        latest = self.latest_plan
+        budget = (
+            self.request.budget
+            if isinstance(self.request.budget, int)
+            else latest and budget_of(latest)
+        )
+        mode = self.request.mode if self.request.mode is Mode.MEMORY else Mode.AUTO
+        enough_bytes = latest.peak_bytes if latest else LEAST_PEAK_BYTES
+        request = Request(
+            mode, budget=budget or None, split=self.request.split, enough_bytes=enough_bytes
+        )
+        return self._plan(
+            program, request, Leeway(may_miss_budget=True), (), is_step=False
+        ).runnable
+
+    def evaluate(self, program: Program, inputs: Sequence[Any]) -> list[torch.Tensor]:
+        with private.plain_kernels():
+            return self.for_part(program)(inputs)
+
+    def forget(self) -> None:
+        """Drop every plan, so that the next ones are made with the latest `correction`."""
+        self._planned.clear()
+        self._reusable.clear()
+
+    def warn_once(self, message: str, category: type[Warning] = UserWarning) -> None:
+        if message not in self.said:
+            self.said.add(message)
+            warnings.warn(message, category, stacklevel=2)
+
+    def _plan(
+        self,
+        program: Program,
+        request: Request,
+        leeway: Leeway,
+        weights: Sequence[torch.Tensor],
+        *,
+        is_step: bool,
+    ) -> Planned:
+        with self._lock:
+            if found := self._planned.find(program.key):
+                return found
+            with collector.paused():
+                if self.correction.factor != 1:
+                    request, leeway = self.correction.applied_to(request, leeway)
+                found = self._reused(program, request, leeway) or self._decided(
+                    program, request, leeway, weights, is_step
+                )
+            return self._planned.add(program.key, found)
+
+    def _reused(self, program: Program, request: Request, leeway: Leeway) -> Planned | None:
+        shapes = [kind.shape for kind in program.types]
+        covers = functools.partial(sizes.covers, has_limit_in_bytes=request.has_limit_in_bytes)
+        for each in self._reusable.find(program.structure) or ():
+            is_near = _elements(shapes) >= _LEAST_SHARE_OF_A_PLAN * _elements(each.shapes)
+            if (
+                is_near
+                and all(map(covers, each.shapes, shapes))
+                and (found := each.applied_to(program))
+            ):
+                return Planned(found, each.plan, leeway, is_checked=True)
+        return None
+
+    def _decided(
+        self,
+        program: Program,
+        request: Request,
+        leeway: Leeway,
+        weights: Sequence[torch.Tensor],
+        is_step: bool,
+    ) -> Planned:
+        latest, is_smaller = self.latest_plan, self._is_smaller_than_an_earlier_step(program)
+        if is_step and latest and is_smaller:
+            request, smaller = sizes.for_a_smaller_batch(request.without_saved_plan(), latest)
+            leeway = replace(leeway, may_plan_anew=smaller.may_plan_anew)
+        make_runnable = inductor.runnable if self.compiles else running.runnable
+        free_bytes = functools.partial(devices.free_bytes, weights=weights)
+        backend = ProgramBackend(
+            program, self.device or device_of(program), make_runnable, free_bytes
+        )
+        decision = decide(backend, request, leeway)
+        if leeway.may_miss_budget and (message := self.correction.warning_of_a_miss(decision.plan)):
+            self.warn_once(message)
+        if is_step and self.announces and not is_smaller:
+            decision.announce()
+        plans = [
+            *(self._reusable.find(program.structure) or ()),
+            Reusable.of(decision.plan, backend, decision.devices[0]),
+        ]
+        self._reusable.add(
+            program.structure, sorted(plans, key=lambda each: _elements(each.shapes))[-_MOST_SIZES:]
+        )
+        return Planned(decision.program(), decision.plan, leeway)
+
+    def _is_smaller_than_an_earlier_step(self, program: Program) -> bool:
+        shapes = [kind.shape for kind in program.types]
+        earlier = self._reusable.get(program.structure, ())
+        return any(
+            shapes != each.shapes and sizes.is_within(shapes, each.shapes) for each in earlier
+        )
+
+
+def _elements(shapes: Sequence[tuple[int, ...]]) -> int:
+    return sum(map(math.prod, shapes))

@@ -1,0 +1,202 @@
+"""Holds every use of a private API of PyTorch."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.utils import _python_dispatch, _pytree
+
+if torch.__version__ < "2.11":  # a `TorchVersion`, which compares as a version
+    raise ImportError(f"memsaver needs PyTorch 2.11 or later, and this is {torch.__version__}")
+
+_C: Any = torch._C
+
+OpOverload = torch._ops.OpOverload
+flatten, unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
+without_function_modes = _C.DisableTorchFunction
+storage_address: Callable[[torch.Tensor], int] = _C._storage_address
+next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
+keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
+hidden_from_dynamo = torch._disable_dynamo
+MODULE_CALL = torch.nn.Module._call_impl.__code__
+
+
+class DispatchMode(_python_dispatch.TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # the whole call is hidden from it, which costs less than each op
+
+
+def dispatch_modes() -> list[Any]:
+    return _python_dispatch._get_current_dispatch_mode_stack()
+
+
+@contextlib.contextmanager
+def without_mode(mode: Any) -> Iterator[None]:
+    """Take a dispatch mode off the stack for a while, with any that were entered after it."""
+    popped = []
+    while mode in dispatch_modes():
+        popped.append(_python_dispatch._pop_mode())
+    try:
+        yield
+    finally:
+        for each in reversed(popped):
+            _python_dispatch._push_mode(each)
+
+
+def schema_of(op: Any) -> Any:
+    return op._schema
+
+
+def overload_name(op: Any) -> str:
+    return op._overloadname
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def storage_without_memory(size_bytes: int, device: torch.device) -> Any:
+    """Return a storage that has a size, so that views of it can be taken, but a null pointer."""
+    return _C._construct_storage_from_data_pointer(0, device, size_bytes)
+
+
+def forbid_pointer_access(tensor: torch.Tensor) -> None:
+    """Make an extension that asks for the tensor's pointer raise an error, and not crash."""
+    _C._set_throw_on_mutable_data_ptr(tensor)
+
+
+def address_of(storage: Any) -> int:
+    return storage._cdata
+
+
+def is_in_use(storage: Any) -> bool:
+    """Return whether a tensor has this storage, which its Python object holds once by itself."""
+    return _C._storage_Use_Count(storage._cdata) > 1
+
+
+def move_memory(source: torch.Tensor, storage: Any) -> None:
+    """Give the source's memory to a storage, and so to every tensor that has it."""
+    storage._swap_data_ptr_(source.untyped_storage())
+
+
+@contextlib.contextmanager
+def plain_kernels() -> Iterator[None]:
+    """Run ops exactly as they are named: with no autocast, autograd or function mode."""
+    with _C._DisableAutocast(), torch.no_grad(), _C.DisableTorchFunction():
+        yield
+
+
+def without_autocast() -> Any:
+    return _C._DisableAutocast()
+
+
+@contextlib.contextmanager
+def with_autograd() -> Iterator[None]:
+    """Record gradients, also inside a dispatch mode, where autograd's dispatch keys are off."""
+    keys = _C.DispatchKey
+    with contextlib.ExitStack() as stack:
+        for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.ADInplaceOrView):
+            stack.enter_context(_C._SetExcludeDispatchKeyGuard(key, False))
+        stack.enter_context(torch.enable_grad())
+        yield
+
+
+def replaying_views() -> Any:
+    """Make the gradient of a write to a view repeat the view's own ops, and not `as_strided`."""
+    return torch.autograd._force_original_view_tracking(True)
+
+
+@functools.cache
+def _fake_mode() -> Any:
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    return FakeTensorMode(allow_fallback_kernels=False)
+
+
+@contextlib.contextmanager
+def on_fake_tensors() -> Iterator[None]:
+    """Make tensors that have shapes, strides and devices, but no data, and run ops on those."""
+    with _python_dispatch._disable_current_modes(), plain_kernels(), _fake_mode():
+        yield
+
+
+def what_forbids_deferring() -> str | None:
+    """Return the name of a tracer or a transform that is running, if one is."""
+    if _C._are_functorch_transforms_active():
+        return "a transform of torch.func"
+    if torch.jit.is_tracing() or any(mode.is_infra_mode() for mode in dispatch_modes()):
+        return "a tracer, such as that of torch.export"
+    if torch.autograd.forward_ad._current_level >= 0:
+        return "forward-mode differentiation"
+    return None if _C._autograd._saved_tensors_hooks_is_enabled() else "disabled autograd hooks"
+
+
+def innermost_pack_hook() -> Any:
+    return (_C._autograd._top_saved_tensors_default_hooks(True) or [None])[0]
+
+
+def number_of(node: Any) -> int:
+    """Return an autograd node's place in the order of creation. A leaf's is the highest."""
+    return node._sequence_nr()
+
+
+def expected_gradients(node: Any) -> Sequence[Any]:
+    """Return the `shape`, `dtype` and `device` of each gradient that an autograd node takes."""
+    return node._input_metadata
+
+
+def function_of(node: Any) -> Any:
+    """Return the `autograd.Function` that a node is for, or `None` for a node of PyTorch's own."""
+    return getattr(node, "_forward_cls", None)
+
+
+def has_hooks(node: Any) -> bool:
+    """Return whether a node has hooks. A new hook joins the others in one table, and so shows it."""
+    handles = node.register_hook(print), node.register_prehook(print)
+    counts = [len(handle.hooks_dict_ref()) for handle in handles]
+    for handle in handles:
+        handle.remove()
+    return max(counts) > 1
+
+
+def running_node() -> Any:
+    return _C._current_autograd_node()
+
+
+def after_this_backward_pass(callback: Callable[[], None]) -> None:
+    if _C._current_graph_task_id() != -1:
+        torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def compiled_by_inductor(function: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> Any:
+    from torch._inductor import compile as compile_graph
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    # Without the option, a fused kernel skips the rounding between ops of 16 bits.
+    graph = make_fx(function, tracing_mode="fake")(*inputs)
+    return compile_graph(graph, list(inputs), {"emulate_precision_casts": True})
+
+
+def is_profiling() -> bool:
+    return torch.autograd._profiler_enabled()
+
+
+@contextlib.contextmanager
+def cpu_allocations() -> Iterator[list[int]]:
+    """Yield a list that in the end gets the bytes of each CPU allocation, and minus each free."""
+    from torch.autograd import profiler_legacy
+
+    sizes: list[int] = []
+    with warnings.catch_warnings(action="ignore"):  # the newer profiler is slow to start and stop
+        config = profiler_legacy.profile(profile_memory=True).config()
+    _C._autograd._enable_profiler_legacy(config)
+    try:
+        yield sizes
+    finally:
+        events = [event for thread in _C._autograd._disable_profiler_legacy() for event in thread]
+        events = [event for event in events if event.kind() == "memory_alloc"]
+        sizes += [event.cpu_memory_usage() for event in sorted(events, key=lambda e: e.start_us())]

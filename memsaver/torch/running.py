@@ -1,0 +1,110 @@
+"""Runs a scheduled program: a flat list of calls, each of which frees what it was last to need."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from memsaver.core.graph import Graph, Schedule
+from memsaver.core.simulator import simulate
+from memsaver.torch import draws, kernels
+from memsaver.torch.program import Op, Program
+from memsaver.torch.templates import Template
+
+Call = Callable[[list[Any]], Sequence[Any]]  # from an op's inputs to its outputs
+
+
+class Instruction(NamedTuple):
+    op: Op
+    call: Call | None  # `None` if the op only marks a place
+    frees: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Runnable:
+    program: Program
+    instructions: Sequence[Instruction]
+
+    @functools.cached_property
+    def pause(self) -> int:
+        """The position at which the forward pass ends, or 0 if the program has no such mark."""
+        return next((at for at, each in enumerate(self.instructions) if each.op.kind == "pause"), 0)
+
+    @functools.cached_property
+    def needed_after_pause(self) -> list[int]:
+        """The inputs that the backward pass reads."""
+        read = {value for each in self.instructions[self.pause :] for value in each.op.inputs}
+        return [value for value in range(self.program.input_count) if value in read]
+
+    def __call__(self, inputs: Sequence[Any]) -> list[Any]:
+        execution = Execution(self, inputs)
+        execution.run_to(len(self.instructions))
+        return [execution.values[value] for value in self.program.results]
+
+
+class Execution:
+    """One run of a program, which can stop and go on. The caller turns autograd and autocast off."""
+
+    def __init__(self, runnable: Runnable, inputs: Sequence[Any]) -> None:
+        self.runnable, self.position = runnable, 0
+        self.values = [*inputs, *[None] * (len(runnable.program.types) - len(inputs))]
+
+    def run_to(self, end: int) -> None:
+        """Run the instructions before this position that have not run yet."""
+        values = self.values
+        for op, call, frees in self.runnable.instructions[self.position : end]:
+            if call:
+                for value, found in zip(
+                    op.outputs, call([values[v] for v in op.inputs]), strict=True
+                ):
+                    values[value] = found
+                found = None
+            for value in frees:
+                values[value] = None
+            self.position += 1
+
+
+def runnable(program: Program, graph: Graph, schedule: Schedule | None) -> Runnable:
+    """`graph` is the program's. An op runs in place exactly where the simulator lets it."""
+    schedule = schedule or graph.plain
+    in_place = simulate(graph, schedule).overwritten
+    call_for = functools.cache(functools.partial(_call, program))
+    runs = [(program.ops[node - 1], at in in_place) for at, node in enumerate(schedule) if node]
+    return Runnable(
+        program, with_frees([Instruction(op, call_for(op, flag)) for op, flag in runs], program)
+    )
+
+
+def with_frees(instructions: Sequence[Instruction], program: Program) -> list[Instruction]:
+    needed, found = set(program.results), []
+    for each in reversed(instructions):
+        op = each.op
+        frees = {value for value in (*op.inputs, *op.outputs) if value not in needed}
+        found.append(each._replace(frees=tuple(frees)))
+        needed.difference_update(op.outputs)
+        needed.update(op.inputs)
+    return found[::-1]
+
+
+def _call(program: Program, op: Op, is_in_place: bool) -> Call | None:
+    if op.is_modelled_only or op.kind in ("pause", "unpack"):
+        return None
+    template, written, made_at = op.template, op.written, op.made_at
+    if is_in_place and not written:
+        template = Template(
+            kernels.in_place_variant(template.fn), *template.args, **template.kwargs
+        )
+    run = template.prepared()
+    if op.redraws:
+        run = functools.partial(draws.redraw, template, program.types[op.outputs[0]].device)
+    copied = written[is_in_place:]
+
+    def call(inputs: list[Any]) -> Sequence[Any]:
+        for slot in copied:
+            inputs[slot] = None if inputs[slot] is None else inputs[slot].clone()
+        found = run(inputs)
+        found = found if isinstance(found, tuple | list) else (found,)
+        made = [found[at] for at in made_at]
+        return [*(inputs[slot] for slot in written), *made] if written else made
+
+    return call
