@@ -218,3 +218,22 @@ def test_finetuning_keeps_the_loss_in_less_memory(tmp_path):
         assert saving.peak_bytes < 0.5 * plain.peak_bytes
         assert result.details["held_at_peak"]
     assert lora.details["gradients_bytes"] < full.details["gradients_bytes"] / 4
+
+
+@pytest.mark.slow
+def test_on_pytorch_a_llama_takes_less_than_by_hand_and_runs_longer(tmp_path):
+    command = "torch-compare llama --methods blocks+chunked_loss auto --rounds 1 --longest 64MiB"
+    step, longest = run_in("MEMSAVER_TORCH_PYTHON", *command.split(), saved=tmp_path / "found.json")
+    plain, by_hand, planned = step.rows
+    assert planned.peak_bytes < by_hand.peak_bytes < plain.peak_bytes / 5
+    assert max(by_hand.gradient_error, planned.gradient_error) < 1e-4
+    assert longest.row("auto").largest > 8 * longest.row("plain").largest
+
+
+@pytest.mark.slow
+def test_on_pytorch_ten_other_architectures_equal_plain_in_less_memory(tmp_path):
+    command = "torch-compare others --methods auto --rounds 1"
+    found = run_in("MEMSAVER_TORCH_PYTHON", *command.split(), saved=tmp_path / "found.json")
+    assert len(found) == 10
+    for plain, planned in (result.rows for result in found):
+        assert planned.peak_bytes < plain.peak_bytes / 2 and planned.gradient_error < 1e-3

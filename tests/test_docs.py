@@ -20,7 +20,7 @@ def examples(page):
 
 
 def in_its_tier(page):
-    is_quick = page.name in ("README.md", "jax.md")
+    is_quick = page.name in ("README.md", "jax.md", "pytorch.md")
     return pytest.param(page, id=page.name, marks=() if is_quick else pytest.mark.slow)
 
 

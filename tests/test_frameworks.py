@@ -13,7 +13,7 @@ from importlib.machinery import PathFinder
 class Hiding(PathFinder):
     @classmethod
     def find_spec(cls, name, path=None, target=None):
-        is_hidden = name in ("tensorflow", "jax", "keras", "tf_keras")
+        is_hidden = name in ("tensorflow", "jax", "keras", "tf_keras", "torch")
         return None if is_hidden else super().find_spec(name, path, target)
 
 sys.meta_path[sys.meta_path.index(PathFinder)] = Hiding
@@ -29,6 +29,7 @@ for call in sys.argv[1:]:
         print(error)
 """
 TENSORFLOW, JAX = 'pip install "memsaver[tensorflow]"', 'pip install "memsaver[jax]"'
+TORCH = 'pip install "memsaver[torch]"'
 
 
 def test_a_call_says_which_line_to_run():
@@ -37,8 +38,9 @@ def test_a_call_says_which_line_to_run():
         "memsaver.gradients(1, 2)": TENSORFLOW,
         "memsaver.linearize": TENSORFLOW,
         "memsaver.jax.jit(abs)": JAX,
-        "memsaver.plan(abs, 1)": f"{TENSORFLOW} or {JAX}",
-        "memsaver.measure(abs, 1)": f"{TENSORFLOW} or {JAX}",
+        "memsaver.torch.compile(abs)": TORCH,
+        "memsaver.plan(abs, 1)": f"{TENSORFLOW} or {JAX} or {TORCH}",
+        "memsaver.measure(abs, 1)": f"{TENSORFLOW} or {JAX} or {TORCH}",
         "memsaver.commands.plan('ResNet50')": f"{TENSORFLOW} or {JAX}",
     }
     command = [sys.executable, "-c", WITHOUT_FRAMEWORKS, *endings, "cli.main(['plan', 'ResNet50'])"]

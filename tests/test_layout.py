@@ -14,9 +14,9 @@ TENSORFLOW = ["runtime", "private", "graph", "analysis", "passes", "loops", "spl
 TENSORFLOW += ["blocks", "api"]
 PUBLIC = ["linearize", "compat", "commands", "cli", "__main__"]
 # A module may import from its own entry and from those before it.
-BACKENDS = [*(f"tf.{part}" for part in TENSORFLOW), "jax"]
+BACKENDS = [*(f"tf.{part}" for part in TENSORFLOW), "jax", "torch"]
 LAYERS = [*NEUTRAL, *BACKENDS, "keras", "dispatch", "tools", *PUBLIC]
-FRAMEWORKS = {"tensorflow", "keras", "tf_keras", "jax"}
+FRAMEWORKS = {"tensorflow", "keras", "tf_keras", "jax", "torch"}
 SOURCES = {
     ".".join(path.relative_to(PACKAGE).with_suffix("").parts).removesuffix(".__init__"): path
     for path in sorted(PACKAGE.rglob("*.py"))
@@ -53,10 +53,11 @@ def test_imports_point_up_the_layers(module):
         assert FRAMEWORKS.isdisjoint(name.partition(".")[0] for name in imports(module))
 
 
-@pytest.mark.parametrize(
-    ("backend", "others"), [("tf", ("memsaver.jax", "jax")), ("jax", ("memsaver.tf", "tensorflow"))]
-)
-def test_backends_do_not_import_each_other(backend, others):
+@pytest.mark.parametrize("backend", ["tf", "jax", "torch"])
+def test_backends_do_not_import_each_other(backend):
+    packages = {"tf": "tensorflow", "jax": "jax", "torch": "torch"}
+    del packages[backend]
+    others = (*packages.values(), *(f"memsaver.{folder}" for folder in packages))
     modules = [module for module in SOURCES if module.partition(".")[0] == backend]
     assert modules
     assert [name for module in modules for name in imports(module) if name.startswith(others)] == []
@@ -73,6 +74,7 @@ def test_imports_form_no_circle():
         (r"tensorflow\.(python|compiler|core)|tf\.__internal__", "tf.private"),
         (r"keras\.src", "keras.private"),
         (r"jax\._src|\._(params|meta_tys_flat|jit_info)\b", "jax.private"),
+        (r"torch(\.\w+)*\._[a-zA-Z]", "torch.private"),
     ],
 )
 def test_private_names_of_a_framework_are_in_one_place(private, home):
@@ -90,7 +92,7 @@ def test_messages_of_the_shared_code_name_no_framework():
         docstrings = {node.value for node in ast.walk(tree) if isinstance(node, ast.Expr)}
         constants = {node for node in ast.walk(tree) if isinstance(node, ast.Constant)} - docstrings
         text = " ".join(str(node.value) for node in constants)
-        assert re.findall(r"TensorFlow|JAX|XLA|oneDNN|\btf\.", text) == [], module
+        assert re.findall(r"TensorFlow|JAX|PyTorch|XLA|oneDNN|\btf\.", text) == [], module
 
 
 def test_folders_of_tests_mirror_the_package():

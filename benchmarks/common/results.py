@@ -18,7 +18,7 @@ OVER_BUDGET = "no schedule within the budget"
 OUT_OF_MEMORY = "out of memory"
 
 _FORMAT = 1
-_PACKAGES = ("memsaver", "tensorflow", "keras", "keras-hub", "numpy", "numba", "jax")
+_PACKAGES = ("memsaver", "tensorflow", "keras", "keras-hub", "numpy", "numba", "jax", "torch")
 
 
 @dataclass

@@ -177,7 +177,10 @@ class _Call:
 
     def _planned(self) -> Planned:
         weights = [node.variable for node, _ in self.graph.boundary if hasattr(node, "variable")]
-        planned = self.planner.for_step(self.joint.program, weights)
+        program = self.joint.program
+        if self.joint.gradients and weights and all(weight.grad is not None for weight in weights):
+            program = self.joint.accumulating
+        planned = self.planner.for_step(program, weights)
         self.planner.latest_plan = notes.explained(
             planned.plan, self.joint.program, self.mode.reads, self.why_not_whole
         )

@@ -118,7 +118,8 @@ def graph_of(program: Program, device: str, *, is_whole: bool = True) -> Graph:
         in_order = len(nodes) - 1 if is_ordered else in_order
     # The user holds the outputs, and the step holds its own inputs, in case it has to start again.
     outputs = [value for op in program.ops if op.kind == "pause" for value in op.inputs]
-    results = tuple(dict.fromkeys((*program.results, *outputs, *sorted(program.allocated))))
+    gradients = () if program.accumulates else program.results
+    results = tuple(dict.fromkeys((*gradients, *outputs, *sorted(program.allocated))))
     return Graph(
         tuple(nodes), tuple(values), results, 1, pays_for_pages=is_whole and not target.is_gpu
     )

@@ -5,8 +5,9 @@ user's Python, and so becomes one op, which calls it when the real gradients are
 """
 
 import contextlib
+import functools
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -38,6 +39,10 @@ class Joint:
     # For each edge of the graph's boundary, its gradient's index among the results, if it has one.
     # `None` if the program only recomputes, while PyTorch's engine takes the gradients.
     gradients: list[int | None] | None
+
+    @functools.cached_property
+    def accumulating(self) -> Program:
+        return replace(self.program, accumulates=True)
 
 
 @dataclass(frozen=True)

@@ -127,8 +127,12 @@ def _scratch_bytes(
         )
     if target.is_gpu:
         return found
-    if kind.startswith("convolution"):  # oneDNN works on copies in a layout of its own
-        return sum(t.bytes for t in (*inputs, *outputs))
+    if kind == "native_batch_norm_backward":  # makes the input's gradient, and drops a first one
+        return named("input").bytes
+    if kind == "convolution":  # oneDNN works on copies in a layout of its own
+        return max(outputs[0].bytes, named("input").bytes + named("weight").bytes)
+    if kind == "convolution_backward":
+        return sum(named(name).bytes for name in ("grad_output", "input", "weight"))
     if torch.Tag.pointwise in op.template.facts.tags and kind not in ("where", "masked_fill"):
         # `TensorIterator` casts each operand to the common dtype first.
         common = max(

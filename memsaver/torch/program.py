@@ -76,19 +76,20 @@ class Program:
     allocated: frozenset[int] = frozenset()  # the inputs that the step itself has allocated
     transient_bytes: int = 0  # what the step has held beside those while it was recorded
     may_split: bool = True
+    accumulates: bool = False  # its results are added to existing gradients, and then freed
 
     @functools.cached_property
     def key(self) -> Hashable:
         """Equal for programs that compute the same."""
         inputs = tuple(self.types[: self.input_count])
-        return tuple(op.key for op in self.ops), inputs, self.results, self.may_split
+        return tuple(op.key for op in self.ops), inputs, self.results, self.may_split, self.accumulates
 
     @functools.cached_property
     def structure(self) -> Hashable:
         """Equal for programs that differ only in sizes and in numbers, such as a dropout's rate."""
         ops = tuple((op.template.fn, op.inputs, *op.key[2:]) for op in self.ops)  # type: ignore[index]
         types = tuple((len(kind.shape), kind.dtype, kind.device) for kind in self.types)
-        return ops, types, self.results, self.may_split
+        return ops, types, self.results, self.may_split, self.accumulates
 
     def resumed(self, results: Sequence[int]) -> "Program":
         """Return a program for some results, which also takes the gradients that the pause makes."""

@@ -180,6 +180,7 @@ class _Extractor:
         return Executor(
             composite={n for n, op in ops.items() if nested.is_opaque(op)} - chunked.keys(),
             chunked=chunked,
+            wasted_in_loops={n: ops[n].get_attr(rules.CHUNKED_WASTE) for n in chunked},
             plain_extra_bytes=self.plain_extra_bytes,
             unseen_bytes=self.unseen_bytes,
             copied_when_plain=[borrowed for borrowed, version in versions if version.is_sparse],

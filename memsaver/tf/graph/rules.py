@@ -29,6 +29,7 @@ REPEATABLE = "_memsaver_repeatable"
 # These attributes of a call that runs a loop over chunks give its scratch memory and its time.
 CHUNKED_SCRATCH, CHUNKED_SECONDS = "_memsaver_scratch_bytes", "_memsaver_seconds"
 CHUNKED_LARGEST = "_memsaver_largest_bytes"  # the size of the largest tensor in that scratch
+CHUNKED_WASTE = "_memsaver_waste_bytes"  # what the allocator adds to the peak of the loop's body
 
 _SEEDED_BY_ATTRIBUTE = frozenset({"seed", "seed2"})  # FractionalMaxPool is "stateless" with these
 

@@ -23,6 +23,8 @@ class Executor(Runtime):
     composite: Collection[int] = ()  # nodes whose outputs and scratch are many tensors
     # For each loop over chunks, the bytes of the largest tensor in its scratch.
     chunked: Mapping[int, int] = field(default_factory=dict)
+    # For each such loop, what the allocator adds to its body's peak, by a replay of the body.
+    wasted_in_loops: Mapping[int, int] = field(default_factory=dict)
     # Further scratch that an op takes without a plan, which would pick a leaner kernel.
     plain_extra_bytes: Mapping[int, int] = field(default_factory=dict)
     # The part of an op's scratch that bypasses the allocator.
@@ -40,8 +42,15 @@ class Executor(Runtime):
         return replace(timeline, held_bytes=timeline.held_bytes + avoidable)
 
     def peak_bytes(self, run: Simulated) -> int:
-        seen = self._as_seen(run)
-        return max(seen.timeline.peak_bytes, replay.highest_peak(self._allocations(seen)))
+        seen, order = self._as_seen(run), run.schedule or run.graph.plain
+        # The replay takes a loop's scratch at once, so it misses what the body's many ops waste.
+        in_loops = (
+            int(held_bytes) + self.wasted_in_loops[node] + sum(self.incoming)
+            for node, held_bytes in zip(order, seen.timeline.held_bytes, strict=True)
+            if node in self.wasted_in_loops
+        )
+        replayed_bytes = replay.highest_peak(self._allocations(seen))
+        return max(seen.timeline.peak_bytes, replayed_bytes, *in_loops)
 
     def likely_bytes(self, peak_bytes: int) -> int:
         return peak_bytes + _LOOP_MARGIN_BYTES * bool(self.chunked)

@@ -99,6 +99,7 @@ class LoopBuilder:
             "Tout": edit.types_attr(self.wrapper.outputs),
             rules.CHUNKED_SCRATCH: AttrValue(i=self._scratch_bytes(planned, cost)),
             rules.CHUNKED_LARGEST: AttrValue(i=max(v.bytes for v in planned.step.graph.values)),
+            rules.CHUNKED_WASTE: AttrValue(i=planned.peak_bytes - planned.timeline.peak_bytes),
             rules.CHUNKED_SECONDS: AttrValue(f=cost.seconds),
         }
         name = f"{self.origin.name}/in_chunks"

@@ -1,0 +1,185 @@
+"""A program gives the same results and side effects planned as plain, in less memory."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import memsaver
+from tests.helpers.tiers import slow_except
+from tests.helpers.torch_steps import (
+    WIDTH,
+    Layer,
+    WordModel,
+    after_a_step,
+    assert_equal,
+    batch,
+    loss_of,
+    peak_of,
+    sentences,
+    stack,
+    state_of,
+    step_peak,
+)
+
+
+class RoundedForward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return (8 * x).round() / 8
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.saved_tensors[0].cos()
+
+
+def writes_through_a_view(layer, hidden):
+    hidden = hidden.clone()
+    hidden.view(-1, 2)[:, 0].mul_(3)
+    return hidden.clamp_(max=2)
+
+
+def in_16_bits(layer, hidden):
+    with torch.autocast("cpu", torch.bfloat16):
+        return layer.linear(hidden).float()
+
+
+def reads_its_own_counter(layer, hidden):
+    layer.count = getattr(layer, "count", 0) + 1
+    return hidden * layer.count
+
+
+def has_a_hook(layer, hidden):
+    hidden.register_hook(lambda gradient: gradient.clamp(-1e-5, 1e-5))
+    return hidden
+
+
+LAYERS = {
+    "dropout": lambda: Layer(part=nn.Dropout(0.25)),
+    "noise": lambda: Layer(lambda _, h: h + torch.rand_like(h)),
+    "batch_norm": lambda: Layer(part=nn.BatchNorm1d(WIDTH)),
+    "spectral_norm": lambda: Layer(part=nn.utils.spectral_norm(nn.Linear(WIDTH, WIDTH))),
+    "in_place": lambda: Layer(writes_through_a_view),
+    "autocast": lambda: Layer(in_16_bits),
+    "custom_function": lambda: Layer(lambda _, h: RoundedForward.apply(h)),
+    "python_state": lambda: Layer(reads_its_own_counter),
+    "hook": lambda: Layer(has_a_hook),
+    "reads_a_value": lambda: Layer(lambda _, h: h / h.max().item()),
+    "size_from_data": lambda: Layer(lambda _, h: h - h[h[:, 1] > 0.5].mean(0)),
+    "checkpointed_by_hand": lambda: Layer(lambda _, h: checkpoint(F.dropout, h, use_reentrant=False)),
+}
+
+
+def blocks(model):
+    for layer in model:
+        memsaver.checkpointed(layer)
+    return loss_of(model)
+
+
+ENTRIES = {
+    "compile": lambda model: memsaver.torch.compile(loss_of(model)),
+    "checkpoint_model": lambda model: loss_of(memsaver.checkpoint_model(model)),
+    "checkpointed": blocks,
+}
+
+
+@pytest.mark.parametrize("entry", slow_except(ENTRIES, "compile", "checkpointed"))
+@pytest.mark.parametrize("layer", LAYERS)
+def test_two_steps_equal_plain_in_less_memory(layer, entry):
+    def train(enter):
+        model, seen = stack(LAYERS[layer]), []
+        loss, optimizer = enter(model), torch.optim.SGD(model.parameters(), 1e-3)
+        for _ in range(2):
+            seen += after_a_step(model, loss, batch())
+            optimizer.step()
+        return seen, step_peak(model, loss, batch())
+
+    (expected, plain_bytes), (found, peak_bytes) = train(loss_of), train(ENTRIES[entry])
+    assert_equal(found, expected, 2e-2 if layer == "autocast" else 1e-3)
+    assert peak_bytes < 0.6 * plain_bytes
+
+
+def accumulates(model):
+    for rows in (2048, 700):
+        (loss_of(model)(batch(rows)) / 2).backward()
+
+
+def retains_the_graph(model):
+    found = model(batch())
+    found.sum().backward(retain_graph=True)
+    found[0].sum().backward()
+
+
+def creates_a_graph(model):
+    slopes = torch.autograd.grad(model(batch()).mean(), [*model.parameters()], create_graph=True)
+    sum(slope.square().sum() for slope in slopes).backward()
+
+
+def draws_before_the_backward_pass(model):
+    loss = model(batch()).mean()
+    (loss * torch.rand(())).backward()
+
+
+def freezes_half(model):
+    model(batch()).mean().backward()
+    model[6:].requires_grad_(False).eval()
+    model(batch()).mean().backward()
+
+
+@pytest.mark.parametrize(
+    "program",
+    [accumulates, retains_the_graph, creates_a_graph, draws_before_the_backward_pass, freezes_half],
+)
+def test_autograd_works_as_it_does_plain(program):
+    program(plain := stack(LAYERS["dropout"]))
+    expected = state_of(plain)
+    program(planned := memsaver.checkpoint_model(stack(LAYERS["dropout"])))
+    assert_equal(state_of(planned), expected)
+
+
+def test_the_logits_of_a_shifted_loss_never_exist_whole():
+    model, ids = WordModel(), sentences()
+    planned = memsaver.torch.compile(lambda ids: model(ids))
+    assert_equal(after_a_step(model, planned, ids), after_a_step(model, model, ids))
+    assert step_peak(model, planned, ids) < ids.numel() * 4096 * 4 / 2
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, pytest.param(nn.GRU, marks=pytest.mark.slow)])
+def test_a_stock_recurrent_layer_saves(kind):
+    model, x = kind(8, 64, bidirectional=True), torch.randn(300, 16, 8)
+
+    def loss(x):
+        return model(x)[0].square().mean()
+
+    planned = memsaver.torch.compile(loss)
+    assert_equal(after_a_step(model, planned, x), after_a_step(model, loss, x))
+    assert step_peak(model, planned, x) < 0.6 * step_peak(model, loss, x)
+
+
+def test_a_gradient_is_added_to_the_last_one_as_soon_as_it_is_complete():
+    model, x = nn.Sequential(*(nn.Linear(256, 256) for _ in range(24))), torch.randn(256, 256)
+    memsaver.checkpoint_model(model)(x).sum().backward()
+    assert peak_of(lambda: model(x).sum().backward()) < sum(w.nbytes for w in model.parameters()) / 2
+
+
+def test_a_weight_that_changes_before_the_backward_pass_is_an_error():
+    model = memsaver.checkpoint_model(stack())
+    loss = model(batch()).sum()
+    with torch.no_grad():
+        model[3].linear.weight.mul_(2)
+    with pytest.raises(RuntimeError, match=r"in-?place"):
+        loss.backward()
+
+
+def test_an_error_in_the_user_s_code_leaves_real_tensors_behind():
+    model, stored = stack(), []
+
+    def fails(x):
+        stored.append(model(x).detach())
+        raise KeyError("the user's own")
+
+    with pytest.raises(KeyError, match="the user's own"):
+        memsaver.torch.compile(fails)(batch())
+    assert_equal(stored, [model(batch()).detach()])
