@@ -56,6 +56,7 @@ class Target:
     compiled: bool = False  # XLA compiles the whole step
     clustered: bool = False  # XLA compiles the parts that TensorFlow's auto-clustering picks
     accelerator: Accelerator = H100
+    issue_seconds: float = 0.0  # the host's time for each op, where Python calls them one by one
 
 
 # Only the ratios between these rates matter. The CPU's are fitted to a transformer, a ResNet and a
@@ -95,10 +96,11 @@ _BYTES_PER_DRAW = 10  # drawing one random number takes as long as moving this m
 
 
 def estimate(work: Work, target: Target) -> Cost:
-    return _on_gpu(work, target.accelerator) if target.is_gpu else _on_cpu(work, target)
+    return _on_gpu(work, target) if target.is_gpu else _on_cpu(work, target)
 
 
-def _on_gpu(work: Work, accelerator: Accelerator) -> Cost:
+def _on_gpu(work: Work, target: Target) -> Cost:
+    accelerator = target.accelerator
     bytes_per_second = 1e9 * _BANDWIDTH_SHARE * accelerator.gigabytes_per_second
     seconds = work.moved_bytes / bytes_per_second
     if work.kind in CONTRACTIONS:
@@ -110,7 +112,8 @@ def _on_gpu(work: Work, accelerator: Accelerator) -> Cost:
     # operands are copied to NCHW. With tensor cores only the filter is (`ComputeInNhwcEnabled`),
     # and the rest of the allowance is for cuDNN's workspace.
     scratch_bytes = work.moved_bytes if work.kind in CONVOLUTIONS else 0
-    return Cost(_GPU_LAUNCH_SECONDS + seconds, scratch_bytes)
+    # The host issues the next op while this one runs.
+    return Cost(max(_GPU_LAUNCH_SECONDS + seconds, target.issue_seconds), scratch_bytes)
 
 
 def _on_cpu(work: Work, target: Target) -> Cost:
@@ -120,4 +123,4 @@ def _on_cpu(work: Work, target: Target) -> Cost:
     if work.kind in CONVOLUTIONS:
         seconds += 2 * work.moved_bytes / _CPU_BYTES_PER_SECOND  # gathering patches
     seconds += _CPU_LAUNCH_SECONDS * min(work.moved_bytes / 2**16 + 0.05, 1)
-    return Cost(seconds)
+    return Cost(seconds + target.issue_seconds)

@@ -87,6 +87,16 @@ def keep(x: Any) -> Any:
 
 
 class _Call:
+    # `plan` sets these.
+    buffers: list[Buffer]  # the placeholders that the user holds when the call ends
+    returned: list[torch.Tensor]  # the results that have a history
+    outputs: list[torch.Tensor]  # those whose gradients are planned
+    indices: list[int]  # of the outputs among `returned`
+    graph: AutogradGraph
+    joiner: Joiner
+    joint: Joint
+    why_not_whole: str  # why PyTorch's own engine takes the gradients, if it does
+
     def __init__(
         self, planner: Planner, root: torch.nn.Module | None, *, is_dry: bool = False
     ) -> None:
@@ -97,6 +107,7 @@ class _Call:
         self.recording, self.escapes = self.mode.recording, Escapes(self.mode)
         self.saved = Saved(self.mode, planner, self.first_number)
         self.result: Any = None
+        self._needed_later: Sequence[int] = ()
 
     def record(self, run: Callable[[], Any]) -> None:
         hooks = torch.autograd.graph.saved_tensors_hooks(self.saved.pack, Handle.unpack)
@@ -129,8 +140,6 @@ class _Call:
                 self.saved.deferring = None
                 self.recording.close(self._needed_later)
 
-    _needed_later: Sequence[int] = ()
-
     def _evaluate(self, buffers: Sequence[Buffer], also: Sequence[int] = ()) -> list[torch.Tensor]:
         """Fill these buffers, and return the values in `also`."""
         if not (buffers or also):
@@ -158,14 +167,16 @@ class _Call:
 
     def give_up(self) -> None:
         """Drop the result, and put the tensors and the generators back as they were."""
-        self.result, self.returned, self.outputs, self.graph = None, [], [], None
+        self.result, self.returned, self.outputs = None, [], []
         self.mode.undo()
 
     def plan(self) -> Planned:
         """Find the outputs and their backward pass, and plan both. Raises `BudgetError`."""
         self.buffers = self.mode.buffers.in_use()
-        returned = [t for t in private.flatten(self.result)[0] if self._has_history(t)]
-        self.returned = list({id(tensor): tensor for tensor in returned}.values())
+        # No local variable may hold them, or a refusal's traceback would have them computed.
+        self.returned = list(
+            {id(t): t for t in private.flatten(self.result)[0] if self._has_history(t)}.values()
+        )
         self._choose_outputs()
         self.joiner = Joiner(self.mode, self.saved, self.graph, [b.value for b in self.buffers])
         self.joint = self._joint()
@@ -230,11 +241,7 @@ class _Call:
     def _sources(self) -> list[Any]:
         """Return a tensor for each edge that leaves the graph, or `None` where no op has shown one."""
         known = self.mode.sources
-        found = [
-            e[0].variable if hasattr(e[0], "variable") else known.get(e)
-            for e in self.graph.boundary
-        ]
-        return found
+        return [getattr(edge[0], "variable", known.get(edge)) for edge in self.graph.boundary]
 
     def _joint(self) -> Joint:
         joiner, is_foreign = self.joiner, self.mode.has_foreign_hooks

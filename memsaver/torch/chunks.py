@@ -108,13 +108,8 @@ class Body:
         ):
             return self._by_position(op, first, read, shapes)
         template = self._resized(op, instruction, [builder.types[v].shape for v in read], shapes)
-        if op.kind.startswith("native_group_norm"):  # its kernels refuse other strides
-            read = [
-                v
-                if builder.types[v].is_contiguous
-                else builder.one(aten.clone.default, v, memory_format=torch.contiguous_format)
-                for v in read
-            ]
+        if _expects_its_layout(op):
+            read = [self._contiguous_if(outer.types[v], own) for v, own in zip(op.inputs, read, strict=True)]
         for slot in op.written:
             if not builder.types[read[slot]].is_dense:
                 read[slot] = builder.one(aten.clone.default, read[slot])
@@ -124,6 +119,12 @@ class Body:
                 builder.types[read[0]].elements / outer.types[op.inputs[0]].elements
             )
         return made
+
+    def _contiguous_if(self, whole: TensorType, part: int) -> int:
+        """Return the part of a tensor, which is copied if only the whole is contiguous."""
+        if self._builder.types[part].is_contiguous or not whole.is_contiguous:
+            return part
+        return self._builder.one(aten.clone.default, part, memory_format=torch.contiguous_format)
 
     def _resized(
         self, op: Op, run: Run, inputs: Sequence[tuple], outputs: Sequence[tuple]
@@ -193,6 +194,15 @@ class Body:
     def _update(self, template: Template, *inputs: int) -> None:
         self._updates.append(len(self._builder.ops))
         self._builder.add_marker(template, inputs)
+
+
+def _expects_its_layout(op: Op) -> bool:
+    """Return whether the kernel may ignore strides, as it gets only what PyTorch has prepared.
+
+    That of a layer norm's gradient reads its statistics so.
+    """
+    is_internal = "backward" in op.kind or op.kind.startswith(("native_", "_fused"))
+    return is_internal and torch.Tag.pointwise not in op.template.facts.tags
 
 
 class _Inner:

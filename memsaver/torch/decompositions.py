@@ -18,11 +18,14 @@ ELEMENTWISE_LOSSES = (
 
 
 def _picked_mean(op: Any, given: dict[str, Any]) -> Any:
-    """A mean over the labels that count has to wait for their number, while a sum does not."""
-    scores = given["self"]
+    """Take a sum, and count the labels apart, so that no chunk's gradient waits for the others."""
+    scores, labels, weights = given["self"], given["target"], given["weight"]
     if given["reduction"] != _MEAN or scores.dtype == torch.float16:  # where the sum may overflow
         return NotImplemented
-    total, count = op(*(given | {"reduction": _SUM}).values())
+    total, counted = op(*(given | {"reduction": _SUM}).values())[0], labels != given["ignore_index"]
+    if weights is not None:
+        counted = torch.where(counted, weights[(labels * counted).long()], 0)
+    count = counted.sum().to(scores.dtype)
     return total / count, count
 
 

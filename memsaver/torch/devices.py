@@ -20,6 +20,7 @@ from memsaver.machine.runtime import Runtime, Simulated
 # than the second would be left, so a tensor can take that much more than it asks for.
 _BLOCK_BYTES, _UNSPLIT_BYTES = 512, 2**20
 _MARGIN = 0.02  # of a budget, for the small scratch of kernels that `kernels.py` does not list
+_ISSUE_SECONDS = 1.5e-5  # to call an op and its views from Python, as timed in loops on a CPU
 _STATE_PER_WEIGHT = 2  # Adam's two moments
 
 
@@ -35,10 +36,11 @@ def is_present(name: str) -> bool:
 @functools.cache
 def target_of(name: str) -> Target:
     if name.startswith("CPU"):
-        return Target(onednn=True)  # its products and convolutions are MKL's and oneDNN's
+        # Its products and convolutions are MKL's and oneDNN's.
+        return Target(onednn=True, issue_seconds=_ISSUE_SECONDS)
     is_cuda = is_present(name) and torch.cuda.is_available()
     card = torch.cuda.get_device_name(int(name.partition(":")[2])) if is_cuda else None
-    return Target(is_gpu=True, accelerator=accelerator_named(card))
+    return Target(is_gpu=True, accelerator=accelerator_named(card), issue_seconds=_ISSUE_SECONDS)
 
 
 def allocated_bytes(size: int, target: Target) -> int:

@@ -42,11 +42,10 @@ def extract(
     program: Program,
     device: str,
     *,
-    is_whole: bool = True,
     splittable: Callable[[Program, Graph, str], Splittable] | None = None,
 ) -> Extracted:
-    """`is_whole` is false for the body of a loop. `splittable` reads the program's split rules."""
-    graph, ops = graph_of(program, device, is_whole=is_whole), program.ops
+    """`splittable` reads the program's split rules."""
+    graph, ops = graph_of(program, device), program.ops
     kinds = ["inputs", *(op.kind for op in ops)]
     given = (
         kind
@@ -70,7 +69,7 @@ def extract(
     return Extracted(program, step)
 
 
-def graph_of(program: Program, device: str, *, is_whole: bool = True) -> Graph:
+def graph_of(program: Program, device: str) -> Graph:
     target, types = devices.target_of(device), program.types
     sizes = [devices.allocated_bytes(kind.bytes, target) for kind in types]
     inputs = range(program.input_count)
@@ -120,9 +119,7 @@ def graph_of(program: Program, device: str, *, is_whole: bool = True) -> Graph:
     outputs = [value for op in program.ops if op.kind == "pause" for value in op.inputs]
     gradients = () if program.accumulates else program.results
     results = tuple(dict.fromkeys((*gradients, *outputs, *sorted(program.allocated))))
-    return Graph(
-        tuple(nodes), tuple(values), results, 1, pays_for_pages=is_whole and not target.is_gpu
-    )
+    return Graph(tuple(nodes), tuple(values), results, 1)
 
 
 def _overwritable(op: Op, program: Program) -> int | None:

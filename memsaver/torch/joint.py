@@ -29,6 +29,8 @@ from memsaver.torch.saved import Saved
 from memsaver.torch.templates import FIRST, Slot, Template
 from memsaver.torch.tensor_types import NO_TENSOR, TensorType
 
+_OF_WIDE_RANGE = (torch.bfloat16, torch.float32, torch.float64)
+
 
 @dataclass(frozen=True)
 class Joint:
@@ -65,6 +67,7 @@ class Joiner:
         self.recording.known[self.python_nodes] = None
         self._fixed: list[int] = []  # the ops that run though no result depends on them
         self._unpacked: set[int] = set()
+        self._factor: int | None = None  # the loss's own gradient, if it is applied last
 
     def key(self) -> Hashable:
         """Equal for calls that have the same `Joint`, unless the user's hooks recompute."""
@@ -76,7 +79,7 @@ class Joiner:
     def whole(self, *, runs_foreign_hooks: bool) -> Joint:
         """Return a program that takes the gradients itself. Raises `NeedsValues` if there is none."""
         found = self._traced(runs_foreign_hooks, is_modelled_only=False)
-        values = [self.recording.handed_out(value) for value in found if value is not None]
+        values = [self.recording.handed_out(v, self._factor) for v in found if v is not None]
         numbers = iter(range(len(values)))
         gradients = [None if value is None else next(numbers) for value in found]
         return Joint(*self.recording.program_for(values, self._fixed), gradients)
@@ -104,7 +107,10 @@ class Joiner:
         expected = [private.expected_gradients(node)[slot] for node, slot in self.graph.roots]
         types = [TensorType.contiguous(each.shape, each.dtype, each.device) for each in expected]
         self._fixed, self._unpacked, count = [], set(), len(self.recording.ops)
-        given = list(map(buffers.placeholder, self._add_pause(types), types))
+        incoming, self._factor = self._add_pause(types), None
+        if not is_modelled_only and self._may_scale_last(types):
+            self._factor, incoming = incoming[0], [self.recording.filled(types[0], 1)]
+        given = list(map(buffers.placeholder, incoming, types))
         fields: dict[str, Any] = {"backward": True}
         if is_modelled_only:
             fields |= {"is_modelled_only": True, "kept_because": Reason.RESULT}
@@ -130,6 +136,24 @@ class Joiner:
             raise
         finally:
             deferring.is_backward = deferring.defers_all = False
+
+    def _may_scale_last(self, incoming: Sequence[TensorType]) -> bool:
+        """Return whether to start from a gradient of 1, and multiply by the real one at the end.
+
+        The backward pass then need not wait for `backward()`, so one loop can run both passes on a
+        chunk. A user's function may not be linear in its gradient, and float16 needs the loss's
+        scale from the start, or small gradients vanish.
+        """
+        if len(incoming) != 1 or self.graph.python_nodes:
+            return False
+        loss, types = incoming[0], [kind for kind in self.recording.types if kind is not NO_TENSOR]
+        floats = [kind for kind in types if kind.dtype.is_floating_point and kind.shape]
+        return (
+            loss.elements == 1
+            and loss.dtype.is_floating_point
+            and all(kind.dtype in _OF_WIDE_RANGE for kind in (loss, *floats))
+            and all(kind.device == loss.device for kind in floats)
+        )
 
     @contextlib.contextmanager
     def _unpacking(self) -> Any:

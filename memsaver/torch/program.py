@@ -31,9 +31,9 @@ def unpack(group: int) -> None:
     """Stands for a node of PyTorch's own backward pass, which reads these saved tensors."""
 
 
-def hand_out(tensor: torch.Tensor) -> torch.Tensor:
+def hand_out(tensor: torch.Tensor, factor: torch.Tensor | None = None) -> torch.Tensor:
     """Counts as a write, so that what the user gets shares its memory with nothing in a program."""
-    return tensor
+    return tensor if factor is None else tensor.mul_(factor.reshape(()))
 
 
 @dataclass(eq=False, slots=True)
@@ -159,10 +159,13 @@ class Builder:
         found = Results(tuple(types), None, tuple(range(len(types))))
         return self.add_known(template, inputs, found, **{"kept_because": Reason.RESULT, **fields})
 
-    def handed_out(self, value: int) -> int:
+    def handed_out(self, value: int, factor: int | None = None) -> int:
+        """Return a value for the user to have, multiplied by `factor` if there is one."""
+        inputs = [value] if factor is None else [value, factor]
+        template = Template(hand_out, *(FIRST, SECOND)[: len(inputs)])
         found = Results((self.types[value].densely(),), FIRST, ())
         fields = {"written": (0,), "kept_because": Reason.RESULT}
-        return self.add_known(Template(hand_out, FIRST), [value], found, **fields)[0]
+        return self.add_known(template, inputs, found, **fields)[0]
 
     def reshaped(self, value: int, shape: Sequence[int]) -> int:
         """Return a value in another shape, copied first if its strides allow no such view."""

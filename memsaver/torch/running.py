@@ -5,13 +5,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
+
 from memsaver.core.graph import Graph, Schedule
 from memsaver.core.simulator import simulate
 from memsaver.torch import draws, kernels
-from memsaver.torch.program import Op, Program
+from memsaver.torch.program import Op, Program, aten
 from memsaver.torch.templates import Template
 
 Call = Callable[[list[Any]], Sequence[Any]]  # from an op's inputs to its outputs
+# Half of all instructions are these views, and a method is called much faster than an op.
+_METHODS: dict[Any, Callable[[Any, Any], torch.Tensor]] = {
+    aten.reshape.default: torch.Tensor.reshape,
+    aten.permute.default: torch.Tensor.permute,
+}
 
 
 class Instruction(NamedTuple):
@@ -94,6 +101,9 @@ def _call(program: Program, op: Op, is_in_place: bool) -> Call | None:
         template = Template(
             kernels.in_place_variant(template.fn), *template.args, **template.kwargs
         )
+    if method := _METHODS.get(template.fn):
+        sizes = template.args[1]
+        return lambda inputs: (method(inputs[0], sizes),)
     run = template.prepared()
     if op.redraws:
         run = functools.partial(draws.redraw, template, program.types[op.outputs[0]].device)

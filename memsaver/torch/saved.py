@@ -133,13 +133,13 @@ class Saved:
 
     def continue_from(self, execution: Execution, given: list[int]) -> None:
         """Recompute by the rest of a plan, whose forward pass has run."""
-        self._replay = Replay(self.recording, execution.runnable, given, execution)
+        self._replay = Replay(self.recording, self.groups, execution.runnable, given, execution)
 
     def _replay_in_reverse(self) -> "Replay":
         """Plan for nodes that read their tensors in the reverse order of saving them."""
         ops = [self.add_unpacking(group) for group in reversed(self.groups)]
         program, given = self.recording.program_for((), ops)
-        return Replay(self.recording, self.planner.for_part(program), given, None)
+        return Replay(self.recording, self.groups, self.planner.for_part(program), given, None)
 
 
 class Replay:
@@ -148,21 +148,15 @@ class Replay:
     def __init__(
         self,
         recording: Recording,
+        groups: Mapping[int, list[int]],
         runnable: Runnable,
         given: list[int],
         execution: Execution | None,
     ) -> None:
-        self._recording, self._runnable, self._given, self._execution = (
-            recording,
-            runnable,
-            given,
-            execution,
-        )
+        self._recording, self._groups, self._runnable = recording, groups, runnable
+        self._given, self._execution = given, execution
         marks = ((at, each.op) for at, each in enumerate(runnable.instructions))
         self._positions = {op.template.args[0]: at for at, op in marks if op.kind == "unpack"}
-        self._values = {
-            op.template.args[0]: op.inputs for op in recording.ops if op.kind == "unpack"
-        }
         self._group, self._ready = -1, list[tuple[int, torch.Tensor]]()
         self._is_in_a_pass = False
 
@@ -198,7 +192,7 @@ class Replay:
             while position < len(instructions) and instructions[position].op.is_modelled_only:
                 position += 1
             execution.run_to(position)
-        return list(zip(self._values[group], found, strict=True))
+        return list(zip(self._groups[group], found, strict=True))
 
     def _end_pass(self) -> None:
         self._is_in_a_pass = False

@@ -83,7 +83,7 @@ class LoopBuilder:
         )
 
     def _planned(self, body: Program, chunking: Chunking) -> DeviceSchedule:
-        step = extract(body, self.device, is_whole=False).step
+        step = extract(body, self.device).step
         key = body.structure, chunking.body_bytes, chunking.body_overhead
         is_searched = chunking.body_bytes is not None or chunking.body_overhead is not None
         if not (is_searched and key in self.schedules):

@@ -97,8 +97,8 @@ def test_measure_agrees_with_the_profiler_and_puts_gradients_back():
 
 
 def test_the_report_names_modules_and_the_user_s_lines():
-    report = memsaver.plan(WordModel(), sentences(), split=False, budget=0.99).report()
-    assert "head" in report and "torch_steps.py" in report
+    report = memsaver.plan(WordModel(), sentences()).report()
+    assert "body.part" in report and "torch_steps.py" in report
 
 
 def test_the_report_says_where_the_graph_breaks():

@@ -33,7 +33,7 @@ CASES = {
     "embedding": (lambda table: F.embedding(IDS, table, padding_idx=1), (7, 4)),
     "gather": (lambda x: x.gather(2, IDS[..., None]), (3, 5, 7)),
     "index": (lambda x: x[torch.arange(5), IDS[0]], (5, 70)),
-    "slice": (lambda x: x[:, 1:-1].exp(), (3, 7, 2)),
+    "slice": (lambda x: x.exp()[:, 1:-1].sin(), (3, 7, 2)),
     "cat": (lambda x, y: torch.cat([x, y], 1), (3, 4), (3, 5)),
     "constant_pad_nd": (lambda x: F.pad(x, (2, -1, 0, 1), value=3), (3, 4, 5)),
     "tril": (lambda x: x.tril(-1), (3, 6, 5)),
@@ -125,7 +125,7 @@ def test_the_samples_of_pytorch_s_op_database_run_planned_and_split(part):
             leaves = [x for x in given if isinstance(x, torch.Tensor) and x.requires_grad]
             try:
                 case = Case(lambda i=info, s=sample: i.op(s.input, *s.args, **s.kwargs), leaves)
-            except (RuntimeError, NotImplementedError):
+            except (RuntimeError, AssertionError):
                 continue  # it fails without memsaver too
             try:
                 kinds |= case.check_each_rule()
