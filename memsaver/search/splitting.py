@@ -368,8 +368,9 @@ class _Search:
 
         order = low_peak_order(outer)
         held_bytes, best = simulate(outer, order).held_bytes, fit_to(order)
-        for loop, place, each in zip(layout.loops, places, options, strict=True):
-            each += self._with_recomputation(loop, each, int(held_bytes[order.index(place)]), best)
+        for at, (loop, place, each) in enumerate(zip(layout.loops, places, options, strict=True)):
+            around_bytes = int(held_bytes[order.index(place)])
+            each += self._with_recomputation(loop, each, at, around_bytes, best)
         best = fit_to(order)
         fits = self.budget_bytes is not None and best.peak_bytes <= self.budget_bytes
         ordered_bytes = int(held_bytes.max())
@@ -417,9 +418,9 @@ class _Search:
         return _Option(chunking, scratch_bytes, loop.chunks(chunking.chunk) * timeline.seconds)
 
     def _with_recomputation(
-        self, loop: Loop, options: list[_Option], around_bytes: int, without: _Outcome
+        self, loop: Loop, options: list[_Option], at: int, around_bytes: int, without: _Outcome
     ) -> list[_Option]:
-        """Return an option that also recomputes inside the loop's body, or an empty list.
+        """Return options that also recompute inside the body of the loop, which has index `at`.
 
         It is tried only for a loop that takes much of the step's time, and much of its peak even
         with the smallest chunk.
@@ -434,15 +435,32 @@ class _Search:
             return []
         if self.budget_bytes is not None:
             room_bytes = max(self.budget_bytes - around_bytes - wide_sums_bytes(loop), 1)
-            chunking = replace(smallest.chunking, body_bytes=room_bytes)
-        elif (spare := self.most_extra_seconds - without.extra_seconds) > 0:
-            chunking = replace(
-                smallest.chunking, body_overhead=round(0.99 * spare / smallest.seconds, 3)
-            )
-        else:
-            return []
+            return [self._recomputing(loop, replace(smallest.chunking, body_bytes=room_bytes))]
+        assert without.split
+        chosen = next(o for o in options if o.chunking == without.split.chunkings[at])
+        most_seconds = self.most_extra_seconds - without.extra_seconds + chosen.seconds
+        found = []
+        # Small chunks may use up the time, which larger ones leave for recomputation.
+        for option in (o for o in reversed(options) if o.seconds < most_seconds):
+            found.append(self._within(loop, option, most_seconds))
+            if len(found) == 2 or 2 * (most_seconds - option.seconds) > self.most_extra_seconds:
+                break
+        return found
+
+    def _within(self, loop: Loop, option: _Option, most_seconds: float) -> _Option:
+        """Return the option with as much recomputation as this time allows."""
+        aim_seconds = most_seconds
+        for _ in range(2):  # a rough search can pass its limit a little
+            share = round(0.99 * max(aim_seconds / option.seconds - 1, 0), 3)
+            found = self._recomputing(loop, replace(option.chunking, body_overhead=share))
+            if found.seconds <= most_seconds:
+                break
+            aim_seconds -= 2 * (found.seconds - most_seconds)
+        return found
+
+    def _recomputing(self, loop: Loop, chunking: Chunking) -> _Option:
         body = body_graph(loop, chunking.chunk)
-        return [self._option(loop, chunking, body, schedule_body(body, chunking, rough=True))]
+        return self._option(loop, chunking, body, schedule_body(body, chunking, rough=True))
 
 
 def _fastest(options: list[_Option], room_bytes: int) -> _Option:

@@ -201,6 +201,7 @@ class Deferring(private.DispatchMode):
         if not (is_mask or draws.advances_by_shape(template)) or not first.is_dense:
             return self._observe(template, tensors)
         state = self._state_before(template, first.device)
+        recording.drawn_elements += first.elements
         if is_mask and first.shape and first.elements:
             bits, transient_bytes = draws.drawn_mask(template, TensorType.of(tensors[0]))
             recording.transient_bytes = max(recording.transient_bytes, transient_bytes)

@@ -20,7 +20,7 @@ from memsaver.machine.runtime import Runtime, Simulated
 # than the second would be left, so a tensor can take that much more than it asks for.
 _BLOCK_BYTES, _UNSPLIT_BYTES = 512, 2**20
 _MARGIN = 0.02  # of a budget, for the small scratch of kernels that `kernels.py` does not list
-_ISSUE_SECONDS = 1.5e-5  # to call an op and its views from Python, as timed in loops on a CPU
+_ISSUE_SECONDS = 8e-6  # to call an op and its views from Python, as timed in loops on a CPU
 _STATE_PER_WEIGHT = 2  # Adam's two moments
 
 

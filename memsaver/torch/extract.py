@@ -87,7 +87,7 @@ def graph_of(program: Program, device: str) -> Graph:
     shared.update(inputs)
     nodes = [
         Node(
-            (), tuple(inputs), 0.0, scratch_bytes=program.transient_bytes, kept_because=Reason.INPUT
+            (), tuple(inputs), kernels.draw_seconds(program.drawn_elements, target), scratch_bytes=program.transient_bytes, kept_because=Reason.INPUT
         )
     ]
     in_order = 0  # the last node that has a fixed place among the others of its kind

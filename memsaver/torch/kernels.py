@@ -43,6 +43,7 @@ _NEED_CONTIGUOUS = kinds(
 )
 # The queries and the keys in a block of the CPU's fused attention (FlashAttentionKernel.cpp).
 _QUERY_BLOCK, _KEY_BLOCK = 256, 512
+_CPU_DRAW_SECONDS = 7e-9  # for each element, as timed for `bernoulli_`
 # The gates, and their multiple that a fused recurrent kernel keeps for each unit of its output.
 _GATES, _KEPT_PER_GATE = {"lstm": 4, "gru": 3}, 6
 
@@ -77,8 +78,15 @@ def cost_of(
         may_round = kind is Kind.CONVOLUTION or torch.backends.cuda.matmul.fp32_precision == "tf32"
         precision = precision_of(str(dtype).removeprefix("torch."), dtype.itemsize, may_round)
         work = Work(kind, moved_bytes, _operations(op, inputs, outputs), precision)
-    cost = estimate(work, target)
+    cost = Cost(draw_seconds(work.amount, target)) if op.redraws else estimate(work, target)
     return Cost(cost.seconds, cost.scratch_bytes + _scratch_bytes(op, inputs, outputs, target))
+
+
+def draw_seconds(elements: int, target: Target) -> float:
+    """Return the time to draw random numbers, which ATen does on one thread of a CPU."""
+    if target.is_gpu and elements:
+        return estimate(Work(Kind.RANDOM, 4 * elements, elements), target).seconds
+    return elements * _CPU_DRAW_SECONDS
 
 
 def _named(op: Op, inputs: Sequence[TensorType], name: str) -> TensorType:

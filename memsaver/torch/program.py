@@ -75,6 +75,7 @@ class Program:
     results: tuple[int, ...]
     allocated: frozenset[int] = frozenset()  # the inputs that the step itself has allocated
     transient_bytes: int = 0  # what the step has held beside those while it was recorded
+    drawn_elements: int = 0  # the random numbers that were drawn while it was recorded
     may_split: bool = True
     accumulates: bool = False  # its results are added to existing gradients, and then freed
 

@@ -23,7 +23,7 @@ class Recording(Builder):
         super().__init__()
         self.known: dict[int, Any] = {}  # the tensor of each input
         self.allocated: set[int] = set()  # the inputs that the call itself has allocated
-        self.transient_bytes = 0
+        self.transient_bytes = self.drawn_elements = 0
         self.may_split = True
         self._versions: dict[int, int] = {}
 
@@ -45,15 +45,21 @@ class Recording(Builder):
         own = [
             at for at, value in enumerate(given) if value in self.allocated or value in also_known
         ]
-        facts = {"transient_bytes": self.transient_bytes, "may_split": self.may_split}
-        return replace(program, allocated=frozenset(own), **facts), given  # type: ignore[arg-type]
+        return replace(
+            program,
+            allocated=frozenset(own),
+            transient_bytes=self.transient_bytes,
+            drawn_elements=self.drawn_elements,
+            may_split=self.may_split,
+        ), given
 
     def evaluate(
         self, values: Sequence[int], run: Evaluate, also_known: Mapping[int, Any] | None = None
     ) -> list[torch.Tensor]:
         """Compute values. A result may share its memory with an input, or with another result."""
         program, given = self.program_for(values, also_known=also_known or ())
-        return run(replace(program, transient_bytes=0), self.inputs(given, also_known))
+        program = replace(program, transient_bytes=0, drawn_elements=0)
+        return run(program, self.inputs(given, also_known))
 
     def inputs(
         self, values: Iterable[int], also_known: Mapping[int, Any] | None = None
