@@ -84,6 +84,6 @@ def of_keras_backend(backend: str) -> Framework:
     titles = " and ".join(framework.title for framework in KERAS_BACKENDS)
     settings = " or ".join(f"KERAS_BACKEND={framework.package}" for framework in KERAS_BACKENDS)
     raise RuntimeError(
-        f"memsaver works with Keras on {titles}, and Keras is using {backend}. Set {settings} before "
-        "importing Keras, or use keras.remat there."
+        f"memsaver works with Keras on {titles}, and Keras is using {backend}. Set {settings} "
+        "before importing Keras, or use keras.remat there."
     )

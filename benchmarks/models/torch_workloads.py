@@ -43,11 +43,17 @@ def _spectra(batch: int) -> dict[str, torch.Tensor]:
 
 
 def _waves(batch: int, samples: int) -> dict[str, torch.Tensor]:
-    return {"input_values": torch.randn(batch, samples), "labels": torch.randint(1, 32, (batch, 20))}
+    return {
+        "input_values": torch.randn(batch, samples),
+        "labels": torch.randint(1, 32, (batch, 20)),
+    }
 
 
 def _pairs(batch: int) -> dict[str, torch.Tensor]:
-    return {"input_ids": _text(batch, 64)["input_ids"], "pixel_values": torch.randn(batch, 3, 224, 224)}
+    return {
+        "input_ids": _text(batch, 64)["input_ids"],
+        "pixel_values": torch.randn(batch, 3, 224, 224),
+    }
 
 
 def _noised(batch: int, size: int) -> dict[str, torch.Tensor]:
@@ -73,8 +79,11 @@ def _denoising_loss(model: torch.nn.Module, **inputs: torch.Tensor) -> torch.Ten
 
 
 _llama = functools.partial(_model, "LlamaForCausalLM", max_position_embeddings=2**20)
-_WHISPER = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in
-            (("layers", 3), ("attention_heads", 4), ("ffn_dim", 512))}
+_WHISPER = {
+    f"{side}_{name}": size
+    for side in ("encoder", "decoder")
+    for name, size in (("layers", 3), ("attention_heads", 4), ("ffn_dim", 512))
+}
 _TOWER = NARROW | {"num_hidden_layers": 6}
 _LONG, _PHOTOS = {"batch": 2, "length": 1024}, {"batch": 8, "size": 224}
 

@@ -1,6 +1,6 @@
 """Compare methods on PyTorch: peak, time and exactness of a forward and a backward pass.
 
-    python -m benchmarks torch-compare llama-1b --bfloat16 --longest 70GiB   # on a GPU
+    python -m benchmarks torch-compare llama-1b --bfloat16 --longest 60GiB   # on a GPU
     python -m benchmarks torch-compare llama --longest 256MiB                # on a CPU
     python -m benchmarks torch-compare others --methods auto                 # ten architectures
 
@@ -38,7 +38,9 @@ from memsaver.tools.max_batch import largest_within
 from memsaver.torch.supervisor import Meter
 
 _METHODS = ["blocks", "blocks+chunked_loss", "activation_memory_budget=0.2", "auto", "memory"]
-_A_METHOD = r"blocks(\+chunked_loss)?|activation_memory_budget=[\d.]+|auto|memory|budget=.+|inductor"
+_A_METHOD = (
+    r"blocks(\+chunked_loss)?|activation_memory_budget=[\d.]+|auto|memory|budget=.+|inductor"
+)
 _TOLERANCE = 0.1  # of the longest sequence
 _IS_ON_GPU = torch.cuda.is_available()
 
@@ -120,7 +122,9 @@ def longest(workload: Workload, model: Any, method: str, most_bytes: int) -> Row
         except (torch.OutOfMemoryError, memsaver.BudgetError):
             return 2 * most_bytes
 
-    length = largest_within(peak_bytes, most_bytes, workload.sizes["length"] // 4, _TOLERANCE, 2**20)
+    length = largest_within(
+        peak_bytes, most_bytes, workload.sizes["length"] // 4, _TOLERANCE, 2**20
+    )
     return Row(method, largest=length, peak_bytes=peak_bytes(length) if length else None)
 
 

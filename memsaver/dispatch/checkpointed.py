@@ -18,9 +18,9 @@ def checkpointed(fn_or_layer: F) -> F:
     """Apply gradient checkpointing to a function, a method, a layer or a module.
 
     The block keeps its inputs, and recomputes its activations in the backward pass. It works on
-    PyTorch and JAX, and on TensorFlow under a `GradientTape` (eagerly, in a `tf.function` or under XLA) or
-    `tf.gradients`. Its Python runs once for each call and only pure ops run again, so random masks,
-    moving statistics and gradients are the same as without it.
+    PyTorch and JAX, and on TensorFlow under a `GradientTape` (eagerly, in a `tf.function` or under
+    XLA) or `tf.gradients`. Its Python runs once for each call and only pure ops run again, so
+    random masks, moving statistics and gradients are the same as without it.
 
     Args:
         fn_or_layer: A function or a method, which is wrapped. Or an object that owns variables,

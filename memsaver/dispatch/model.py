@@ -23,10 +23,11 @@ def checkpoint_model(
     """Make a Keras model or a PyTorch module train under a plan, in place, and return it.
 
     A PyTorch module plans each call that takes gradients. For Keras, on TensorFlow or JAX, call it
-    before or after `compile`. The plan is made on the first batch of `fit` or
-    `train_on_batch`, and `plan_of(model)` returns it. `evaluate` and `predict` are planned too if
-    they would exceed the budget or the training peak. A saved, pickled or cloned
-    model holds nothing of memsaver, while a `copy.deepcopy` keeps these options.
+    before or after `compile`. The plan is made on the first batch of `fit` or `train_on_batch`,
+    and `plan_of(model)` returns it. `evaluate` and `predict` are planned too if they would exceed
+    the budget or the training peak.
+
+    A saved, pickled or cloned model holds nothing of memsaver, while a `copy.deepcopy` keeps these options.
 
     Args:
         checkpoints: `"auto"` for the fastest schedule within the budget or, with none, the lowest

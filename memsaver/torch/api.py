@@ -102,7 +102,7 @@ def checkpoint_model(module: torch.nn.Module, request: Request | None) -> None:
 def checkpoint_module(module: torch.nn.Module) -> torch.nn.Module:
     if isinstance(module, torch.nn.ModuleList | torch.nn.ModuleDict):
         raise TypeError(
-            f"a {type(module).__name__} is never called. Pass each of its modules to checkpointed()."
+            f"a {type(module).__name__} is never called. Pass its modules to checkpointed()."
         )
     if modules.planner_of(module) is None:
         modules.set_planner(module, Planner(None))

@@ -74,7 +74,7 @@ class Reusable:
         )
 
     def applied_to(self, program: Program) -> Runnable | None:
-        """Return the program under this plan, or `None` if its sizes do not allow the same loops."""
+        """Return the program under this plan, or `None` if its sizes need other loops."""
         if self.split and self.splittable:
             shapes = [kind.shape for kind in program.types]
             resized = replace(self.splittable, rules=rules_of(program), shapes=shapes)

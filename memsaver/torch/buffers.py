@@ -158,7 +158,7 @@ class Buffers:
         return list(self.deferred.values())
 
     def fill(self, buffer: Buffer, tensor: torch.Tensor) -> None:
-        """Make a buffer real. It takes over the memory of `tensor`, which nothing else may share."""
+        """Make a buffer real. It takes over the memory of `tensor`, which nothing else may use."""
         del self.deferred[address := private.address_of(buffer.storage)]
         kind = buffer.base.type
         if buffer.target is not None:

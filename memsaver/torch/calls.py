@@ -1,4 +1,4 @@
-"""One planned call: record its ops, plan them with their backward pass, and run the forward half."""
+"""One planned call: record its ops, plan them with their backward pass, and run to the pause."""
 
 import contextlib
 import sys
@@ -50,7 +50,7 @@ def call_planned(
 def plan_of_call(
     run: Callable[[], Any], planner: Planner, root: torch.nn.Module | None = None
 ) -> Plan:
-    """Return the plan for `run()` and its backward pass. Tensors and generators stay as they are."""
+    """Return the plan for `run()` and its backward pass. No tensor or generator changes."""
     call = _Call(planner, root, is_dry=True)
     with call.filling_what_is_left(), torch.enable_grad():
         call.record(run)
@@ -156,7 +156,7 @@ class _Call:
                 self.mode.buffers.fill(buffer, tensor)
 
     def finish_as_a_block(self) -> Any:
-        """Compute the outputs, and what is marked to be kept. The rest is recomputed when needed."""
+        """Compute the outputs, and what is marked to be kept. The rest is recomputed on demand."""
         ops = self.recording.ops
         kept = [v for op in ops if op.kept_because is Reason.REQUESTED for v in op.outputs]
         self.recording.known.update(
@@ -239,7 +239,7 @@ class _Call:
         return self.mode.places.get(private.number_of(node))
 
     def _sources(self) -> list[Any]:
-        """Return a tensor for each edge that leaves the graph, or `None` where no op has shown one."""
+        """Return a tensor for each edge that leaves the graph, or `None` if no op has read one."""
         known = self.mode.sources
         return [getattr(edge[0], "variable", known.get(edge)) for edge in self.graph.boundary]
 

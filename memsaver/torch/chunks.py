@@ -75,7 +75,7 @@ class Body:
         return builder.add_known(template, (grouped, _START), Results((part,), FIRST, (0,)))[0]
 
     def _range(self, shape: Sequence[int], cut: Cut) -> tuple[int, int, int]:
-        """Return the chunk's range in each group: from `start * scale + offset`, with this length."""
+        """Return a scale, an offset and a length. A chunk begins at `start * scale + offset`."""
         chunk, unit = self._chunk, self._chunk.unit(shape, cut)
         length = chunk.covered(cut) * unit
         return (unit, chunk.first(cut, 0) * unit, length) if length else (0, 0, 0)
@@ -109,7 +109,10 @@ class Body:
             return self._by_position(op, first, read, shapes)
         template = self._resized(op, instruction, [builder.types[v].shape for v in read], shapes)
         if _expects_its_layout(op):
-            read = [self._contiguous_if(outer.types[v], own) for v, own in zip(op.inputs, read, strict=True)]
+            read = [
+                self._contiguous_if(outer.types[v], own)
+                for v, own in zip(op.inputs, read, strict=True)
+            ]
         for slot in op.written:
             if not builder.types[read[slot]].is_dense:
                 read[slot] = builder.one(aten.clone.default, read[slot])
@@ -153,7 +156,7 @@ class Body:
     def _by_position(
         self, op: Op, cut: Cut, read: Sequence[int], shapes: Sequence[tuple]
     ) -> Sequence[int]:
-        """Add an op whose result depends on where the chunk lies: a triangle, or an indexed axis."""
+        """Add an op whose result depends on where the chunk lies: a triangle, or an index."""
         whole, types = self._outer.shape(op.inputs[0]), [self._builder.types[v] for v in read]
         where = cut.axis, cut.groups, whole[cut.axis], *self._range(whole, cut)
         slots = tuple(map(Slot, range(1, 1 + len(read))))

@@ -1,8 +1,8 @@
 """The dispatch mode that records a call's ops in place of running them.
 
-It sits below autograd and autocast, so those work as usual, and the user's Python runs once for each
-call. An op on real tensors that is small and needs no gradient runs at once. If the program needs a
-value, as `item()` does, that is computed from the ops so far.
+It sits below autograd and autocast, so those work as usual, and the user's Python runs once for
+each call. An op on real tensors that is small and needs no gradient runs at once. If the program
+needs a value, as `item()` does, that is computed from the ops so far.
 """
 
 import contextlib
@@ -180,7 +180,7 @@ class Deferring(private.DispatchMode):
         results: Results,
         values: Sequence[int],
     ) -> Any:
-        """Return what the op would, with its written tensors and placeholders for those it makes."""
+        """Return what the op would, with a placeholder for each tensor that it makes."""
         outputs = [tensors[slot] for slot in template.written()]
         for tensor, value in zip(outputs, values, strict=False):
             self.buffers.write(tensor, value)

@@ -81,7 +81,7 @@ def _restoring(device: torch.device) -> Iterator[None]:
 
 
 def drawn_mask(template: Template, kind: TensorType) -> tuple[torch.Tensor, int]:
-    """Draw the mask of a `bernoulli_` or a `native_dropout`. Returns its bits, and the peak bytes."""
+    """Draw the mask of a `bernoulli_` or a `native_dropout`. Returns its bits and peak bytes."""
     if template.facts.kind == "native_dropout":
         return _packed(template([kind.empty()])[1]), 2 * kind.bytes + 2 * kind.elements
     # A CPU draws the same bits for any dtype, and for all but int32 through a copy in that.

@@ -87,7 +87,11 @@ def graph_of(program: Program, device: str) -> Graph:
     shared.update(inputs)
     nodes = [
         Node(
-            (), tuple(inputs), kernels.draw_seconds(program.drawn_elements, target), scratch_bytes=program.transient_bytes, kept_because=Reason.INPUT
+            (),
+            tuple(inputs),
+            kernels.draw_seconds(program.drawn_elements, target),
+            scratch_bytes=program.transient_bytes,
+            kept_because=Reason.INPUT,
         )
     ]
     in_order = 0  # the last node that has a fixed place among the others of its kind
@@ -123,7 +127,7 @@ def graph_of(program: Program, device: str) -> Graph:
 
 
 def _overwritable(op: Op, program: Program) -> int | None:
-    """Return the index of the input whose memory the op's first output can take, if there is one."""
+    """Return the index of the input whose memory the op's first output can take, if any."""
     first = op.template.args[0] if op.template.args else None
     if op.written:
         slot = op.written[0]

@@ -129,7 +129,7 @@ class BackwardPass:
         return found
 
     def _may_start_again(self, error: Exception) -> bool:
-        """Return whether to compute the remaining gradients anew, which the user's Python forbids."""
+        """Return whether to compute the other gradients anew. A user's function runs only once."""
         assert self._nodes
         self._execution = None
         return self._supervisor.may_try_again(error) and not self._nodes.graph.python_nodes

@@ -21,8 +21,8 @@ from memsaver.torch.tensor_types import TensorType
 
 _LEAST_BYTES = 2**18  # a run on smaller tensors is not worth compiling
 _FUSED = kinds(
-    "_to_copy _softmax _log_softmax _softmax_backward_data _log_softmax_backward_data sum mean amax "
-    "full native_layer_norm native_layer_norm_backward reshape permute expand slice"
+    "_to_copy _softmax _log_softmax _softmax_backward_data _log_softmax_backward_data sum mean "
+    "amax full native_layer_norm native_layer_norm_backward reshape permute expand slice"
 )
 
 _compiled: dict[Hashable, Callable[..., Any]] = {}  # equal runs, as of equal layers, share one
@@ -30,7 +30,7 @@ _compiled: dict[Hashable, Callable[..., Any]] = {}  # equal runs, as of equal la
 
 def runnable(program: Program, graph: Graph, schedule: Schedule | None) -> Runnable:
     plain = running.runnable(program, graph, schedule)
-    # A test for equality would notice that two runs of an op were fused, and so rounded, differently.
+    # Two runs of an op may be fused and rounded differently, which a test for equality notices.
     if not program.may_split or any(compares_floats(program, op) for op in program.ops):
         return plain
     held_bytes = simulate(graph, schedule or graph.plain).held_bytes
@@ -54,7 +54,7 @@ def runnable(program: Program, graph: Graph, schedule: Schedule | None) -> Runna
 def _longest_run(
     graph: Graph, instructions: Sequence[Instruction], room_bytes: int
 ) -> Iterator[Instruction]:
-    """Yield the first instructions that fit in the room, if Inductor stores all that a reduction reads."""
+    """Yield the first instructions that fit. Inductor may store all that a reduction reads."""
     made: set[int] = set()
     alive: dict[int, int] = {}
     stored: dict[int, int] = {}

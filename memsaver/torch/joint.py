@@ -77,7 +77,7 @@ class Joiner:
         return ops, known, saved, tuple(self.outputs), self.graph.signature(), recording.may_split
 
     def whole(self, *, runs_foreign_hooks: bool) -> Joint:
-        """Return a program that takes the gradients itself. Raises `NeedsValues` if there is none."""
+        """Return a program that takes the gradients itself, or raise `NeedsValues`."""
         found = self._traced(runs_foreign_hooks, is_modelled_only=False)
         values = [self.recording.handed_out(v, self._factor) for v in found if v is not None]
         numbers = iter(range(len(values)))
@@ -157,7 +157,7 @@ class Joiner:
 
     @contextlib.contextmanager
     def _unpacking(self) -> Any:
-        """Mark where the node that runs inside this reads its saved tensors: before its first op."""
+        """Mark that the node that runs inside this reads its saved tensors before its first op."""
         recording, first, self.saved.read = self.recording, len(self.recording.ops), []
         try:
             yield
@@ -208,7 +208,7 @@ def python_backward(
     are_given: tuple[bool, ...],
     *tensors: torch.Tensor,
 ) -> list[torch.Tensor | None]:
-    """Run the backward pass of a user's function, on the tensors that it saved and its gradients."""
+    """Run the backward pass of a user's function, on its saved tensors and its gradients."""
     graph, given = nodes.graph, iter(tensors[len(lent) :])
     node = graph.python_nodes[index]
     with nodes.saved.lending(dict(zip(lent, tensors, strict=False))):

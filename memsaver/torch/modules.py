@@ -63,7 +63,7 @@ def _planned_class(base: Any) -> type:
     def reduce(self: Any, protocol: int) -> Any:
         warnings.warn(
             f"a pickle or a shallow copy of this {base.__name__} holds nothing of memsaver, so it "
-            "trains in the plain amount of memory. Use copy.deepcopy, or call memsaver on it again.",
+            "trains in the plain amount of memory. Use copy.deepcopy, or call memsaver on it.",
             NothingSavedWarning,
             stacklevel=2,
         )

@@ -17,8 +17,8 @@ _LEAST_LISTED = 0.01  # of the plain time
 
 def escapes(tensor: torch.Tensor, place: Place | None) -> str:
     return (
-        f"a tensor of shape {list(tensor.shape)}{_at(place)} is returned or stored with its history, "
-        "so its gradient may be asked for. Return the loss alone, or detach that tensor"
+        f"a tensor of shape {list(tensor.shape)}{_at(place)} is returned or stored with its "
+        "history, so its gradient may be asked for. Return the loss alone, or detach that tensor"
     )
 
 
@@ -45,8 +45,8 @@ def explained(
         if programs and (share := sum(map(_seconds, programs)) / _seconds(step)) >= _LEAST_LISTED:
             extra += share
             notes.append(
-                f"The graph breaks at {line or 'an unknown line'}, which needs the values of a tensor. "
-                f"The ops before that run once more for it, which takes {share:.0%} more time."
+                f"The graph breaks at {line or 'an unknown line'}, which needs the values of a "
+                f"tensor. The ops before that run once more for it, for {share:.0%} more time."
             )
     return with_notes(plan, notes, extra) if notes else plan
 

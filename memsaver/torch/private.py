@@ -155,7 +155,7 @@ def function_of(node: Any) -> Any:
 
 
 def has_hooks(node: Any) -> bool:
-    """Return whether a node has hooks. A new hook joins the others in one table, and so shows it."""
+    """Return whether a node has hooks. A new hook's handle leads to the table of all of them."""
     handles = node.register_hook(print), node.register_prehook(print)
     counts = [len(handle.hooks_dict_ref()) for handle in handles]
     for handle in handles:

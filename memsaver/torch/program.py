@@ -24,7 +24,7 @@ NOWHERE = Place()
 
 # The functions of ops that only mark a place in a schedule.
 def pause() -> None:
-    """Ends the forward pass. It reads the outputs, and makes their gradients, which arrive later."""
+    """Ends the forward pass. It reads the outputs, and makes the gradients that they get."""
 
 
 def unpack(group: int) -> None:
@@ -83,7 +83,13 @@ class Program:
     def key(self) -> Hashable:
         """Equal for programs that compute the same."""
         inputs = tuple(self.types[: self.input_count])
-        return tuple(op.key for op in self.ops), inputs, self.results, self.may_split, self.accumulates
+        return (
+            tuple(op.key for op in self.ops),
+            inputs,
+            self.results,
+            self.may_split,
+            self.accumulates,
+        )
 
     @functools.cached_property
     def structure(self) -> Hashable:
@@ -93,7 +99,7 @@ class Program:
         return ops, types, self.results, self.may_split, self.accumulates
 
     def resumed(self, results: Sequence[int]) -> "Program":
-        """Return a program for some results, which also takes the gradients that the pause makes."""
+        """Return a program for some results, whose inputs include the outputs of the pause."""
         builder = Builder()
         builder.ops, builder.types = list(self.ops), list(self.types)
         builder.producer = {value: at for at, op in enumerate(self.ops) for value in op.outputs}
@@ -109,7 +115,7 @@ class Program:
 
 
 class Builder:
-    """Collects ops. One that equals an earlier op is not added again, and gives that op's values."""
+    """Collects ops. One that equals an earlier op gives that op's values, and is not added."""
 
     def __init__(self) -> None:
         self.ops: list[Op] = []

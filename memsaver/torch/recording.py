@@ -87,7 +87,7 @@ class Recording(Builder):
 def check_version(tensor: torch.Tensor, version: int) -> None:
     if private.version_of(tensor) != version:
         raise RuntimeError(
-            f"a tensor of shape {list(tensor.shape)} that the backward pass needs has been modified "
-            "by an inplace operation since the forward pass. memsaver recomputes activations from "
-            "the weights and the inputs, so change those only after backward(), or change a copy."
+            f"a tensor of shape {list(tensor.shape)} that the backward pass needs has been "
+            "modified by an inplace operation since the forward pass. memsaver recomputes from the "
+            "weights and the inputs, so change those only after backward(), or change a copy."
         )

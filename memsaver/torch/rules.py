@@ -47,7 +47,7 @@ class Operands:
         returns: Sequence[Labels],
         combine: Combine | None = None,
     ) -> Signature:
-        """Return a signature from the labels of arguments by name, and of what the schema returns."""
+        """Return a signature from the labels of named arguments and of the schema's results."""
         found: list[Labels] = [()] * len(self.inputs)
         for name, labels in inputs.items():
             for slot in self.op.template.slots(name):
@@ -346,7 +346,7 @@ def _by_index_of_each_element(given: Operands) -> Signature | None:
 
 @_rule_of("index index_put _index_put_impl")
 def _by_indices(given: Operands) -> Signature | None:
-    """Label advanced indexing by tensors that stand next to each other, as in `x[:, rows, columns]`."""
+    """Label indexing by tensors that stand next to each other, as in `x[:, rows, columns]`."""
     indices, table, is_read = (
         given.op.template.get("indices"),
         given.inputs[0],

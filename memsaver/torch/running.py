@@ -50,7 +50,7 @@ class Runnable:
 
 
 class Execution:
-    """One run of a program, which can stop and go on. The caller turns autograd and autocast off."""
+    """One run of a program, which can stop and go on. Call it under `plain_kernels`."""
 
     def __init__(self, runnable: Runnable, inputs: Sequence[Any]) -> None:
         self.runnable, self.position = runnable, 0

@@ -74,7 +74,7 @@ class Supervisor:
                 self._planner.forget()
 
     def may_try_again(self, error: Exception) -> bool:
-        """Return whether a tighter plan is to be tried. If not, add advice to an out-of-memory error."""
+        """Return whether to try a tighter plan. If not, add advice to an out-of-memory error."""
         if not devices.is_out_of_memory(error):
             return False
         self._meter = None

@@ -84,7 +84,10 @@ def test_a_plan_is_made_with_no_run_and_can_be_saved_and_applied(tmp_path):
 def test_the_meta_device_gets_the_plan_of_the_cpu():
     with torch.device("meta"):
         model = WordModel()
-    on_meta, on_cpu = memsaver.plan(model, sentences().to("meta")), memsaver.plan(WordModel(), sentences())
+    on_meta, on_cpu = (
+        memsaver.plan(model, sentences().to("meta")),
+        memsaver.plan(WordModel(), sentences()),
+    )
     assert on_meta.peak_bytes == pytest.approx(on_cpu.peak_bytes, rel=0.1)
 
 

@@ -40,7 +40,9 @@ def test_a_refusal_changes_nothing_and_names_a_budget_that_holds():
     before, generator = copy.deepcopy(model.state_dict()), torch.get_rng_state()
     with pytest.raises(memsaver.BudgetError) as refusal:
         memsaver.torch.compile(loss_of(model), budget="2 kb")(batch())
-    assert_equal([*model.state_dict().values(), torch.get_rng_state()], [*before.values(), generator])
+    assert_equal(
+        [*model.state_dict().values(), torch.get_rng_state()], [*before.values(), generator]
+    )
     planned = memsaver.torch.compile(loss_of(model), budget=refusal.value.lowest_peak_bytes)
     assert step_peak(model, planned, x := batch()) <= refusal.value.lowest_peak_bytes + x.nbytes
 

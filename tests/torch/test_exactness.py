@@ -68,7 +68,9 @@ LAYERS = {
     "hook": lambda: Layer(has_a_hook),
     "reads_a_value": lambda: Layer(lambda _, h: h / h.max().item()),
     "size_from_data": lambda: Layer(lambda _, h: h - h[h[:, 1] > 0.5].mean(0)),
-    "checkpointed_by_hand": lambda: Layer(lambda _, h: checkpoint(F.dropout, h, use_reentrant=False)),
+    "checkpointed_by_hand": lambda: Layer(
+        lambda _, h: checkpoint(F.dropout, h, use_reentrant=False)
+    ),
 }
 
 
@@ -162,7 +164,9 @@ def test_a_gradient_is_added_to_the_last_one_as_soon_as_it_is_complete():
     model, x = nn.Sequential(*(nn.Linear(256, 256) for _ in range(24))), torch.randn(256, 256)
     model(x).sum().backward()
     memsaver.checkpoint_model(model)(x).sum().backward()
-    assert peak_of(lambda: model(x).sum().backward()) < sum(w.nbytes for w in model.parameters()) / 2
+    assert (
+        peak_of(lambda: model(x).sum().backward()) < sum(w.nbytes for w in model.parameters()) / 2
+    )
 
 
 def test_a_weight_that_changes_before_the_backward_pass_is_an_error():

@@ -98,7 +98,8 @@ def test_random_splits_of_a_step_equal_plain(seed):
     case, draw = case_of(language_model, [(7, 8), (8, 8), (8,)]), random.Random(seed)
     splittable = case.splittable()
     splits = (random_split(splittable, draw, along_slices=n % 4 == 0) for n in range(12))
-    assert (splits := list(filter(None, splits)))
+    splits = list(filter(None, splits))
+    assert splits
     for split in splits:
         case.check((loops_of(splittable, split), split.chunkings))
 
