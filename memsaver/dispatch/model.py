@@ -27,7 +27,8 @@ def checkpoint_model(
     and `plan_of(model)` returns it. `evaluate` and `predict` are planned too if they would exceed
     the budget or the training peak.
 
-    A saved, pickled or cloned model holds nothing of memsaver, while a `copy.deepcopy` keeps these options.
+    A saved, pickled or cloned model holds nothing of memsaver, while a `copy.deepcopy` keeps these
+    options.
 
     Args:
         checkpoints: `"auto"` for the fastest schedule within the budget or, with none, the lowest

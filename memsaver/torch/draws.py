@@ -4,6 +4,7 @@ A mask of a dropout is kept as bits. Any other draw is made again from its gener
 """
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -101,6 +102,13 @@ def _packed(mask: torch.Tensor) -> torch.Tensor:
 
 def unpack_bits(bits: torch.Tensor, length: int, dtype: torch.dtype) -> torch.Tensor:
     """Return a packed mask as zeros and ones, with a last axis of this length."""
-    byte = torch.arange(256, device=bits.device)
-    table = (byte[:, None] >> byte[:8] & 1).to(dtype)
-    return F.embedding(bits.int(), table).flatten(-2)[..., :length].contiguous()
+    # A table that is made for tensors with no data must not be remembered.
+    make = _bits_of_each_byte if type(bits) is torch.Tensor else _bits_of_each_byte.__wrapped__
+    mask = torch.embedding(make(dtype, bits.device), bits.int()).flatten(-2)
+    return mask[..., :length].contiguous() if length % 8 else mask
+
+
+@functools.cache
+def _bits_of_each_byte(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    byte = torch.arange(256, device=device)
+    return (byte[:, None] >> byte[:8] & 1).to(dtype)

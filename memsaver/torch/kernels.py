@@ -10,7 +10,7 @@ import torch
 from memsaver.machine.accelerators import precision_of
 from memsaver.machine.costs import CONTRACTIONS, Cost, Kind, Target, Work, estimate
 from memsaver.torch import private
-from memsaver.torch.program import Op, aten
+from memsaver.torch.program import Op, Program, aten
 from memsaver.torch.templates import Template, kinds
 from memsaver.torch.tensor_types import TensorType
 
@@ -20,7 +20,7 @@ def _each(kind: Kind, names: str) -> dict[str, Kind]:
 
 
 _KINDS = {
-    **_each(Kind.PRODUCT, "mm addmm mv addmv dot"),
+    **_each(Kind.PRODUCT, "mm addmm mv addmv dot accumulate_product"),
     **_each(Kind.BATCHED_PRODUCT, "bmm baddbmm"),
     **_each(Kind.CONVOLUTION, "convolution"),
     **_each(Kind.INPUT_GRADIENT, "convolution_backward"),
@@ -43,7 +43,8 @@ _NEED_CONTIGUOUS = kinds(
 )
 # The queries and the keys in a block of the CPU's fused attention (FlashAttentionKernel.cpp).
 _QUERY_BLOCK, _KEY_BLOCK = 256, 512
-_CPU_DRAW_SECONDS = 7e-9  # for each element, as timed for `bernoulli_`
+# Timed on a CPU: drawing an element of a mask, packing it as a bit, and recording an op.
+_CPU_DRAW_SECONDS, _CPU_PACKING_SECONDS, _RECORDING_SECONDS = 7e-9, 1.5e-9, 2e-4
 # The gates, and their multiple that a fused recurrent kernel keeps for each unit of its output.
 _GATES, _KEPT_PER_GATE = {"lstm": 4, "gru": 3}, 6
 
@@ -70,6 +71,7 @@ def cost_of(
 ) -> Cost:
     if op.cost or op.is_view or op.kind in ("pause", "unpack", "hand_out"):
         return op.cost or Cost(0.0)
+    outputs = outputs or inputs[:1]  # an op with no result writes a loop's total
     kind, read = _kind_of(op), outputs if op.kind in _LOOKUPS else inputs
     moved_bytes = sum(min(t.elements * t.dtype.itemsize, t.bytes) for t in (*read, *outputs))
     work = Work(kind, moved_bytes, max((t.elements for t in (*read, *outputs)), default=0))
@@ -87,6 +89,13 @@ def draw_seconds(elements: int, target: Target) -> float:
     if target.is_gpu and elements:
         return estimate(Work(Kind.RANDOM, 4 * elements, elements), target).seconds
     return elements * _CPU_DRAW_SECONDS
+
+
+def recording_seconds(program: Program) -> float:
+    """Return the time that each call takes to record the forward pass and pack its masks."""
+    ops = sum(not op.backward for op in program.ops)
+    is_on_cpu = all(kind.device.type in ("cpu", "meta") for kind in program.types)
+    return ops * _RECORDING_SECONDS + is_on_cpu * program.drawn_elements * _CPU_PACKING_SECONDS
 
 
 def _named(op: Op, inputs: Sequence[TensorType], name: str) -> TensorType:

@@ -12,18 +12,21 @@ from typing import Any
 import torch
 
 from memsaver.core import collector
+from memsaver.core.graph import Graph
 from memsaver.planning import Plan, budget_of, decide, sizes
+from memsaver.planning.plan import with_notes
 from memsaver.planning.request import NO_LEEWAY, Leeway, Request
 from memsaver.planning.supervision import Correction
-from memsaver.search.choose import Mode
+from memsaver.search.choose import Mode, goal_for
 from memsaver.search.splitting import LEAST_PEAK_BYTES
-from memsaver.torch import devices, inductor, private, running
+from memsaver.torch import devices, inductor, kernels, private, running
 from memsaver.torch.backend import ProgramBackend, Reusable
 from memsaver.torch.extract import device_of, graph_of
 from memsaver.torch.program import Program
 from memsaver.torch.running import Runnable
 
 _MOST_REMEMBERED = 64  # programs, and plans; the one that was used longest ago is dropped
+_NOTICEABLE_SHARE = 0.02  # of the plain time
 _MOST_SIZES = 8  # plans for one structure
 # A program with less than this share of a plan's elements gets a plan of its own, which is faster.
 _LEAST_SHARE_OF_A_PLAN = 0.25
@@ -168,19 +171,22 @@ class Planner:
         backend = ProgramBackend(
             program, self.device or device_of(program), make_runnable, free_bytes
         )
-        decision = decide(backend, request, leeway)
+        graph = backend.original.step.graph
+        recording = kernels.recording_seconds(program) / (graph.seconds or math.inf) * is_step
+        decision = decide(backend, _less_the_recording(request, graph, recording), leeway)
+        plan = with_notes(decision.plan, (), recording)
         if leeway.may_miss_budget and (message := self.correction.warning_of_a_miss(decision.plan)):
             self.warn_once(message)
         if is_step and self.announces and not is_smaller:
             decision.announce()
         plans = [
             *(self._reusable.find(program.structure) or ()),
-            Reusable.of(decision.plan, backend, decision.devices[0]),
+            Reusable.of(plan, backend, decision.devices[0]),
         ]
         self._reusable.add(
             program.structure, sorted(plans, key=lambda each: _elements(each.shapes))[-_MOST_SIZES:]
         )
-        return Planned(decision.program(), decision.plan, leeway)
+        return Planned(decision.program(), plan, leeway)
 
     def _is_smaller_than_an_earlier_step(self, program: Program) -> bool:
         shapes = [kind.shape for kind in program.types]
@@ -188,6 +194,19 @@ class Planner:
         return any(
             shapes != each.shapes and sizes.is_within(shapes, each.shapes) for each in earlier
         )
+
+
+def _less_the_recording(request: Request, graph: Graph, share: float) -> Request:
+    """Take the time of recording off the time that a request allows, or at most half of that."""
+    if (
+        request.mode is not Mode.AUTO
+        or request.budget
+        or request.saved
+        or share < _NOTICEABLE_SHARE
+    ):
+        return request
+    most = goal_for(graph, Mode.AUTO, None, request.max_overhead).most_extra_seconds / graph.seconds
+    return replace(request, max_overhead=round(max(most - share, most / 2), 2))
 
 
 def _elements(shapes: Sequence[tuple[int, ...]]) -> int:
