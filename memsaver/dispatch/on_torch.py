@@ -51,7 +51,7 @@ def plan_of(step: Any) -> Plan | None:
     from memsaver.torch import api
 
     planner = api.planner_of(step)
-    return planner and planner.latest_plan
+    return planner.latest_plan if planner else None
 
 
 def measure(step: Any, args: tuple[Any, ...], runs: int) -> Measurement:

@@ -37,27 +37,30 @@ _LONGEST_CHAIN = 48  # the most nodes that one move recomputes
 # recomputation.
 _WIDE_SOFTNESS, _WIDE_CHAIN = ((0.1, 0.02), (0.2, 0.02), (0.1, 0.02)), 120
 _FEWEST_NODES_TO_SQUEEZE = 100  # one search is enough for a smaller graph
-# `settle` searches again if the graph has at least this many nodes, and the first search used less
-# than this share of the extra time allowed.
+# `settle` takes a graph of this many nodes for deep. It searches again while less than this share
+# of the extra time allowed is used.
 _FEWEST_NODES_TO_SETTLE, _SPENT_SHARE = 500, 0.8
 _NEAR_THE_BOUND = 1.01  # within this factor of the lower bound, a search could save 1% at most
 
 
 def settle(graph: Graph, goal: Goal, start: Schedule) -> Schedule:
-    """Return the result of `anneal`, run twice if the first run leaves much of the time unused.
+    """Return the result of `anneal`, run again if the first run leaves much of the time unused.
 
-    On a deep graph the search can cool down before it has used the extra time that `goal` allows. A
-    small or a huge graph gets one run. If `start` recomputes nothing and is already near the lower
-    bound, it is returned with no search.
+    On a deep graph the search can cool down before it has used the extra time that `goal` allows.
+    On a shallower one it is stuck, so up to two wide runs follow. A small or a huge graph gets
+    one run. If `start` recomputes nothing and is near the lower bound, there is no search.
     """
     is_lowest = simulate(graph, start).peak_bytes <= _NEAR_THE_BOUND * lower_bound_bytes(graph)
     if is_lowest and len(start) == len(graph.nodes):  # as when one loop makes up the whole peak
         return start
     best = anneal(graph, goal, start)
-    if not _FEWEST_NODES_TO_SETTLE <= len(graph.nodes) <= _HUGE_NODES:
+    if not _FEWEST_NODES_TO_SQUEEZE <= len(graph.nodes) <= _HUGE_NODES:
         return best
-    if simulate(graph, best).seconds - graph.seconds < _SPENT_SHARE * goal.most_extra_seconds:
-        return anneal(graph, goal, best)
+    is_deep = len(graph.nodes) >= _FEWEST_NODES_TO_SETTLE
+    for softness in [_SOFTNESS] if is_deep else _WIDE_SOFTNESS[:2]:
+        if simulate(graph, best).seconds - graph.seconds < _SPENT_SHARE * goal.most_extra_seconds:
+            chain = _LONGEST_CHAIN if is_deep else _WIDE_CHAIN
+            best = anneal(graph, goal, best, softness=softness, longest_chain=chain)
     return best
 
 

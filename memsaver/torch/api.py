@@ -96,7 +96,7 @@ def checked(request: Request) -> Request:
 
 
 def checkpoint_model(module: torch.nn.Module, request: Request | None) -> None:
-    modules.set_planner(module, request and Planner(checked(request)))
+    modules.set_planner(module, Planner(checked(request)) if request else None)
 
 
 def checkpoint_module(module: torch.nn.Module) -> torch.nn.Module:

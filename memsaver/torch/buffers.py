@@ -5,7 +5,7 @@ of it are taken as usual. Once its value is computed, the storage gets that memo
 that has the storage is real from then on.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +16,8 @@ from memsaver.torch.recording import Recording
 from memsaver.torch.templates import Template
 from memsaver.torch.tensor_types import TensorType
 from memsaver.torch.views import Geometry, Step
+
+SMALL_BYTES = 2**18  # up to this size, keeping a tensor costs less than planning it
 
 
 @dataclass(eq=False)
@@ -75,10 +77,13 @@ class Buffers:
         if not geometry.type.elements:
             return self.recording.filled(geometry.type, None)
         if (buffer := self.deferred.get(address)) is None:
+            if _may_change_unseen(tensor):
+                return self.recording.add_input(tensor.clone(), is_allocated=True)
             known = self._inputs.setdefault(address, {})
             if geometry not in known:  # the first view of a storage stands for its memory
                 is_allocated = address in self._created and not known
-                known[geometry] = self.recording.add_input(tensor, is_allocated=is_allocated)
+                alias = private.alias_of(tensor)
+                known[geometry] = self.recording.add_input(alias, is_allocated=is_allocated)
             return known[geometry]
         return self._value_in(buffer, geometry)
 
@@ -128,7 +133,7 @@ class Buffers:
             return
         if buffer is None:
             self.before_write(tensor, is_made_now=False)
-            buffer = Buffer(tensor.untyped_storage(), geometry, {}, target=tensor)
+            buffer = Buffer(tensor.untyped_storage(), geometry, {}, target=private.alias_of(tensor))
             self.deferred[private.storage_address(tensor)] = buffer
         whole, steps = value, buffer.steps_to(geometry)
         if steps and views.can_be_undone(steps):
@@ -145,6 +150,11 @@ class Buffers:
         if is_made_now and self._undo_log is not None and address not in self._created:
             self._undo_log.append((tensor, tensor.clone()))
 
+    def is_older_than_the_call(self, tensor: torch.Tensor) -> bool:
+        address = private.storage_address(tensor)
+        is_placeholder = address in self.deferred and self.deferred[address].target is None
+        return not is_placeholder and address not in self._created
+
     def note_created(self, tensors: Iterable[torch.Tensor]) -> None:
         self._created.update(private.storage_address(t) for t in tensors if has_storage(t))
 
@@ -156,6 +166,9 @@ class Buffers:
             if private.is_in_use(buffer.storage)
         }
         return list(self.deferred.values())
+
+    def forget_all_but(self, addresses: Collection[int]) -> None:
+        self.deferred = {at: each for at, each in self.deferred.items() if at in addresses}
 
     def fill(self, buffer: Buffer, tensor: torch.Tensor) -> None:
         """Make a buffer real. It takes over the memory of `tensor`, which nothing else may use."""
@@ -188,6 +201,12 @@ class Buffers:
         for tensor, before in reversed(log):
             self.before_write(tensor)
             tensor.data.copy_(before)
+
+
+def _may_change_unseen(tensor: torch.Tensor) -> bool:
+    """Return whether it is a small tensor on the memory of another library, such as NumPy."""
+    is_small = tensor.nbytes <= SMALL_BYTES and not tensor.requires_grad
+    return is_small and not tensor.untyped_storage().resizable()
 
 
 def has_storage(tensor: torch.Tensor) -> bool:

@@ -11,12 +11,12 @@ from memsaver.core.errors import NothingSavedWarning
 from memsaver.core.graph import Reason
 from memsaver.planning import Plan
 from memsaver.torch import deferring, notes, private
-from memsaver.torch.autograd_graph import AutogradGraph, edge_of
 from memsaver.torch.buffers import Buffer, has_storage
 from memsaver.torch.deferring import Deferring, NeedsValues
 from memsaver.torch.escapes import Escapes
 from memsaver.torch.gradients import BackwardPass
 from memsaver.torch.joint import Joiner, Joint, PythonNodes
+from memsaver.torch.outputs import Outputs
 from memsaver.torch.places import Places
 from memsaver.torch.planner import Planned, Planner
 from memsaver.torch.running import Execution
@@ -89,10 +89,7 @@ def keep(x: Any) -> Any:
 class _Call:
     # `plan` sets these.
     buffers: list[Buffer]  # the placeholders that the user holds when the call ends
-    returned: list[torch.Tensor]  # the results that have a history
-    outputs: list[torch.Tensor]  # those whose gradients are planned
-    indices: list[int]  # of the outputs among `returned`
-    graph: AutogradGraph
+    outputs: Outputs
     joiner: Joiner
     joint: Joint
     why_not_whole: str  # why PyTorch's own engine takes the gradients, if it does
@@ -118,6 +115,13 @@ class _Call:
         try:
             with hooks, private.replaying_views(), self.mode, self.escapes:
                 self.result = run()
+        except RuntimeError as error:
+            if "torch.func" in str(error) and "saved tensor hooks" in str(error):
+                error.add_note(
+                    "memsaver sets those hooks. Call torch.func outside the planned function, or "
+                    "use torch.autograd.grad inside it."
+                )
+            raise
         finally:
             torch.set_autocast_cache_enabled(was_cached)
             self.mode.own_pack_hook = self.mode.after_write = None
@@ -167,18 +171,20 @@ class _Call:
 
     def give_up(self) -> None:
         """Drop the result, and put the tensors and the generators back as they were."""
-        self.result, self.returned, self.outputs = None, [], []
+        self.result = None
+        self.outputs.drop()
         self.mode.undo()
 
     def plan(self) -> Planned:
         """Find the outputs and their backward pass, and plan both. Raises `BudgetError`."""
         self.buffers = self.mode.buffers.in_use()
-        # No local variable may hold them, or a refusal's traceback would have them computed.
-        self.returned = list(
-            {id(t): t for t in private.flatten(self.result)[0] if self._has_history(t)}.values()
+        self.outputs = Outputs(
+            self.result, self.mode, self.first_number, self.planner.ignored_outputs
         )
-        self._choose_outputs()
-        self.joiner = Joiner(self.mode, self.saved, self.graph, [b.value for b in self.buffers])
+        self.why_not_whole = self.outputs.why_the_engine_is_needed(self.saved, self.escapes.hooked)
+        self.joiner = Joiner(
+            self.mode, self.saved, self.outputs.graph, [b.value for b in self.buffers]
+        )
         self.joint = self._joint()
         try:
             return self._planned()
@@ -187,7 +193,9 @@ class _Call:
             raise
 
     def _planned(self) -> Planned:
-        weights = [node.variable for node, _ in self.graph.boundary if hasattr(node, "variable")]
+        weights = [
+            node.variable for node, _ in self.outputs.graph.boundary if hasattr(node, "variable")
+        ]
         program = self.joint.program
         if self.joint.gradients and weights and all(weight.grad is not None for weight in weights):
             program = self.joint.accumulating
@@ -197,52 +205,6 @@ class _Call:
         )
         return planned
 
-    def _has_history(self, tensor: Any) -> bool:
-        node = tensor.grad_fn if isinstance(tensor, torch.Tensor) else None
-        return node is not None and private.number_of(node) >= self.first_number
-
-    def _choose_outputs(self) -> None:
-        """Set the outputs whose gradients are planned, and what keeps the plan from taking them."""
-        escaped = {id(t): t for t in (ref() for ref in self.mode.results) if self._has_history(t)}
-        # The base of a view that is returned is alive only for that view.
-        storages = {private.storage_address(t) for t in self.returned if has_storage(t)}
-        others = [t for t in escaped.values() if private.storage_address(t) not in storages]
-        others = [t for t in others if t.numel() > 1]
-        candidates = self.returned or others
-        self.graph = AutogradGraph(map(edge_of, candidates), self.first_number)
-        ignored = self.planner.ignored_outputs.get(len(candidates), frozenset())
-        pairs = [(at, t) for at, t in enumerate(candidates) if edge_of(t) not in self.graph.edges]
-        pairs = [(at, tensor) for at, tensor in pairs if at not in ignored] or pairs
-        self.indices, self.outputs = [at for at, _ in pairs], [tensor for _, tensor in pairs]
-        if len(self.outputs) < len(candidates):
-            self.graph = AutogradGraph(map(edge_of, self.outputs), self.first_number)
-        graph, self.why_not_whole = self.graph, ""
-        inside = [
-            t for t in (*self.returned, *others) if t.numel() > 1 and edge_of(t) in graph.edges
-        ]
-        if inside or (others and not self.returned):
-            self.why_not_whole = notes.escapes(
-                (inside or others)[0], self._place_of((inside or others)[0].grad_fn)
-            )
-        elif hooked := [n for n in graph.next if n in self.escapes.hooked or private.has_hooks(n)]:
-            self.why_not_whole = notes.hook(self._place_of(hooked[0]))
-        elif any(source is None for source in self._sources()) or (
-            self.mode.has_foreign_hooks and graph.python_nodes
-        ):
-            self.why_not_whole = notes.FUNCTION
-        elif any(value is None for value, _ in self.saved.every_value) or not all(
-            type(t) is torch.Tensor and has_storage(t) for t in self.outputs
-        ):
-            self.why_not_whole = notes.UNUSUAL_TENSOR
-
-    def _place_of(self, node: Any) -> Any:
-        return self.mode.places.get(private.number_of(node))
-
-    def _sources(self) -> list[Any]:
-        """Return a tensor for each edge that leaves the graph, or `None` if no op has read one."""
-        known = self.mode.sources
-        return [getattr(edge[0], "variable", known.get(edge)) for edge in self.graph.boundary]
-
     def _joint(self) -> Joint:
         joiner, is_foreign = self.joiner, self.mode.has_foreign_hooks
         key = None if is_foreign else (joiner.key(), bool(self.why_not_whole))
@@ -250,13 +212,13 @@ class _Call:
             joint, self.why_not_whole = found[0], self.why_not_whole or found[1]
             return joint
         count, joint, why = len(self.recording.known), None, ""
-        if self.outputs and not self.why_not_whole:
+        if self.outputs.tensors and not self.why_not_whole:
             try:
                 joint = joiner.whole(runs_foreign_hooks=is_foreign)
             except NeedsValues as error:
                 why = self.why_not_whole = str(error)
         may_trace = (
-            bool(self.outputs)
+            bool(self.outputs.tensors)
             and not (is_foreign or why)
             and self.why_not_whole != notes.UNUSUAL_TENSOR
         )
@@ -295,30 +257,19 @@ class _Call:
             supervisor.end()
             self.saved.continue_from(execution, joint.given)
             return self.result
-        return self._with_history(
-            BackwardPass(
-                joint,
-                execution,
-                PythonNodes(self.graph, self.saved),
-                self.joiner.python_nodes,
-                supervisor,
-            )
-        )
+        nodes = PythonNodes(self.outputs.graph, self.saved)
+        self._attach(BackwardPass(joint, execution, nodes, self.joiner.python_nodes, supervisor))
+        return self.result
 
-    def _with_history(self, backward: BackwardPass) -> Any:
-        """Return the result, in which the outputs now lead to the planned backward pass."""
-        ignored_outputs, count, indices = (
-            self.planner.ignored_outputs,
-            len(self.returned),
-            self.indices,
-        )
+    def _attach(self, backward: BackwardPass) -> None:
+        """Make the outputs lead to the planned backward pass, wherever the user holds them."""
+        outputs, ignored = self.outputs, self.planner.ignored_outputs
+        count, indices = outputs.count, outputs.indices
 
         def note_ignored(positions: Sequence[int]) -> None:
-            ignored_outputs[count] = frozenset(
-                set(range(count)) - set(indices) | {indices[at] for at in positions}
-            )
+            used = (index for at, index in enumerate(indices) if at not in positions)
+            ignored[count] = frozenset(range(count)).difference(used)
 
-        attached = backward.attached(self.outputs, self._sources(), note_ignored)
-        instead = {id(old): new for old, new in zip(self.outputs, attached, strict=True)}
-        leaves, structure = private.flatten(self.result)
-        return private.unflatten([instead.get(id(leaf), leaf) for leaf in leaves], structure)
+        attached = backward.attached(outputs.tensors, outputs.sources(), note_ignored)
+        for old, new in zip(outputs.tensors, attached, strict=True):
+            private.swap_contents(old, new)

@@ -20,13 +20,17 @@ ELEMENTWISE_LOSSES = (
 def _picked_mean(op: Any, given: dict[str, Any]) -> Any:
     """Take a sum, and count the labels apart, so that no chunk's gradient waits for the others."""
     scores, labels, weights = given["self"], given["target"], given["weight"]
-    if given["reduction"] != _MEAN or scores.dtype == torch.float16:  # where the sum may overflow
+    if given["reduction"] != _MEAN:
         return NotImplemented
-    total, counted = op(*(given | {"reduction": _SUM}).values())[0], labels != given["ignore_index"]
+    wide, counted = (
+        torch.promote_types(scores.dtype, torch.float32),
+        labels != given["ignore_index"],
+    )
+    total = op(*(given | {"reduction": _NONE}).values())[0].sum(dtype=wide)
     if weights is not None:
         counted = torch.where(counted, weights[(labels * counted).long()], 0)
-    count = counted.sum().to(scores.dtype)
-    return total / count, count
+    count = counted.sum(dtype=wide)
+    return (total / count).to(scores.dtype), count.to(scores.dtype)
 
 
 def _reduced_loss(op: Any, given: dict[str, Any]) -> Any:
@@ -70,7 +74,7 @@ def _selection_gradient(op: Any, given: dict[str, Any]) -> Any:
 
 def _picked_by_masks(op: Any, given: dict[str, Any]) -> Any:
     """Only the masks have to be computed at once, to know the result's shape."""
-    source, indices = given["self"], []
+    source, indices = given["self"], list[Any]()
     for index in given["indices"]:
         is_mask = index is not None and index.dtype == torch.bool
         if is_mask and (

@@ -7,14 +7,14 @@ needs a value, as `item()` does, that is computed from the ops so far.
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from memsaver.machine.step import Place
 from memsaver.torch import draws, private
-from memsaver.torch.buffers import Buffer, Buffers, has_storage
+from memsaver.torch.buffers import SMALL_BYTES, Buffer, Buffers, has_storage
 from memsaver.torch.decompositions import DECOMPOSITIONS
 from memsaver.torch.inference import Results, describe, infer
 from memsaver.torch.program import NOWHERE, Program, aten
@@ -23,7 +23,6 @@ from memsaver.torch.templates import Template, filled, with_holes
 from memsaver.torch.tensor_types import TensorType
 from memsaver.torch.views import Geometry
 
-SMALL_BYTES = 2**18  # up to this size, keeping a tensor costs less than planning it
 _PLAIN_CLASSES = (torch.Tensor, torch.nn.Parameter)
 # The number that each op fills a new tensor with. It takes a tensor only for its type.
 _FILLERS = {
@@ -34,8 +33,10 @@ _FILLERS = {
     "fill_": "value",
 }
 _IN_PLACE_VIEWS = ("as_strided_", "detach_", "squeeze_", "t_", "transpose_", "unsqueeze_")
-# These have a workspace of unknown size or a hidden state, or they talk to other processes.
+# These have a workspace of unknown size or a hidden state, resize what they write, or talk to other
+# processes.
 _NEVER_DEFERRED = (
+    "_fused_moving_avg_obs_fq_helper",
     "_cudnn_rnn",
     "miopen_rnn",
     "mkldnn_rnn",
@@ -61,6 +62,9 @@ class Deferring(private.DispatchMode):
         self.own_pack_hook: Any = None
         self.after_write: Callable[[torch.Tensor], None] | None = None
         self.has_foreign_hooks = False  # as `torch.utils.checkpoint` sets for its saved tensors
+        self.writes_under_foreign_hooks = False
+        # The calls on tensors with a history. Their nodes hold their arguments, recorded or not.
+        self.differentiated: list[Hashable] = []
         self.is_backward = False
         self.defers_all = False  # so that the ops depend on nothing that is not in the recording
         self.reads: dict[Place, list[Program]] = {}
@@ -75,6 +79,8 @@ class Deferring(private.DispatchMode):
             if any(map(has_its_own_ops, tensors)):
                 return NotImplemented  # it comes back here with the plain tensors inside it
             self._note_sources(tensors)
+            if not self.is_backward:
+                self._note_call(template, tensors)
             found = self._dispatch(template, tensors)
             # Autograd counts a write to an op's first argument as a new version, and no other.
             for slot in template.written():
@@ -132,6 +138,17 @@ class Deferring(private.DispatchMode):
         for tensor in tensors:
             if tensor.requires_grad and not self.is_backward and not self._buffer(tensor):
                 self.sources[tensor.grad_fn, tensor.output_nr] = tensor
+
+    def _note_call(self, template: Template, tensors: Sequence[torch.Tensor]) -> None:
+        if any(tensor.requires_grad for tensor in tensors):
+            self.differentiated.append(
+                (template.key, *(t.shape for t in tensors if has_storage(t)))
+            )
+        written = [tensors[slot] for slot in template.written() if has_storage(tensors[slot])]
+        if written and private.innermost_pack_hook() is not self.own_pack_hook:
+            self.writes_under_foreign_hooks |= any(
+                map(self.buffers.is_older_than_the_call, written)
+            )
 
     def _note_place(self) -> None:
         if not self.is_backward:
@@ -232,10 +249,10 @@ class Deferring(private.DispatchMode):
                 Template(aten.empty_strided.default, shape, strides, dtype=dtype, device=device)
             )
         inputs.append(recording.add_input(state, is_allocated=True))
-        values = recording.add_known(
+        drawn = recording.add_known(
             draws.without_generator(template), inputs, results, redraws=True
         )
-        return self._returned(template, tensors, results, values)
+        return self._returned(template, tensors, results, drawn)
 
     def _state_before(self, template: Template, device: torch.device) -> torch.Tensor:
         generator = template.get("generator")

@@ -1,5 +1,6 @@
 """The function mode that catches what reaches a tensor's data or history without calling an op."""
 
+import sys
 from typing import Any
 
 import torch
@@ -12,9 +13,12 @@ from memsaver.torch.deferring import Deferring
 _T: Any = torch.Tensor
 _READS = {_T.tolist, _T.__repr__, _T.__format__, _T.__reduce_ex__, _T.__deepcopy__, _T.__array__}
 _READS |= {torch.tensor, _T.new_tensor, torch.tensor_split, _T.tensor_split}
+_READS |= {_T.__float__, _T.__int__, _T.__index__}  # as `torch.Tensor([loss])` calls them
+_READ_A_LIST = (torch.as_tensor, torch.asarray)
 # Whoever calls one of these may also write to the memory, at any time.
 _SHARES = {_T.numpy, _T.data_ptr, _T.untyped_storage, _T.storage, _T.__dlpack__, _T.share_memory_}
 _SHARES |= {_T.apply_, _T.map_, _T.__cuda_array_interface__.__get__}
+_IS_NESTED, _ENCODER = _T.is_nested.__get__, torch.nn.TransformerEncoder.forward.__code__
 _HOOKS = (_T.register_hook, _T.retain_grad)
 # Each of these reads a tensor of lengths or of indices straight from its memory.
 _READ_THEIR_INTEGERS = {
@@ -31,12 +35,15 @@ class Escapes(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in _READS or func in _SHARES or func in _READ_THEIR_INTEGERS:
+        reads_a_list = func in _READ_A_LIST and args and isinstance(args[0], list | tuple)
+        if reads_a_list or func in _READS or func in _SHARES or func in _READ_THEIR_INTEGERS:
             self._make_real(func, args, kwargs)
             if func in recurrent.FUNCTIONS and (found := recurrent.in_segments(func, *args)):
                 return found
         elif func in _HOOKS:
             self.hooked.append(args[0].grad_fn)
+        elif func == _IS_NESTED and (frame := sys._getframe(1)).f_code is _ENCODER:
+            _zero_padding_as_plain(frame.f_locals)
         return func(*args, **kwargs)
 
     def _make_real(self, func: Any, args: Any, kwargs: Any) -> None:
@@ -53,3 +60,21 @@ class Escapes(TorchFunctionMode):
                 and has_storage(args[0])
             ):
                 self.deferring.buffers.before_write(args[0], is_made_now=False)
+
+
+def _zero_padding_as_plain(names: dict[str, Any]) -> None:
+    """Give an `nn.TransformerEncoder` the result of its fast path, which any function mode stops.
+
+    That path is for a frozen encoder, and leaves zeros at padded positions. `names` are the local
+    variables of its `forward`, which asks `is_nested` only if the conditions before that hold.
+    """
+    layers, x, padding = names["self"].layers, names["src"], names["src_key_padding_mask"]
+    trains = torch.is_grad_enabled() and any(t.requires_grad for t in (x, *layers[0].parameters()))
+    if trains or x.is_nested or names["mask"] is not None or torch.is_autocast_enabled():
+        return
+
+    def zeroed(module: Any, args: Any, output: torch.Tensor | None) -> torch.Tensor | None:
+        handle.remove()
+        return output if output is None else output.masked_fill(padding.bool()[..., None], 0)
+
+    handle = layers[-1].register_forward_hook(zeroed, always_call=True)

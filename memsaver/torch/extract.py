@@ -97,7 +97,7 @@ def graph_of(program: Program, device: str) -> Graph:
     in_order = 0  # the last node that has a fixed place among the others of its kind
     for op in program.ops:
         read, made = ([types[v] for v in each] for each in (op.inputs, op.outputs))
-        cost, overwrites = kernels.cost_of(op, read, made, target), ()
+        cost, overwrites = kernels.cost_of(op, read, made, target), tuple[int, ...]()
         if (slot := _overwritable(op, program)) is not None:
             buffer = owner[op.inputs[slot]]
             is_alone = [owner[value] for value in op.inputs].count(buffer) == 1

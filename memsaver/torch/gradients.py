@@ -11,6 +11,7 @@ import torch
 
 from memsaver.torch import private
 from memsaver.torch.autograd_graph import Gradients, call_node, in_a_backward_pass
+from memsaver.torch.buffers import has_storage
 from memsaver.torch.joint import Joint, PythonNodes
 from memsaver.torch.running import Execution
 from memsaver.torch.supervisor import Supervisor
@@ -34,23 +35,33 @@ class BackwardPass:
         self._nodes_value = nodes_value
         self._by_edge: dict[int, torch.Tensor | None] | None = None  # set if all are there at once
         self._given: Gradients = ()
-        instructions, results = self._runnable.instructions, self._runnable.program.results
-        made_at = {value: at for at, each in enumerate(instructions) for value in each.op.outputs}
+        results = self._runnable.program.results
         self._values = {
             edge: results[at] for edge, at in enumerate(joint.gradients) if at is not None
         }
         # Each link has the position to run to, and the edges whose gradients it returns.
         self.links: list[tuple[int, list[int]]] = []
-        for edge in sorted(self._values, key=lambda edge: made_at[self._values[edge]]):
-            end = max(made_at[self._values[edge]], self._runnable.pause) + 1
-            between = instructions[self.links[-1][0] : end] if self.links else None
-            if between is not None and all(
-                e.op.is_view or e.op.kind == "hand_out" for e in between
-            ):
-                self.links[-1] = end, [*self.links[-1][1], edge]
+        self._spent: set[int] = set()  # the outputs that a pass without `retain_graph` has used
+
+    def _add_links(self, sources: Sequence[torch.Tensor]) -> None:
+        assert self._execution
+        runnable, instructions = self._runnable, self._runnable.instructions
+        made_at = {value: at for at, each in enumerate(instructions) for value in each.op.outputs}
+        # A hook may update a weight once it has its gradient, so that waits for its last reader.
+        addresses = list(map(_address_of, self._execution.values[: runnable.program.input_count]))
+        read_at = {addresses[v]: at for at, read in enumerate(runnable.inputs_read) for v in read}
+        ends = {
+            edge: 1
+            + max(made_at[value], runnable.pause, read_at.get(_address_of(sources[edge]), 0))
+            for edge, value in self._values.items()
+        }
+        for edge in sorted(ends, key=ends.__getitem__):
+            between = instructions[self.links[-1][0] : ends[edge]] if self.links else ()
+            if self.links and all(e.op.is_view or e.op.kind == "hand_out" for e in between):
+                self.links[-1] = ends[edge], [*self.links[-1][1], edge]
             else:
-                self.links.append((end, [edge]))
-        others = [edge for edge in range(len(joint.gradients)) if edge not in self._values]
+                self.links.append((ends[edge], [edge]))
+        others = [edge for edge in range(len(sources)) if edge not in self._values]
         self.links[-1:] = [
             (len(instructions), [*(self.links[-1][1] if self.links else ()), *others])
         ]
@@ -59,16 +70,22 @@ class BackwardPass:
         self, outputs: Sequence[torch.Tensor], sources: Sequence[torch.Tensor], note_ignored: Any
     ) -> Sequence[torch.Tensor]:
         """Return the outputs with this as their history. `sources` has a tensor for each edge."""
+        self._add_links(sources)
         self._note_ignored, token = note_ignored, torch.empty(0, device=outputs[0].device)
         for index, (_, edges) in reversed(list(enumerate(self.links))):
             token = _Link.apply(self, index, token, *(sources[edge] for edge in edges))
         return _Head.apply(self, [output.detach() for output in outputs], token)
 
     def start(self, given: Gradients) -> None:
-        assert self._nodes
+        used = {at for at, gradient in enumerate(given) if gradient is not None}
+        if self._nodes is None or used & self._spent:
+            raise RuntimeError(
+                "Trying to backward through the graph a second time, which the first pass has "
+                "freed. Pass retain_graph=True to that one."
+            )
+        self._spent |= set() if private.keeps_graph() else used
         graph, saved, execution = self._nodes.graph, self._nodes.saved, self._execution
         self._execution, self._by_edge, self._given = None, None, given
-        saved.check_unchanged()
         creates_graph = torch.is_grad_enabled()
         if creates_graph or any(gradient is None for gradient in given):
             execution = None
@@ -81,6 +98,7 @@ class BackwardPass:
 
             self._by_edge = dict(enumerate(in_a_backward_pass(walk)))
             return
+        saved.check_unchanged()
         joint, runnable = self._joint, self._runnable
         saved.recording.check_unchanged(joint.given[at] for at in runnable.needed_after_pause)
         if execution is None:  # an earlier backward pass has freed the checkpoints
@@ -98,7 +116,9 @@ class BackwardPass:
     def run_link(self, index: int) -> list[torch.Tensor | None]:
         end, edges = self.links[index]
         if self._by_edge is None:
-            assert self._execution
+            assert self._execution and self._nodes
+            read = self._runnable.inputs_read_between(self._execution.position, end)
+            self._nodes.saved.recording.check_unchanged(self._joint.given[at] for at in read)
             try:
                 with private.plain_kernels(), self._supervisor.piece():
                     self._execution.run_to(end)
@@ -114,10 +134,10 @@ class BackwardPass:
         else:
             found = [self._taken(edge) for edge in edges]
         if index == len(self.links) - 1:
+            if len(self._spent) == len(self._given):
+                self._nodes = None
             self._execution, self._given = None, ()
             self._supervisor.end()
-            if not private.keeps_graph():
-                self._nodes = None
         return found
 
     def _taken(self, edge: int) -> torch.Tensor | None:
@@ -146,6 +166,11 @@ class BackwardPass:
         return dict(zip(wanted, found, strict=True))
 
 
+def _address_of(tensor: Any) -> int | None:
+    is_plain = isinstance(tensor, torch.Tensor) and has_storage(tensor)
+    return private.storage_address(tensor) if is_plain else None
+
+
 class _Head(torch.autograd.Function):
     """Gives the outputs their history, and takes their gradients."""
 
@@ -153,16 +178,14 @@ class _Head(torch.autograd.Function):
     def forward(
         ctx: Any, run: BackwardPass, outputs: list[torch.Tensor], token: torch.Tensor
     ) -> Any:
-        ctx.run = run
+        ctx.run, ctx.token = run, token.detach()
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(token)  # so that a second pass without `retain_graph` fails as usual
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *given: torch.Tensor | None) -> Any:
-        (token,) = ctx.saved_tensors
         ctx.run.start(given)
-        return None, None, token.detach()
+        return None, None, ctx.token
 
 
 class _Link(torch.autograd.Function):

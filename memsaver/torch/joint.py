@@ -74,7 +74,8 @@ class Joiner:
         recording = self.recording
         known = tuple((value, recording.types[value]) for value in recording.known)
         ops, saved = tuple(op.key for op in recording.ops), tuple(self.saved.every_value)
-        return ops, known, saved, tuple(self.outputs), self.graph.signature(), recording.may_split
+        nodes = self.graph.signature(), tuple(self.deferring.differentiated)
+        return ops, known, saved, tuple(self.outputs), nodes, recording.may_split
 
     def whole(self, *, runs_foreign_hooks: bool) -> Joint:
         """Return a program that takes the gradients itself, or raise `NeedsValues`."""
@@ -107,6 +108,7 @@ class Joiner:
         expected = [private.expected_gradients(node)[slot] for node, slot in self.graph.roots]
         types = [TensorType.contiguous(each.shape, each.dtype, each.device) for each in expected]
         self._fixed, self._unpacked, count = [], set(), len(self.recording.ops)
+        before = set(buffers.deferred)
         incoming, self._factor = self._add_pause(types), None
         if not is_modelled_only and self._may_scale_last(types):
             self._factor, incoming = incoming[0], [self.recording.filled(types[0], 1)]
@@ -131,11 +133,16 @@ class Joiner:
         deferring.is_backward, deferring.defers_all = True, not runs_foreign_hooks
         try:
             return in_a_backward_pass(walk)
-        except NeedsValues:
-            self.recording.forget_ops_from(count)
-            raise
+        except (NeedsValues, RuntimeError) as error:
+            # A node may read a tensor's memory itself. If it has another fault, the engine says so.
+            why = (
+                str(error) if isinstance(error, NeedsValues) else "a node of it needs real tensors"
+            )
         finally:
             deferring.is_backward = deferring.defers_all = False
+        self.recording.forget_ops_from(count)
+        buffers.forget_all_but(before)
+        raise NeedsValues(why)
 
     def _may_scale_last(self, incoming: Sequence[TensorType]) -> bool:
         """Return whether to start from a gradient of 1, and multiply by the real one at the end.
@@ -181,7 +188,7 @@ class Joiner:
             node.saved_tensors  # noqa: B018
         saved.read = None
         with self.deferring.paused():
-            lent = tuple(handle.value for handle in read if handle.real is None)
+            lent = tuple(h.value for h in read if h.real is None and h.value is not None)
             present = [gradient for gradient in gradients if gradient is not None]
             inputs = [self.python_nodes, *lent, *map(buffers.value_of, present)]
             edges = [edge for edge in self.graph.next[node] if edge[0] is not None]

@@ -7,7 +7,7 @@ import copy
 import copyreg
 import functools
 import warnings
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -33,7 +33,7 @@ def set_planner(module: torch.nn.Module, planner: Planner | None) -> None:
             set_class(module, type(module).__mro__[1])
         return
     if not is_derived(module):
-        set_class(module, _planned_class(type(module)))
+        set_class(module, _planned_class(cast(Any, type(module))))
     vars(module)[_PLANNER] = planner
 
 

@@ -11,6 +11,12 @@ from memsaver.torch.extract import device_of, graph_of
 from memsaver.torch.program import Program
 
 FUNCTION = "an autograd.Function has to be called by PyTorch's own engine"
+LOST_SOURCE = (
+    "the call changes an input that has a history in place, or hides its use from memsaver"
+)
+WRITES_TWICE = (
+    "a block under torch.utils.checkpoint writes a buffer, and does so again in that pass"
+)
 UNUSUAL_TENSOR = "a tensor is sparse, nested or of a subclass"
 _LEAST_LISTED = 0.01  # of the plain time
 

@@ -14,6 +14,7 @@ if torch.__version__ < "2.11":  # a `TorchVersion`, which compares as a version
 
 _C: Any = torch._C
 
+DispatchMode = _python_dispatch.TorchDispatchMode
 OpOverload = torch._ops.OpOverload
 flatten, unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 without_function_modes = _C.DisableTorchFunction
@@ -22,12 +23,6 @@ next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
 keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
 hidden_from_dynamo = torch._disable_dynamo
 MODULE_CALL = torch.nn.Module._call_impl.__code__
-
-
-class DispatchMode(_python_dispatch.TorchDispatchMode):
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # the whole call is hidden from it, which costs less than each op
 
 
 def dispatch_modes() -> list[Any]:
@@ -57,6 +52,21 @@ def overload_name(op: Any) -> str:
 
 def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def swap_contents(first: torch.Tensor, second: torch.Tensor) -> None:
+    """Give each of two Python objects the other's data and history."""
+    _C._swap_tensor_impl(first, second)
+
+
+def alias_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a tensor of the same memory and version, which `tensor.data = x` leaves alone."""
+    with with_autograd():
+        return tensor.detach()
 
 
 def storage_without_memory(size_bytes: int, device: torch.device) -> Any:

@@ -385,7 +385,9 @@ def _attention(given: Operands) -> Signature | None:
     by_queries = "for_cpu" in given.op.kind and not given["is_causal"]
     heads = Grouped(key[1]) if key[1] > 1 else "heads"
     queries, keys = (0, heads, "queries" if by_queries else None, None), (0, heads, None, None)
-    inputs = dict.fromkeys(("query", "grad_out", "grad_out_", "out", "logsumexp"), queries)
+    inputs: dict[str, Labels] = dict.fromkeys(
+        ("query", "grad_out", "grad_out_", "out", "logsumexp"), queries
+    )
     inputs |= {"key": keys, "value": keys, mask_name: queries[4 - len(mask) :]}
     return given.labelled(
         inputs, [queries, keys, keys] if is_backward else [queries] * 2, Combine.SUM

@@ -38,10 +38,21 @@ class Runnable:
         return next((at for at, each in enumerate(self.instructions) if each.op.kind == "pause"), 0)
 
     @functools.cached_property
-    def needed_after_pause(self) -> list[int]:
-        """The inputs that the backward pass reads."""
-        read = {value for each in self.instructions[self.pause :] for value in each.op.inputs}
-        return [value for value in range(self.program.input_count) if value in read]
+    def inputs_read(self) -> list[list[int]]:
+        """For each instruction, the inputs whose memory it reads, also through a view."""
+        owner, found = {value: value for value in range(self.program.input_count)}, []
+        for op, _, _ in self.instructions:
+            found.append([owner[value] for value in op.inputs if value in owner])
+            if op.is_view and op.inputs[0] in owner:
+                owner.update(dict.fromkeys(op.outputs, owner[op.inputs[0]]))
+        return found
+
+    def inputs_read_between(self, start: int, end: int) -> set[int]:
+        return {value for read in self.inputs_read[start:end] for value in read}
+
+    @functools.cached_property
+    def needed_after_pause(self) -> set[int]:
+        return self.inputs_read_between(self.pause, len(self.instructions))
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
         execution = Execution(self, inputs)
@@ -54,21 +65,27 @@ class Execution:
 
     def __init__(self, runnable: Runnable, inputs: Sequence[Any]) -> None:
         self.runnable, self.position = runnable, 0
-        self.values = [*inputs, *[None] * (len(runnable.program.types) - len(inputs))]
+        self.values: list[Any] = [*inputs, *[None] * (len(runnable.program.types) - len(inputs))]
 
     def run_to(self, end: int) -> None:
         """Run the instructions before this position that have not run yet."""
         values = self.values
         for op, call, frees in self.runnable.instructions[self.position : end]:
             if call:
-                for value, found in zip(
-                    op.outputs, call([values[v] for v in op.inputs]), strict=True
-                ):
-                    values[value] = found
-                found = None
+                try:
+                    self._store(op.outputs, call([values[value] for value in op.inputs]))
+                except Exception as error:
+                    # The traceback ends at the planned call, as the user's code has long returned.
+                    if op.place.source and not getattr(error, "__notes__", None):
+                        error.add_note(f"in {op.kind}, which was called at {op.place.source}")
+                    raise
             for value in frees:
                 values[value] = None
             self.position += 1
+
+    def _store(self, outputs: Sequence[int], tensors: Sequence[Any]) -> None:
+        for value, tensor in zip(outputs, tensors, strict=True):
+            self.values[value] = tensor
 
 
 def runnable(program: Program, graph: Graph, schedule: Schedule | None) -> Runnable:

@@ -176,14 +176,13 @@ class Replay:
         instructions, position = self._runnable.instructions, self._positions[group]
         if not self._is_in_a_pass:
             self._is_in_a_pass = True
-            self._recording.check_unchanged(
-                self._given[at] for at in self._runnable.needed_after_pause
-            )
             private.after_this_backward_pass(self._end_pass)
         if self._execution is None or self._execution.position > position:
             self._execution = None  # which frees its tensors first
             self._execution = Execution(self._runnable, self._recording.inputs(self._given))
         execution = self._execution
+        read = self._runnable.inputs_read_between(execution.position, position)
+        self._recording.check_unchanged(self._given[at] for at in read)
         with private.plain_kernels():
             execution.run_to(position)
             found = [execution.values[value] for value in instructions[position].op.inputs]

@@ -26,7 +26,7 @@ class Geometry(NamedTuple):
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "Geometry":
         return cls(
-            TensorType.of(tensor), tensor.storage_offset(), tensor.is_conj(), tensor.is_neg()
+            TensorType.of(tensor), int(tensor.storage_offset()), tensor.is_conj(), tensor.is_neg()
         )  # type: ignore[arg-type]
 
 
