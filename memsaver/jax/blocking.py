@@ -42,7 +42,8 @@ def one_at_a_time(program: Program) -> Program:
 
 def _after(earlier: Any, value: Any) -> list[Any]:
     """Return `value`, chosen from two copies that XLA does not know to be equal."""
-    is_number = jnp.isfinite(earlier.ravel()[0])
+    is_sharded = any(jax.typeof(earlier).sharding.spec)  # one element cannot be sliced out then
+    is_number = jnp.isfinite(earlier).all() if is_sharded else jnp.isfinite(earlier.ravel()[0])
     if jax.typeof(is_number).manual_axis_type != jax.typeof(value).manual_axis_type:
         return [value]  # inside a `shard_map`, the choice would change the value's type
     return [jax.lax.select(is_number, value, *barrier(value))]

@@ -47,12 +47,19 @@ def _library_of(arguments: Sequence[Any]) -> Library:
     nnx, equinox = Library.NNX.module, Library.EQUINOX.module
     if not (nnx or equinox):
         return Library.NONE
-    kinds = (*([nnx.Pytree] if nnx else []), *([equinox.Module] if equinox else []))
-    leaves = jax.tree.leaves(arguments, lambda node: isinstance(node, kinds))
-    objects = [leaf for leaf in leaves if isinstance(leaf, kinds)]
-    if nnx and any(isinstance(each, nnx.Pytree | nnx.Variable) for each in (*objects, *arguments)):
+    of_nnx = (nnx.Pytree, nnx.Variable) if nnx else ()
+    of_equinox = (equinox.Module,) if equinox else ()
+    whole = (*of_nnx, *of_equinox, *([nnx.State] if nnx else []))
+    leaves = jax.tree.leaves(arguments, lambda node: isinstance(node, whole))
+    if any(isinstance(leaf, of_nnx) for leaf in leaves):
         return Library.NNX
-    return Library.EQUINOX if objects else Library.NONE
+    return Library.EQUINOX if any(isinstance(leaf, of_equinox) for leaf in leaves) else Library.NONE
+
+
+def _has_a_float_beside_modules(tree: Any) -> bool:
+    """`eqx.filter_grad` would give such a number no gradient, while `jax.grad` gives it one."""
+    leaves = jax.tree.leaves(tree, lambda node: isinstance(node, Library.EQUINOX.module.Module))
+    return any(isinstance(leaf, float) for leaf in leaves)
 
 
 def gradient_of(name: str, fun: Any, argnums: Any, *others: Any, **keywords: Any) -> Callable:
@@ -67,7 +74,11 @@ def gradient_of(name: str, fun: Any, argnums: Any, *others: Any, **keywords: Any
         chosen = for_arrays
         if _library_of([*args, *kwargs.values()]) is Library.NNX:
             chosen = getattr(Library.NNX.module, name)(fun, argnums=argnums, **named)
-        elif argnums == 0 and _library_of(args[:1]) is Library.EQUINOX:
+        elif (
+            argnums == 0
+            and _library_of(args[:1]) is Library.EQUINOX
+            and not _has_a_float_beside_modules(args[0])
+        ):
             chosen = getattr(Library.EQUINOX.module, f"filter_{name}")(fun, **named)
         return chosen(*args, **kwargs)
 
@@ -117,6 +128,8 @@ class Jit:
         return self if instance is None else types.MethodType(self, instance)
 
     def trace(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._library(args, kwargs) is Library.EQUINOX:  # whose `filter_jit` has no `trace`
+            return self._jit_for((), {}).trace(*args, **kwargs)
         return self._jit_for(args, kwargs).trace(*args, **kwargs)
 
     def lower(self, /, *args: Any, **kwargs: Any) -> Any:

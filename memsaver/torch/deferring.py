@@ -164,6 +164,11 @@ class Deferring(private.DispatchMode):
             return template(tensors)
         if len(tensors) > 1 or not template.facts.is_aten:
             return self._run_now(template, tensors)
+        if private.is_composite(template.fn):  # as `to` and `reshape`, which may copy
+            with self:
+                return private.decomposed(
+                    template.fn, filled(template.args, tensors), template.kwargs
+                )
         source, found = Geometry.of(tensors[0]), template(tensors)
         made = found if isinstance(found, list | tuple) else [found]
         self.buffers.add_views(template, buffer, source, made)

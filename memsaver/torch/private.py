@@ -46,6 +46,16 @@ def schema_of(op: Any) -> Any:
     return op._schema
 
 
+@functools.cache
+def is_composite(op: Any) -> bool:
+    """Return whether an op only calls others. A mode sees such an op where autograd is off."""
+    return op.has_kernel_for_dispatch_key(_C.DispatchKey.CompositeImplicitAutograd)
+
+
+def decomposed(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
 def overload_name(op: Any) -> str:
     return op._overloadname
 

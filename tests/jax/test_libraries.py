@@ -122,3 +122,20 @@ def test_the_gradient_inside_equinox_s_checkpointed_loop_is_planned():
     assert_close(planned(deep), plain(deep), 1e-4)
     before, after = (memsaver.measure(f, deep, runs=1) for f in (plain, planned))
     assert after.peak_bytes < before.peak_bytes / 4
+
+
+def test_nnx_variables_in_a_container_are_updated():
+    def step(weights):
+        weights["w"][...] -= 1
+
+    memsaver.jax.jit(step)(weights := {"w": nnx.Param(jnp.ones(3))})
+    assert weights["w"][...].tolist() == [0, 0, 0]
+
+
+def test_what_jax_takes_beside_an_equinox_module_keeps_working():
+    def loss(given):
+        return given["scale"] * given["layer"](jnp.ones(2)).sum()
+
+    given = {"layer": eqx.nn.Linear(2, 2, key=jax.random.key(0)), "scale": 2.0}
+    assert memsaver.jax.grad(loss)(given)["scale"] == pytest.approx(jax.grad(loss)(given)["scale"])
+    assert memsaver.jax.jit(loss).trace(given).out_info.shape == ()

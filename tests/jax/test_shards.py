@@ -1,6 +1,8 @@
 import re
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -97,3 +99,16 @@ def test_the_gradient_of_a_shard_map(kind, check_vma, options):
 
     step = jax.value_and_grad(loss)
     assert_same_in_less(memsaver.jax.jit(step, **options), jax.jit(step), placed(mesh), 0.5, 1e-4)
+
+
+def test_ffts_run_in_turn_on_a_batch_with_explicit_sharding():
+    def loss(scales, x):
+        for scale in scales:
+            x = jnp.tanh(jnp.fft.ifft(jnp.fft.fft(x) * scale).real)
+        return jnp.mean(x**2)
+
+    with jax.set_mesh(jax.make_mesh((4,), ("d",), axis_types=(jax.sharding.AxisType.Explicit,))):
+        x = jax.device_put(jax.random.normal(jax.random.key(0), (512, 256)), jax.P("d"))
+        scales = [jnp.full(256, 1 + index / 8) for index in range(8)]
+        found = memsaver.jax.jit(jax.grad(loss), checkpoints="memory")(scales, x)
+        np.testing.assert_allclose(found, jax.jit(jax.grad(loss))(scales, x), rtol=1e-3, atol=1e-7)

@@ -118,7 +118,8 @@ def test_the_report_says_where_the_graph_breaks():
 def test_keep_binds_the_planner():
     def peak_bytes(mark):
         model = stack(lambda: Layer(lambda _, hidden: mark(hidden)))
-        return step_peak(model, memsaver.torch.compile(loss_of(model)), batch())
+        loss = memsaver.torch.compile(loss_of(model), checkpoints="memory")
+        return step_peak(model, loss, batch())
 
     assert peak_bytes(memsaver.keep) > 12 * batch().nbytes > peak_bytes(lambda x: x)
 

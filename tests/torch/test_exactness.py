@@ -163,7 +163,7 @@ def test_a_stock_recurrent_layer_saves(kind):
 def test_a_gradient_is_added_to_the_last_one_as_soon_as_it_is_complete():
     model, x = nn.Sequential(*(nn.Linear(256, 256) for _ in range(24))), torch.randn(256, 256)
     model(x).sum().backward()
-    memsaver.checkpoint_model(model)(x).sum().backward()
+    memsaver.checkpoint_model(model, checkpoints="memory")(x).sum().backward()
     assert (
         peak_of(lambda: model(x).sum().backward()) < sum(w.nbytes for w in model.parameters()) / 2
     )

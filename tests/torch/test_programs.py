@@ -169,6 +169,18 @@ def logs_through_lists(wrap):
     return [*logged, *state_of(model)]
 
 
+def runs_a_teacher_in_inference_mode(wrap):
+    model = stack(lambda: Layer(part=nn.Dropout()))
+
+    def loss(x):
+        with torch.inference_mode():
+            target = model(x.repeat(2, 1)).double().T.reshape(2, -1)[0].float()
+        return F.mse_loss(model(x).flatten(), target.clone())
+
+    (value := wrap(loss)(batch())).backward()
+    return [value.detach(), *state_of(model)]
+
+
 def weighs_classes_and_scales_the_loss(wrap):
     model, weights = stack(), torch.rand(WIDTH)
     labels = torch.randint(WIDTH, (ROWS,)).masked_fill(torch.rand(ROWS) < 0.3, -100)
@@ -194,6 +206,7 @@ def weighs_classes_and_scales_the_loss(wrap):
         takes_two_losses_one_after_the_other,
         learns_its_quantization,
         logs_through_lists,
+        runs_a_teacher_in_inference_mode,
         weighs_classes_and_scales_the_loss,
     ],
 )
