@@ -219,7 +219,7 @@ def what_stopped(
         for index in (graph.producer[value], *(reader for reader, _ in splittable.readers[value])):
             node = graph.nodes[index]
             if index not in splittable.rules:
-                if graph.output_bytes[index]:
+                if graph.output_bytes[index] and index >= graph.fixed_count:
                     return splittable.origin(index), sizes[largest]
                 continue
             fresh = [v for v in (*node.inputs, *node.outputs) if v not in seen]

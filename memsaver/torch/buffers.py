@@ -82,8 +82,7 @@ class Buffers:
             known = self._inputs.setdefault(address, {})
             if geometry not in known:  # the first view of a storage stands for its memory
                 is_allocated = address in self._created and not known
-                alias = private.alias_of(tensor)
-                known[geometry] = self.recording.add_input(alias, is_allocated=is_allocated)
+                known[geometry] = self.recording.add_alias(tensor, is_allocated=is_allocated)
             return known[geometry]
         return self._value_in(buffer, geometry)
 

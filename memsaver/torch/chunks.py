@@ -108,11 +108,13 @@ class Body:
         ):
             return self._by_position(op, first, read, shapes)
         template = self._resized(op, instruction, [builder.types[v].shape for v in read], shapes)
-        if _expects_its_layout(op):
-            read = [
-                self._contiguous_if(outer.types[v], own)
-                for v, own in zip(op.inputs, read, strict=True)
-            ]
+        for slot, value in enumerate(op.inputs if _expects_its_layout(op) else ()):
+            # A group norm refuses a chunk whose layout is neither of the two that it knows.
+            is_needed = outer.types[value].is_contiguous or op.kind.startswith("native_group_norm")
+            if is_needed and not builder.types[read[slot]].is_contiguous:
+                read[slot] = builder.one(
+                    aten.clone.default, read[slot], memory_format=torch.contiguous_format
+                )
         for slot in op.written:
             if not builder.types[read[slot]].is_dense:
                 read[slot] = builder.one(aten.clone.default, read[slot])
@@ -122,12 +124,6 @@ class Body:
                 builder.types[read[0]].elements / outer.types[op.inputs[0]].elements
             )
         return made
-
-    def _contiguous_if(self, whole: TensorType, part: int) -> int:
-        """Return the part of a tensor, which is copied if only the whole is contiguous."""
-        if self._builder.types[part].is_contiguous or not whole.is_contiguous:
-            return part
-        return self._builder.one(aten.clone.default, part, memory_format=torch.contiguous_format)
 
     def _resized(
         self, op: Op, run: Run, inputs: Sequence[tuple], outputs: Sequence[tuple]

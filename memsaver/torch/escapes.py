@@ -20,10 +20,14 @@ _SHARES = {_T.numpy, _T.data_ptr, _T.untyped_storage, _T.storage, _T.__dlpack__,
 _SHARES |= {_T.apply_, _T.map_, _T.__cuda_array_interface__.__get__}
 _IS_NESTED, _ENCODER = _T.is_nested.__get__, torch.nn.TransformerEncoder.forward.__code__
 _HOOKS = (_T.register_hook, _T.retain_grad)
+_CTC_LOSSES = (torch.ctc_loss, torch.nn.functional.ctc_loss)
 # Each of these reads a tensor of lengths or of indices straight from its memory.
 _READ_THEIR_INTEGERS = {
-    *(torch._pack_padded_sequence, torch._pad_packed_sequence, torch.ctc_loss),
-    *(torch.nn.functional.ctc_loss, torch.narrow, _T.narrow, *recurrent.FUNCTIONS),
+    *private.PACKING,
+    *_CTC_LOSSES,
+    *recurrent.FUNCTIONS,
+    torch.narrow,
+    _T.narrow,
 }
 
 
@@ -40,6 +44,10 @@ class Escapes(TorchFunctionMode):
             self._make_real(func, args, kwargs)
             if func in recurrent.FUNCTIONS and (found := recurrent.in_segments(func, *args)):
                 return found
+            if func in _CTC_LOSSES:  # with its lengths as numbers, its results' shapes are known
+                with self.deferring.paused():
+                    lengths = [torch.as_tensor(each).flatten().tolist() for each in args[2:4]]
+                args = (*args[:2], *lengths, *args[4:])
         elif func in _HOOKS:
             self.hooked.append(args[0].grad_fn)
         elif func == _IS_NESTED and (frame := sys._getframe(1)).f_code is _ENCODER:

@@ -2,11 +2,12 @@
 
 import logging
 import threading
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from memsaver.machine.signatures import Shape
 from memsaver.torch import private
 from memsaver.torch.templates import Slot, Template
 from memsaver.torch.tensor_types import TensorType
@@ -43,6 +44,14 @@ def infer(template: Template, types: Sequence[TensorType]) -> Results | None:
 
 
 def _on_fake_tensors(template: Template, types: Sequence[TensorType]) -> Results | None:
+    if shapes_of := _OWN_SHAPES.get(template.fn):
+        first, shapes = types[0], shapes_of(template, [kind.shape for kind in types])
+        dtype, slots = (
+            template.get("out_dtype") or first.dtype,
+            tuple(map(Slot, range(len(shapes)))),
+        )
+        made = tuple(TensorType.contiguous(shape, dtype, first.device) for shape in shapes)
+        return Results(made, slots if len(slots) > 1 else slots[0], tuple(range(len(made))))
     was_disabled, _FAKE_LOG.disabled = _FAKE_LOG.disabled, True  # it logs each op that raises
     try:
         with private.on_fake_tensors():
@@ -52,6 +61,25 @@ def _on_fake_tensors(template: Template, types: Sequence[TensorType]) -> Results
         return None
     finally:
         _FAKE_LOG.disabled = was_disabled
+
+
+def _grouped_product(template: Template, shapes: Sequence[Shape]) -> list[Shape]:
+    left, right = shapes[:2]
+    groups = () if len(left) != len(right) else left[:1] if len(left) == 3 else shapes[2]
+    return [(*groups, left[-2], right[-1])]
+
+
+def _alignments(template: Template, shapes: Sequence[Shape]) -> list[Shape]:
+    steps, batch = shapes[0][:2]
+    return [(batch,), (batch, steps, 2 * max(template.get("target_lengths"), default=0) + 1)]
+
+
+# PyTorch's fake kernels for these are missing, or refuse dtypes that the real ones take.
+_OWN_SHAPES: dict[Any, Callable[[Template, Sequence[Shape]], list[Shape]]] = {
+    private.GROUPED_PRODUCT: _grouped_product,
+    private.CTC_LOSS: _alignments,
+    private.CTC_LOSS_GRADIENT: lambda template, shapes: [shapes[1]],
+}
 
 
 def describe(

@@ -21,7 +21,7 @@ def _each(kind: Kind, names: str) -> dict[str, Kind]:
 
 _KINDS = {
     **_each(Kind.PRODUCT, "mm addmm mv addmv dot accumulate_product"),
-    **_each(Kind.BATCHED_PRODUCT, "bmm baddbmm"),
+    **_each(Kind.BATCHED_PRODUCT, "bmm baddbmm _grouped_mm"),
     **_each(Kind.CONVOLUTION, "convolution"),
     **_each(Kind.INPUT_GRADIENT, "convolution_backward"),
     **_each(Kind.SOFTMAX, "_softmax _log_softmax _safe_softmax logsumexp"),
@@ -118,6 +118,12 @@ def _operations(op: Op, inputs: Sequence[TensorType], outputs: Sequence[TensorTy
         images = named("input") if template.get("transposed") else images
         passes = sum(template.get("output_mask")[:2]) if is_backward else 1
         return 2 * passes * images.elements * weight.elements // max(weight.shape[0], 1)
+    if op.kind == "_grouped_mm":  # each element of a matrix meets one group of the other operand
+        left, right = inputs[:2]
+        is_left_flat = len(left.shape) <= len(right.shape)
+        return 2 * (
+            left.elements * right.shape[-1] if is_left_flat else right.elements * left.shape[-2]
+        )
     return 2 * outputs[0].elements * inputs[-2].shape[-1]
 
 

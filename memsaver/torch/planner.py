@@ -27,6 +27,7 @@ from memsaver.torch.running import Runnable
 
 _MOST_REMEMBERED = 64  # programs, and plans; the one that was used longest ago is dropped
 _NOTICEABLE_SHARE = 0.02  # of the plain time
+_AMPLE_SAVING = 16  # times less memory than plain
 _MOST_SIZES = 8  # plans for one structure
 # A program with less than this share of a plan's elements gets a plan of its own, which is faster.
 _LEAST_SHARE_OF_A_PLAN = 0.25
@@ -173,7 +174,12 @@ class Planner:
         )
         graph = backend.original.step.graph
         recording = kernels.recording_seconds(program) / (graph.seconds or math.inf) * is_step
-        decision = decide(backend, _less_the_recording(request, graph, recording), leeway)
+        decision = decide(backend, request, leeway)
+        # The time of recording comes off the time allowed, but only where memory can spare it.
+        quicker = _less_the_recording(request, graph, recording)
+        if quicker is not request and _saving(decision.plan) >= _AMPLE_SAVING:
+            other = decide(backend, quicker, leeway)
+            decision = other if _saving(other.plan) >= _AMPLE_SAVING else decision
         plan = with_notes(decision.plan, (), recording)
         if leeway.may_miss_budget and (message := self.correction.warning_of_a_miss(decision.plan)):
             self.warn_once(message)
@@ -194,6 +200,10 @@ class Planner:
         return any(
             shapes != each.shapes and sizes.is_within(shapes, each.shapes) for each in earlier
         )
+
+
+def _saving(plan: Plan) -> float:
+    return plan.baseline_bytes / max(plan.peak_bytes, 1)
 
 
 def _less_the_recording(request: Request, graph: Graph, share: float) -> Request:

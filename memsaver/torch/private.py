@@ -22,6 +22,10 @@ storage_address: Callable[[torch.Tensor], int] = _C._storage_address
 next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
 keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
 hidden_from_dynamo = torch._disable_dynamo
+GROUPED_PRODUCT = torch.ops.aten._grouped_mm.default
+CTC_LOSS = torch.ops.aten._ctc_loss.default
+CTC_LOSS_GRADIENT = torch.ops.aten._ctc_loss_backward.default
+PACKING = torch._pack_padded_sequence, torch._pad_packed_sequence
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 
 

@@ -23,6 +23,7 @@ class Recording(Builder):
         super().__init__()
         self.known: dict[int, Any] = {}  # the tensor of each input
         self.allocated: set[int] = set()  # the inputs that the call itself has allocated
+        self.trainable: set[int] = set()  # those that get a gradient
         self.transient_bytes = self.drawn_elements = 0
         self.may_split = True
         self._versions: dict[int, int] = {}
@@ -30,6 +31,13 @@ class Recording(Builder):
     def add_input(self, tensor: torch.Tensor, *, is_allocated: bool) -> int:
         value = self.new(TensorType.of(tensor))
         self.set_known(value, tensor, is_allocated=is_allocated)
+        return value
+
+    def add_alias(self, tensor: torch.Tensor, *, is_allocated: bool) -> int:
+        """Add an input for one of the user's tensors, whose `data` may later be assigned."""
+        value = self.add_input(private.alias_of(tensor), is_allocated=is_allocated)
+        if tensor.requires_grad:
+            self.trainable.add(value)
         return value
 
     def set_known(self, value: int, tensor: torch.Tensor, *, is_allocated: bool = True) -> None:
@@ -74,7 +82,7 @@ class Recording(Builder):
         for value, tensor in self.known.items():
             if isinstance(tensor, torch.Tensor):
                 is_small = self.types[value].bytes <= _MOST_COPIED_BYTES
-                is_copied = is_small and value in needed_later and not tensor.requires_grad
+                is_copied = is_small and value in needed_later and value not in self.trainable
                 self.known[value] = tensor = tensor.clone() if is_copied else tensor.detach()
                 self._versions[value] = private.version_of(tensor)
 

@@ -181,6 +181,26 @@ def runs_a_teacher_in_inference_mode(wrap):
     return [value.detach(), *state_of(model)]
 
 
+def aligns_labels_of_other_lengths(wrap):
+    model = stack()
+
+    @wrap
+    def loss(x, lengths):
+        scores = model(x).view(-1, 2, WIDTH)[:30].log_softmax(-1)
+        return F.ctc_loss(scores, torch.arange(1, 17).view(2, 8), torch.tensor([30, 20]), lengths)
+
+    for lengths in ([8, 3], [2, 5]):
+        loss(batch(), torch.tensor(lengths)).backward()
+    return state_of(model)
+
+
+def routes_rows_to_experts(wrap):
+    model, experts = stack(), torch.randn(2, WIDTH, 8, requires_grad=True)
+    ends = torch.tensor([600, ROWS], dtype=torch.int32)
+    wrap(lambda x: F.grouped_mm(model(x), experts, offs=ends).square().mean())(batch()).backward()
+    return [experts.grad, *state_of(model)]
+
+
 def weighs_classes_and_scales_the_loss(wrap):
     model, weights = stack(), torch.rand(WIDTH)
     labels = torch.randint(WIDTH, (ROWS,)).masked_fill(torch.rand(ROWS) < 0.3, -100)
@@ -206,6 +226,8 @@ def weighs_classes_and_scales_the_loss(wrap):
         takes_two_losses_one_after_the_other,
         learns_its_quantization,
         logs_through_lists,
+        aligns_labels_of_other_lengths,
+        routes_rows_to_experts,
         runs_a_teacher_in_inference_mode,
         weighs_classes_and_scales_the_loss,
     ],
