@@ -5,6 +5,7 @@ of it are taken as usual. Once its value is computed, the storage gets that memo
 that has the storage is real from then on.
 """
 
+import weakref
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -28,6 +29,7 @@ class Buffer:
     base: Geometry  # the tensor that it was made for
     values: dict[Geometry, int]  # of the base, and of views that were read since the last write
     parents: dict[Geometry, tuple[Geometry, list[Step] | None]] = field(default_factory=dict)
+    holders: list[weakref.ref] = field(default_factory=list)  # the placeholder and its views
     target: torch.Tensor | None = None  # set for a real tensor, whose write is still to be made
 
     @property
@@ -69,7 +71,8 @@ class Buffers:
             tensor = torch.empty(0, dtype=kind.dtype, device=kind.device)
             private.forbid_pointer_access(tensor.set_(storage, 0, kind.shape, kind.strides))
         base = Geometry(kind, 0)
-        self.deferred[private.address_of(storage)] = Buffer(storage, base, {base: value})
+        buffer = Buffer(storage, base, {base: value}, holders=[weakref.ref(tensor)])
+        self.deferred[private.address_of(storage)] = buffer
         return tensor
 
     def value_of(self, tensor: torch.Tensor) -> int:
@@ -84,6 +87,7 @@ class Buffers:
                 is_allocated = address in self._created and not known
                 known[geometry] = self.recording.add_alias(tensor, is_allocated=is_allocated)
             return known[geometry]
+        buffer.holders.append(weakref.ref(tensor))  # a `Parameter` takes a storage with no op
         return self._value_in(buffer, geometry)
 
     def _value_in(self, buffer: Buffer, view: Geometry) -> int:
@@ -117,6 +121,7 @@ class Buffers:
         self, template: Template, buffer: Buffer, source: Geometry, made: Sequence[torch.Tensor]
     ) -> None:
         found = list(map(Geometry.of, made))
+        buffer.holders += map(weakref.ref, made)
         all_steps = (
             views.steps_of(template, source.type, [view.type for view in found]) if made else []
         )
@@ -177,8 +182,8 @@ class Buffers:
             self.before_write(buffer.target)
             buffer.target.data.copy_(tensor)  # autograd has counted the write already
             return
-        self._created.add(address)
         if kind.device.type == "meta":
+            self._created.add(address)
             return
         is_exact = tensor.untyped_storage().nbytes() == kind.bytes and not tensor.storage_offset()
         if (
@@ -191,7 +196,8 @@ class Buffers:
             first = tuple(slice(None if stride else 1) for stride in kind.strides)
             (whole := kind.empty())[first].copy_(tensor[first])
             tensor = whole
-        private.move_memory(tensor, buffer.storage)
+        holders = (holder() for holder in buffer.holders)
+        self._created.add(private.move_memory(tensor, buffer.storage, holders))
 
     def undo(self) -> None:
         """Take back the writes to tensors that are older than the call."""

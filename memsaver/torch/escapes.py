@@ -14,6 +14,7 @@ _T: Any = torch.Tensor
 _READS = {_T.tolist, _T.__repr__, _T.__format__, _T.__reduce_ex__, _T.__deepcopy__, _T.__array__}
 _READS |= {torch.tensor, _T.new_tensor, torch.tensor_split, _T.tensor_split}
 _READS |= {_T.__float__, _T.__int__, _T.__index__}  # as `torch.Tensor([loss])` calls them
+_READS.add(_T.data.__set__)  # it hands the storage to another tensor, with no op
 _READ_A_LIST = (torch.as_tensor, torch.asarray)
 # Whoever calls one of these may also write to the memory, at any time.
 _SHARES = {_T.numpy, _T.data_ptr, _T.untyped_storage, _T.storage, _T.__dlpack__, _T.share_memory_}

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -102,9 +102,33 @@ def is_in_use(storage: Any) -> bool:
     return _C._storage_Use_Count(storage._cdata) > 1
 
 
-def move_memory(source: torch.Tensor, storage: Any) -> None:
-    """Give the source's memory to a storage, and so to every tensor that has it."""
-    storage._swap_data_ptr_(source.untyped_storage())
+def move_memory(source: torch.Tensor, storage: Any, holders: Iterable[Any]) -> int:
+    """Give the source's memory to the tensors that have a storage, and return their new address.
+
+    PyTorch 2.11 cannot change a storage's pointer. There, each of `holders` gets another storage.
+    """
+    if hasattr(storage, "_swap_data_ptr_"):
+        storage._swap_data_ptr_(source.untyped_storage())
+        return address_of(storage)
+    for held in holders:
+        if held is not None and storage_address(held) == address_of(storage):
+            with (
+                torch.inference_mode(held.is_inference()),
+                _python_dispatch._disable_current_modes(),
+            ):
+                real = torch.empty(0, dtype=held.dtype, device=held.device)
+                real.set_(
+                    source.untyped_storage(), held.storage_offset(), held.shape, held.stride()
+                )
+                _C._set_conj(real, held.is_conj())
+                _C._set_neg(real, held.is_neg())
+                held.data = real
+    if is_in_use(storage):
+        raise RuntimeError(
+            "a tensor of the planned call was kept in a way that memsaver cannot follow on this "
+            "PyTorch, and has no values. Upgrade to 2.13, or make that tensor outside the call."
+        )
+    return storage_address(source)
 
 
 @contextlib.contextmanager
