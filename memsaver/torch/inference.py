@@ -1,6 +1,5 @@
 """Works out the types of an op's results without running it, on tensors that have no data."""
 
-import logging
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -13,7 +12,6 @@ from memsaver.torch.templates import Slot, Template
 from memsaver.torch.tensor_types import TensorType
 
 _MOST_REMEMBERED = 50_000
-_FAKE_LOG = logging.getLogger("torch._subclasses.fake_tensor")
 
 
 class Results(NamedTuple):
@@ -52,7 +50,10 @@ def _on_fake_tensors(template: Template, types: Sequence[TensorType]) -> Results
         )
         made = tuple(TensorType.contiguous(shape, dtype, first.device) for shape in shapes)
         return Results(made, slots if len(slots) > 1 else slots[0], tuple(range(len(made))))
-    was_disabled, _FAKE_LOG.disabled = _FAKE_LOG.disabled, True  # it logs each op that raises
+    was_disabled, private.FAKE_LOG.disabled = (
+        private.FAKE_LOG.disabled,
+        True,
+    )  # it logs each op that raises
     try:
         with private.on_fake_tensors():
             inputs = [kind.empty() for kind in types]
@@ -60,7 +61,7 @@ def _on_fake_tensors(template: Template, types: Sequence[TensorType]) -> Results
     except Exception:  # of any type that a kernel raises
         return None
     finally:
-        _FAKE_LOG.disabled = was_disabled
+        private.FAKE_LOG.disabled = was_disabled
 
 
 def _grouped_product(template: Template, shapes: Sequence[Shape]) -> list[Shape]:

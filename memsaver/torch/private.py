@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -26,6 +27,7 @@ GROUPED_PRODUCT = torch.ops.aten._grouped_mm.default
 CTC_LOSS = torch.ops.aten._ctc_loss.default
 CTC_LOSS_GRADIENT = torch.ops.aten._ctc_loss_backward.default
 PACKING = torch._pack_padded_sequence, torch._pad_packed_sequence
+FAKE_LOG = logging.getLogger("torch._subclasses.fake_tensor")
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 
 
