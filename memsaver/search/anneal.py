@@ -9,6 +9,7 @@ graph always gets the same plan.
 
 import math
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 
@@ -37,7 +38,7 @@ _LONGEST_CHAIN = 48  # the most nodes that one move recomputes
 # recomputation.
 _WIDE_SOFTNESS, _WIDE_CHAIN = ((0.1, 0.02), (0.2, 0.02), (0.1, 0.02)), 120
 _FEWEST_NODES_TO_SQUEEZE = 100  # one search is enough for a smaller graph
-# `settle` takes a graph of this many nodes for deep. It searches again while less than this share
+# `settle` takes a graph of this many nodes for deep. It searches again if less than this share
 # of the extra time allowed is used.
 _FEWEST_NODES_TO_SETTLE, _SPENT_SHARE = 500, 0.8
 _NEAR_THE_BOUND = 1.01  # within this factor of the lower bound, a search could save 1% at most
@@ -47,8 +48,10 @@ def settle(graph: Graph, goal: Goal, start: Schedule) -> Schedule:
     """Return the result of `anneal`, run again if the first run leaves much of the time unused.
 
     On a deep graph the search can cool down before it has used the extra time that `goal` allows.
-    On a shallower one it is stuck, so up to two wide runs follow. A small or a huge graph gets
-    one run. If `start` recomputes nothing and is near the lower bound, there is no search.
+    On a shallower one it is stuck, so a wide run gets twice the time, and a last one comes back
+    from there. A small or a huge graph gets one run.
+
+    If `start` recomputes nothing and is near the lower bound, there is no search.
     """
     is_lowest = simulate(graph, start).peak_bytes <= _NEAR_THE_BOUND * lower_bound_bytes(graph)
     if is_lowest and len(start) == len(graph.nodes):  # as when one loop makes up the whole peak
@@ -56,12 +59,18 @@ def settle(graph: Graph, goal: Goal, start: Schedule) -> Schedule:
     best = anneal(graph, goal, start)
     if not _FEWEST_NODES_TO_SQUEEZE <= len(graph.nodes) <= _HUGE_NODES:
         return best
-    is_deep = len(graph.nodes) >= _FEWEST_NODES_TO_SETTLE
-    for softness in [_SOFTNESS] if is_deep else _WIDE_SOFTNESS[:2]:
-        if simulate(graph, best).seconds - graph.seconds < _SPENT_SHARE * goal.most_extra_seconds:
-            chain = _LONGEST_CHAIN if is_deep else _WIDE_CHAIN
-            best = anneal(graph, goal, best, softness=softness, longest_chain=chain)
-    return best
+    if simulate(graph, best).seconds - graph.seconds >= _SPENT_SHARE * goal.most_extra_seconds:
+        return best
+    if len(graph.nodes) >= _FEWEST_NODES_TO_SETTLE:
+        return anneal(graph, goal, best)
+    roomy = replace(goal, most_extra_seconds=2 * goal.most_extra_seconds)
+    beyond = anneal(graph, roomy, best, softness=_WIDE_SOFTNESS[1], longest_chain=_WIDE_CHAIN)
+
+    def rank(schedule: Schedule) -> tuple[float, ...]:
+        timeline = simulate(graph, schedule)
+        return goal.rank(timeline.peak_bytes, timeline.seconds - graph.seconds)
+
+    return min(best, anneal(graph, goal, beyond), key=rank)
 
 
 def squeeze(graph: Graph, goal: Goal, start: Schedule) -> Schedule:
