@@ -82,6 +82,6 @@ def assert_equal(found, expected, tolerance=1e-4):
     """Floats may differ by this share of their tensor's largest finite element."""
     for got, want in zip(found, expected, strict=True):
         is_float = want is not None and want.is_floating_point() and want.numel()
-        largest = float(want.detach().nan_to_num(0, 0, 0).abs().max()) if is_float else 0
+        largest = float(want.detach().to_dense().nan_to_num(0, 0, 0).abs().max()) if is_float else 0
         slack = tolerance * largest + 1e-7 * bool(is_float)
         torch.testing.assert_close(got, want, rtol=0, atol=slack, equal_nan=True)
