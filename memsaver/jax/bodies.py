@@ -14,6 +14,8 @@ from memsaver.jax.derivatives import equations
 from memsaver.jax.program import BARRIER, Op, Program, flatten
 from memsaver.jax.races import with_races_kept
 
+_WITH_BODIES = (Reason.LOOP, Reason.CONDITIONAL, Reason.CALL)
+
 
 def bodies_of(op: Op) -> list[Program]:
     """Return the programs nested in an op that `flatten` did not inline, or `[]` if it has none.
@@ -31,7 +33,7 @@ def bodies_of(op: Op) -> list[Program]:
 
 
 def _has_bodies(op: Op) -> bool:
-    return primitives.reason_to_keep(op.kind) in (Reason.LOOP, Reason.CONDITIONAL, Reason.CALL)
+    return primitives.reason_to_keep(op.kind) in _WITH_BODIES
 
 
 def operands_of(op: Op) -> tuple[int, ...]:
@@ -46,7 +48,7 @@ def operands_of(op: Op) -> tuple[int, ...]:
 
 def is_repeatable(op: Op, on_accelerator: bool) -> bool:
     """Return whether the op is safe to recompute. One that has bodies is if all their ops are."""
-    if op.has_effects or op.kept_because not in (Reason.LOOP, Reason.CONDITIONAL, Reason.CALL):
+    if op.has_effects or op.kept_because not in _WITH_BODIES:
         return op.kept_because is None or op.kind == BARRIER
     bodies = (with_races_kept(body, on_accelerator) for body in bodies_of(op))
     return all(is_repeatable(inner, on_accelerator) for body in bodies for inner in body.ops)

@@ -103,6 +103,7 @@ class Jit:
         self._memsaver_jax = Options(request)
         self._jits: dict[Library, Any] = {}
         self._planned: list[PlannedJit] = []
+        self._is_of_equinox = _library_of([getattr(fn, "__self__", fn)]) is Library.EQUINOX
         self._fixed: Library | None = None
         if "donate" in keywords:
             self._fixed = Library.EQUINOX
@@ -161,9 +162,8 @@ class Jit:
         return probes[0].plan
 
     def _library(self, args: tuple, kwargs: dict[str, Any]) -> Library:
-        owner = getattr(self.fn, "__self__", self.fn)
         found = self._fixed or _library_of([*args, *kwargs.values()])
-        if found is Library.NONE and _library_of([owner]) is Library.EQUINOX:
+        if found is Library.NONE and self._is_of_equinox:
             found = Library.EQUINOX
         is_for_jax = (
             found is Library.EQUINOX and not self._fixed and self.keywords.keys() & _NOT_FOR_EQUINOX

@@ -14,6 +14,7 @@ from memsaver.planning import Plan
 from memsaver.planning.request import Request, read_request
 from memsaver.search.choose import Mode
 from memsaver.torch import devices, modules, private
+from memsaver.torch.autograd_graph import AutogradGraph, edge_of
 from memsaver.torch.calls import call_planned, plan_of_call
 from memsaver.torch.planner import Planner
 from memsaver.torch.supervisor import Meter
@@ -133,7 +134,7 @@ def measure(step: Any, args: tuple[Any, ...], runs: int) -> Measurement:
         found = step(*args)
         loss = getattr(found, "loss", found)
         if isinstance(loss, torch.Tensor) and loss.requires_grad:
-            for leaf in _leaves_behind(loss):
+            for leaf in AutogradGraph([edge_of(loss)], 0).leaves if loss.grad_fn else ():
                 before.setdefault(leaf, leaf.grad)
                 leaf.grad = None
             loss.backward(torch.ones_like(loss))
@@ -153,7 +154,7 @@ def measure(step: Any, args: tuple[Any, ...], runs: int) -> Measurement:
         for leaf in before:
             leaf.grad = None
         if meter.device.startswith("GPU") and not torch.backends.mps.is_available():
-            torch.accelerator.reset_peak_memory_stats(int(meter.device.partition(":")[2]))
+            torch.accelerator.reset_peak_memory_stats(devices.index_of(meter.device))
         elif private.is_profiling():
             raise RuntimeError(
                 "measure() reads the peak from a profiler. Stop the one that is running."
@@ -164,13 +165,3 @@ def measure(step: Any, args: tuple[Any, ...], runs: int) -> Measurement:
     finally:
         for leaf, gradient in before.items():
             leaf.grad = gradient
-
-
-def _leaves_behind(loss: torch.Tensor) -> list[torch.Tensor]:
-    nodes = list(filter(None, [loss.grad_fn]))
-    seen = set(nodes)
-    for node in nodes:
-        fresh = {after for after, _ in node.next_functions if after} - seen
-        seen |= fresh
-        nodes += fresh
-    return [node.variable for node in nodes if hasattr(node, "variable")]

@@ -52,6 +52,11 @@ class AutogradGraph:
         """The edges to which a node of the graph passes a gradient."""
         return {edge for edges in self.next.values() for edge in edges}
 
+    @property
+    def leaves(self) -> list[torch.Tensor]:
+        """The tensors with no history, such as weights, to which the graph passes a gradient."""
+        return [node.variable for node, _ in self.boundary if hasattr(node, "variable")]
+
     @functools.cached_property
     def python_nodes(self) -> list[Any]:
         """The nodes of the user's own `autograd.Function`s."""

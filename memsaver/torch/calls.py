@@ -104,7 +104,7 @@ class _Call:
         self.recording, self.escapes = self.mode.recording, Escapes(self.mode)
         self.saved = Saved(self.mode, planner, self.first_number)
         self.result: Any = None
-        self._needed_later: Sequence[int] = ()
+        self._needed_later: set[int] = set()
 
     def record(self, run: Callable[[], Any]) -> None:
         hooks = torch.autograd.graph.saved_tensors_hooks(self.saved.pack, Handle.unpack)
@@ -166,7 +166,7 @@ class _Call:
         self.recording.known.update(
             zip(kept, self._evaluate(self.mode.buffers.in_use(), kept), strict=True)
         )
-        self._needed_later = list(self.recording.known)
+        self._needed_later = set(self.recording.known)
         return self.result
 
     def give_up(self) -> None:
@@ -193,10 +193,7 @@ class _Call:
             raise
 
     def _planned(self) -> Planned:
-        weights = [
-            node.variable for node, _ in self.outputs.graph.boundary if hasattr(node, "variable")
-        ]
-        program = self.joint.program
+        weights, program = self.outputs.graph.leaves, self.joint.program
         if self.joint.gradients and weights and all(weight.grad is not None for weight in weights):
             program = self.joint.accumulating
         planned = self.planner.for_step(program, weights)
@@ -251,7 +248,7 @@ class _Call:
             [execution.values[v] for v in runnable.instructions[runnable.pause].op.inputs],
         )
         self.saved.deferring = None
-        recording.close([joint.given[at] for at in runnable.needed_after_pause])
+        recording.close({joint.given[at] for at in runnable.needed_after_pause})
         execution.values[: len(joint.given)] = recording.inputs(joint.given)
         if joint.gradients is None:
             supervisor.end()

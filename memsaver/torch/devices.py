@@ -29,8 +29,12 @@ def name_of(device: torch.device) -> str:
     return "CPU:0" if is_host else f"GPU:{device.index or 0}"
 
 
+def index_of(name: str) -> int:
+    return int(name.partition(":")[2])
+
+
 def is_present(name: str) -> bool:
-    return name.startswith("CPU") or int(name.partition(":")[2]) < torch.accelerator.device_count()
+    return name.startswith("CPU") or index_of(name) < torch.accelerator.device_count()
 
 
 @functools.cache
@@ -39,7 +43,7 @@ def target_of(name: str) -> Target:
         # Its products and convolutions are MKL's and oneDNN's.
         return Target(onednn=True, issue_seconds=_ISSUE_SECONDS)
     is_cuda = is_present(name) and torch.cuda.is_available()
-    card = torch.cuda.get_device_name(int(name.partition(":")[2])) if is_cuda else None
+    card = torch.cuda.get_device_name(index_of(name)) if is_cuda else None
     return Target(is_gpu=True, accelerator=accelerator_named(card), issue_seconds=_ISSUE_SECONDS)
 
 
@@ -69,7 +73,7 @@ def free_bytes(name: str, weights: Iterable[torch.Tensor]) -> int:
     """Return what a step may allocate, less the state that an optimizer has yet to create."""
     if not is_present(name):
         raise ValueError('budget="device" needs the device, and it is not here: give a size')
-    index = int(name.partition(":")[2])
+    index = index_of(name)
     if name.startswith("CPU"):
         free = min(host.free_by_each_limit())
     elif torch.backends.mps.is_available():

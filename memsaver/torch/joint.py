@@ -16,6 +16,7 @@ from memsaver.core.graph import Reason
 from memsaver.torch import private
 from memsaver.torch.autograd_graph import (
     AutogradGraph,
+    Edge,
     Gradients,
     call_node,
     conformed,
@@ -105,8 +106,7 @@ class Joiner:
 
     def _traced(self, runs_foreign_hooks: bool, *, is_modelled_only: bool) -> list[int | None]:
         deferring, buffers = self.deferring, self.deferring.buffers
-        expected = [private.expected_gradients(node)[slot] for node, slot in self.graph.roots]
-        types = [TensorType.contiguous(each.shape, each.dtype, each.device) for each in expected]
+        types = list(map(_gradient_type, self.graph.roots))
         self._fixed, self._unpacked, count = [], set(), len(self.recording.ops)
         before = set(buffers.deferred)
         incoming, self._factor = self._add_pause(types), None
@@ -191,11 +191,7 @@ class Joiner:
             lent = tuple(h.value for h in read if h.real is None and h.value is not None)
             present = [gradient for gradient in gradients if gradient is not None]
             inputs = [self.python_nodes, *lent, *map(buffers.value_of, present)]
-            edges = [edge for edge in self.graph.next[node] if edge[0] is not None]
-            expected = [private.expected_gradients(after)[slot] for after, slot in edges]
-            types = [
-                TensorType.contiguous(each.shape, each.dtype, each.device) for each in expected
-            ]
+            types = [_gradient_type(edge) for edge in self.graph.next[node] if edge[0] is not None]
             where = (
                 self.graph.python_nodes.index(node),
                 lent,
@@ -206,6 +202,11 @@ class Joiner:
             values = self.recording.add_marker(template, inputs, types, kept_because=Reason.PYTHON)
             made = iter(list(map(buffers.placeholder, values, types)))
         return [None if after is None else next(made) for after, _ in self.graph.next[node]]
+
+
+def _gradient_type(edge: Edge) -> TensorType:
+    expected = private.expected_gradients(edge[0])[edge[1]]
+    return TensorType.contiguous(expected.shape, expected.dtype, expected.device)
 
 
 def python_backward(

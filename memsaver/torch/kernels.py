@@ -33,7 +33,7 @@ _KINDS = {
     **_each(Kind.REDUCTION, "native_group_norm native_group_norm_backward"),
     **_each(Kind.SELECT, "where masked_fill"),
     **_each(Kind.COPY, "cat stack embedding index_select constant_pad_nd slice_scatter"),
-    **_each(Kind.ELEMENTWISE, "_to_copy full empty hand_out nll_loss_backward accumulate store"),
+    **_each(Kind.ELEMENTWISE, "_to_copy full empty nll_loss_backward accumulate store"),
 }
 _LOOKUPS = ("embedding", "index_select", "gather", "index", "nll_loss_forward")
 # These first copy each large operand that is not contiguous.

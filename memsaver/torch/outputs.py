@@ -67,11 +67,7 @@ class Outputs:
         for node in graph.next:
             if node in hooked or private.has_hooks(node):
                 return notes.hook(self._place_of(node))
-        # A gradient that comes by another tensor would have the function called a second time.
-        beside = AutogradGraph(map(edge_of, self._others), self._first_number)
-        if graph.python_nodes and (
-            mode.has_foreign_hooks or set(beside.next) & {*graph.python_nodes}
-        ):
+        if graph.python_nodes and (mode.has_foreign_hooks or self._shares_a_function()):
             return notes.FUNCTION
         if any(source is None for source in self.sources()):
             return notes.LOST_SOURCE
@@ -83,6 +79,11 @@ class Outputs:
             if is_usual and all(v is not None for v, _ in saved.every_value)
             else notes.UNUSUAL_TENSOR
         )
+
+    def _shares_a_function(self) -> bool:
+        """Return whether a gradient that comes by another tensor would call a function again."""
+        beside = AutogradGraph(map(edge_of, self._others), self._first_number)
+        return not beside.next.keys().isdisjoint(self.graph.python_nodes)
 
     def _place_of(self, node: Any) -> Any:
         return self._mode.places.get(private.number_of(node))

@@ -90,9 +90,10 @@ class Planner:
             or self.request.mode is Mode.BLOCKS
             or (size_bytes < LEAST_PEAK_BYTES and not self.request.has_limit)
         ):
-            found = self._planned.find(key := (program.key, None))
-            graph = found or graph_of(program, device_of(program))
-            return found or self._planned.add(key, running.runnable(program, graph, None))
+            if found := self._planned.find(key := (program.key, None)):
+                return found
+            graph = graph_of(program, device_of(program))
+            return self._planned.add(key, running.runnable(program, graph, None))
         latest = self.latest_plan
         budget = (
             self.request.budget

@@ -17,7 +17,7 @@ _C: Any = torch._C
 
 DispatchMode = _python_dispatch.TorchDispatchMode
 OpOverload = torch._ops.OpOverload
-flatten, unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
+flatten = _pytree.tree_flatten
 without_function_modes = _C.DisableTorchFunction
 storage_address: Callable[[torch.Tensor], int] = _C._storage_address
 next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr

@@ -24,7 +24,7 @@ class Meter:
     @contextlib.contextmanager
     def piece(self) -> Iterator[None]:
         if self.device.startswith("GPU") and not torch.backends.mps.is_available():
-            index = int(self.device.partition(":")[2])
+            index = devices.index_of(self.device)
             read = torch.accelerator.memory_allocated, torch.accelerator.max_memory_allocated
             before, highest = (each(index) for each in read)
             yield

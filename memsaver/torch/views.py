@@ -27,7 +27,7 @@ class Geometry(NamedTuple):
     def of(cls, tensor: torch.Tensor) -> "Geometry":
         return cls(
             TensorType.of(tensor), int(tensor.storage_offset()), tensor.is_conj(), tensor.is_neg()
-        )  # type: ignore[arg-type]
+        )
 
 
 class Step(NamedTuple):
