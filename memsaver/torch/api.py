@@ -14,7 +14,7 @@ from memsaver.planning import Plan
 from memsaver.planning.request import Request, read_request
 from memsaver.search.choose import Mode
 from memsaver.torch import devices, modules, private
-from memsaver.torch.autograd_graph import AutogradGraph, edge_of
+from memsaver.torch.autograd_graph import leaves_behind
 from memsaver.torch.calls import call_planned, plan_of_call
 from memsaver.torch.planner import Planner
 from memsaver.torch.supervisor import Meter
@@ -134,7 +134,7 @@ def measure(step: Any, args: tuple[Any, ...], runs: int) -> Measurement:
         found = step(*args)
         loss = getattr(found, "loss", found)
         if isinstance(loss, torch.Tensor) and loss.requires_grad:
-            for leaf in AutogradGraph([edge_of(loss)], 0).leaves if loss.grad_fn else ():
+            for leaf in leaves_behind(loss):
                 before.setdefault(leaf, leaf.grad)
                 leaf.grad = None
             loss.backward(torch.ones_like(loss))

@@ -3,11 +3,13 @@
 The engine itself will not do. It would call the hooks of the weights, and go on into older nodes.
 """
 
+import bisect
+import contextlib
 import functools
 import heapq
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from typing import Any, Self, TypeVar
 
 import torch
 
@@ -23,29 +25,85 @@ def edge_of(tensor: torch.Tensor) -> Edge:
     return tensor.grad_fn, tensor.output_nr
 
 
-class AutogradGraph:
-    """The nodes behind these edges whose number is at least `first_number`. Leaves are outside."""
+class Scope:
+    """Tells the autograd nodes of one call's recorded ops from all others, by their numbers."""
 
-    def __init__(self, roots: Iterable[Edge], first_number: int) -> None:
-        self.roots, self.first_number = list(roots), first_number
+    def __init__(self) -> None:
+        self.first_number = private.next_node_number()
+        self.spans: list[range] = []
+        self.hooked: set[int] = set()  # the nodes of outputs that got a hook after the call
+
+    @contextlib.contextmanager
+    def extended(self) -> Iterator[None]:
+        """Count the nodes that are made inside this as the call's."""
+        start = private.next_node_number()
+        try:
+            yield
+        finally:
+            if span := range(start, private.next_node_number()):
+                is_adjacent = self.spans and self.spans[-1].stop == start
+                self.spans.append(range(self.spans.pop().start, span.stop) if is_adjacent else span)
+
+    def has(self, node: Any) -> bool:
+        if node is None or hasattr(node, "variable"):
+            return False
+        number = private.number_of(node)
+        at = bisect.bisect_right(self.spans, number, key=lambda span: span.start)
+        return bool(at) and number in self.spans[at - 1]
+
+    def recorded(self, edge: Edge) -> Edge | None:
+        """Return the edge that an output had when it was recorded, if this is a `Lazy` output's."""
+        node, slot = private.edge_behind_ddp(*edge) or edge
+        find = getattr(node, "recorded_edge", None)  # see `_Head` in `gradients.py`
+        return find and find(self, slot)
+
+    def resolved(self, edge: Edge) -> Edge:
+        """Return the edge to follow. A hook has to get its tensor's whole gradient, and once."""
+        return edge if self.hooked else self.recorded(edge) or edge
+
+
+class AutogradGraph:
+    """The nodes of a scope that lie behind these edges. Leaves are outside."""
+
+    def __init__(self, roots: Iterable[Edge], scope: Scope, within: Self | None = None) -> None:
+        """`within` is a graph that holds this one, and whose edges it takes."""
+        self.roots, self.scope = list(roots), scope
         self.next: dict[Any, Sequence[Edge]] = {}
         self.boundary: dict[Edge, int] = {}  # the edges that leave it, and how often each does
         pending = [node for node, _ in self.roots]
         for node in pending:
             if node not in self.next:
-                self.next[node] = node.next_functions
+                self.next[node] = within.next[node] if within else self._edges_of(node)
                 for edge in self.next[node]:
-                    if self.is_inside(edge[0]):
+                    if scope.has(edge[0]):
                         pending.append(edge[0])
                     elif edge[0] is not None:
                         self.boundary[edge] = self.boundary.get(edge, 0) + 1
 
-    def is_inside(self, node: Any) -> bool:
-        return (
-            node is not None
-            and not hasattr(node, "variable")
-            and private.number_of(node) >= self.first_number
-        )
+    def _edges_of(self, node: Any) -> Sequence[Edge]:
+        edges = node.next_functions
+        is_of_the_call_itself = private.number_of(node) in self.scope.spans[0]
+        return edges if is_of_the_call_itself else list(map(self.scope.resolved, edges))
+
+    def part(self, indices: Sequence[int]) -> "AutogradGraph":
+        """Return the graph behind some of the roots."""
+        if len(indices) == len(self.roots):
+            return self
+        return AutogradGraph([self.roots[at] for at in indices], self.scope, self)
+
+    def numbers_with_saved_tensors(self) -> set[int]:
+        return {private.number_of(node) for node in self.next if private.saves_tensors(type(node))}
+
+    def leads_to(self, root: Edge, numbers: Collection[int]) -> bool:
+        """Return whether a gradient from this root would pass a node with one of these numbers."""
+        pending, seen = [root[0]], {root[0]}
+        for node in pending:
+            if private.number_of(node) in numbers:
+                return True
+            new = {after for after, _ in self.next[node] if after in self.next} - seen
+            pending += new
+            seen |= new
+        return False
 
     @functools.cached_property
     def edges(self) -> set[Edge]:
@@ -139,10 +197,19 @@ def call_node(node: Any, gradients: Gradients) -> Gradients:
 
 
 def zeros_for(expected: Any) -> torch.Tensor | None:
-    try:
-        return torch.zeros(expected.shape, dtype=expected.dtype, device=expected.device)
-    except RuntimeError:  # the output was no tensor, and so has no dtype
+    if not private.is_for_a_tensor(expected):
         return None
+    return torch.zeros(expected.shape, dtype=expected.dtype, device=expected.device)
+
+
+def leaves_behind(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """Return the tensors with no history to which a gradient from this one would go."""
+    pending, seen = [tensor.grad_fn], {tensor.grad_fn, None}
+    for node in filter(None, pending):
+        new = {after for after, _ in node.next_functions} - seen
+        pending += new
+        seen |= new
+    return [node.variable for node in pending if hasattr(node, "variable")]
 
 
 def in_a_backward_pass(work: Callable[[], T]) -> T:

@@ -6,7 +6,7 @@ that has the storage is real from then on.
 """
 
 import weakref
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +19,7 @@ from memsaver.torch.tensor_types import TensorType
 from memsaver.torch.views import Geometry, Step
 
 SMALL_BYTES = 2**18  # up to this size, keeping a tensor costs less than planning it
+LEAST_LAZY_BYTES = 2**20  # a smaller output is computed at once
 
 
 @dataclass(eq=False)
@@ -31,6 +32,10 @@ class Buffer:
     parents: dict[Geometry, tuple[Geometry, list[Step] | None]] = field(default_factory=dict)
     holders: list[weakref.ref] = field(default_factory=list)  # the placeholder and its views
     target: torch.Tensor | None = None  # set for a real tensor, whose write is still to be made
+
+    @property
+    def bytes(self) -> int:
+        return self.base.type.bytes
 
     @property
     def value(self) -> int:
@@ -56,6 +61,8 @@ class Buffers:
         self._undo_log: list[tuple[torch.Tensor, torch.Tensor]] | None = (
             [] if keeps_undo_log else None
         )
+        # Set for an op that comes after the call, when the user may change its inputs unseen.
+        self.as_lazy: Callable[[torch.Tensor], torch.Tensor] | None = None
 
     def of(self, tensor: torch.Tensor) -> Buffer | None:
         return self.deferred.get(private.storage_address(tensor))
@@ -70,7 +77,7 @@ class Buffers:
             storage = private.storage_without_memory(kind.bytes, kind.device)
             tensor = torch.empty(0, dtype=kind.dtype, device=kind.device)
             private.forbid_pointer_access(tensor.set_(storage, 0, kind.shape, kind.strides))
-        base = Geometry(kind, 0)
+        base, tensor = Geometry(kind, 0), self.as_lazy(tensor) if self.as_lazy else tensor
         buffer = Buffer(storage, base, {base: value}, holders=[weakref.ref(tensor)])
         self.deferred[private.address_of(storage)] = buffer
         return tensor
@@ -80,7 +87,7 @@ class Buffers:
         if not geometry.type.elements:
             return self.recording.filled(geometry.type, None)
         if (buffer := self.deferred.get(address)) is None:
-            if _may_change_unseen(tensor):
+            if _may_change_unseen(tensor) or (self.as_lazy and tensor.nbytes <= LEAST_LAZY_BYTES):
                 return self.recording.add_input(tensor.clone(), is_allocated=True)
             known = self._inputs.setdefault(address, {})
             if geometry not in known:  # the first view of a storage stands for its memory
@@ -167,9 +174,13 @@ class Buffers:
         self.deferred = {
             address: buffer
             for address, buffer in self.deferred.items()
-            if private.is_in_use(buffer.storage)
+            if private.count_users(buffer.storage)
         }
         return list(self.deferred.values())
+
+    def leave(self) -> None:
+        """Forget the real tensors, as the user's code goes on unwatched and may change them."""
+        self._inputs, self._created, self._undo_log = {}, set(), None
 
     def forget_all_but(self, addresses: Collection[int]) -> None:
         self.deferred = {at: each for at, each in self.deferred.items() if at in addresses}

@@ -17,13 +17,14 @@ from memsaver.torch import draws, private
 from memsaver.torch.buffers import SMALL_BYTES, Buffer, Buffers, has_storage
 from memsaver.torch.decompositions import DECOMPOSITIONS
 from memsaver.torch.inference import Results, describe, infer
+from memsaver.torch.lazy import Lazy
 from memsaver.torch.program import NOWHERE, Program, aten
 from memsaver.torch.recording import Evaluate, Recording
 from memsaver.torch.templates import Template, filled, with_holes
 from memsaver.torch.tensor_types import TensorType
 from memsaver.torch.views import Geometry
 
-_PLAIN_CLASSES = (torch.Tensor, torch.nn.Parameter)
+_PLAIN_CLASSES = (torch.Tensor, torch.nn.Parameter, Lazy)
 # The number that each op fills a new tensor with. It takes a tensor only for its type.
 _FILLERS = {
     **dict.fromkeys(("empty", "empty_strided", "empty_like", "new_empty", "new_empty_strided")),
@@ -59,6 +60,7 @@ class Deferring(private.DispatchMode):
         self.locate, self._evaluate = locate, evaluate
         self.blocks: tuple[int, ...] = ()
         self.places: dict[int, Place] = {}  # by the number of an op's autograd node
+        self.largest_bytes: dict[int, int] = {}  # of what each user's function makes, by its node
         self.own_pack_hook: Any = None
         self.after_write: Callable[[torch.Tensor], None] | None = None
         self.has_foreign_hooks = False  # as `torch.utils.checkpoint` sets for its saved tensors
@@ -78,6 +80,9 @@ class Deferring(private.DispatchMode):
             template, tensors = Template.of_call(func, args, kwargs or {})
             if any(map(has_its_own_ops, tensors)):
                 return NotImplemented  # it comes back here with the plain tensors inside it
+            for tensor in tensors:
+                if type(tensor) is Lazy:  # it may be another call's
+                    tensor.follower.fill(tensor)
             self._note_sources(tensors)
             if not self.is_backward:
                 self._note_call(template, tensors)
@@ -170,6 +175,8 @@ class Deferring(private.DispatchMode):
                     template.fn, filled(template.args, tensors), template.kwargs
                 )
         source, found = Geometry.of(tensors[0]), template(tensors)
+        if self.buffers.as_lazy and found is not tensors[0]:
+            found = private.map_only(torch.Tensor, self.buffers.as_lazy, found)
         made = found if isinstance(found, list | tuple) else [found]
         self.buffers.add_views(template, buffer, source, made)
         self.results += map(weakref.ref, made)
@@ -212,6 +219,9 @@ class Deferring(private.DispatchMode):
             # The rest is the unused state of a dropout. A constant lets chunks do without it.
             outputs[2:] = [kind.empty().zero_() for kind in results.types[2:]]
         self.results += map(weakref.ref, outputs[count:])
+        if not (self.is_backward or torch.is_grad_enabled()):  # as in an `autograd.Function`
+            number, sizes = private.next_node_number() - 1, (k.bytes for k in results.types)
+            self.largest_bytes[number] = max(self.largest_bytes.get(number, 0), *sizes)
         found = filled(results.returned, outputs)
         return list(found) if _returns_a_list(template) else found
 

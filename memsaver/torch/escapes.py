@@ -19,6 +19,7 @@ _READ_A_LIST = (torch.as_tensor, torch.asarray)
 # Whoever calls one of these may also write to the memory, at any time.
 _SHARES = {_T.numpy, _T.data_ptr, _T.untyped_storage, _T.storage, _T.__dlpack__, _T.share_memory_}
 _SHARES |= {_T.apply_, _T.map_, _T.__cuda_array_interface__.__get__}
+NEED_VALUES = _READS | _SHARES
 _IS_NESTED, _ENCODER = _T.is_nested.__get__, torch.nn.TransformerEncoder.forward.__code__
 _HOOKS = (_T.register_hook, _T.retain_grad)
 _CTC_LOSSES = (torch.ctc_loss, torch.nn.functional.ctc_loss)
@@ -41,7 +42,7 @@ class Escapes(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         reads_a_list = func in _READ_A_LIST and args and isinstance(args[0], list | tuple)
-        if reads_a_list or func in _READS or func in _SHARES or func in _READ_THEIR_INTEGERS:
+        if reads_a_list or func in NEED_VALUES or func in _READ_THEIR_INTEGERS:
             self._make_real(func, args, kwargs)
             if func in recurrent.FUNCTIONS and (found := recurrent.in_segments(func, *args)):
                 return found

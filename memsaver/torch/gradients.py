@@ -4,171 +4,188 @@ It is a chain of autograd nodes, each of which runs a part and returns the gradi
 complete. So each gradient is accumulated, and its hooks fire, while the rest is still computed.
 """
 
-from collections.abc import Sequence
+import functools
+import weakref
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 
-from memsaver.torch import private
-from memsaver.torch.autograd_graph import Gradients, call_node, in_a_backward_pass
-from memsaver.torch.buffers import has_storage
-from memsaver.torch.joint import Joint, PythonNodes
-from memsaver.torch.running import Execution
-from memsaver.torch.supervisor import Supervisor
+from memsaver.torch import lazy, private
+from memsaver.torch.autograd_graph import (
+    AutogradGraph,
+    Edge,
+    Gradients,
+    Scope,
+    call_node,
+    in_a_backward_pass,
+)
+from memsaver.torch.runs import Call, Run
 
 
 class BackwardPass:
-    """The state of one call between its forward pass and the end of its last backward pass."""
+    """Takes the gradients of some outputs of a call, until a pass without `retain_graph` ends.
+
+    `graph` has a root for each output, and `sources` a tensor for each edge that leaves it. `run`
+    is paused, and is for the outputs in `expected`. If others get gradients, they are planned then.
+    `learn` is told which did.
+    """
 
     def __init__(
         self,
-        joint: Joint,
-        execution: Execution,
-        nodes: PythonNodes,
-        nodes_value: int,
-        supervisor: Supervisor,
+        call: Call,
+        graph: AutogradGraph,
+        sources: dict[Edge, torch.Tensor],
+        learn: Callable[[tuple[int, ...]], None],
+        run: Run | None,
+        expected: tuple[int, ...],
     ) -> None:
-        assert joint.gradients is not None
-        self._joint, self._runnable, self._supervisor = joint, execution.runnable, supervisor
-        self._execution: Execution | None = execution
-        self._nodes: PythonNodes | None = nodes
-        self._nodes_value = nodes_value
-        self._by_edge: dict[int, torch.Tensor | None] | None = None  # set if all are there at once
-        self._given: Gradients = ()
-        results = self._runnable.program.results
-        self._values = {
-            edge: results[at] for edge, at in enumerate(joint.gradients) if at is not None
-        }
-        # Each link has the position to run to, and the edges whose gradients it returns.
-        self.links: list[tuple[int, list[int]]] = []
-        self._spent: set[int] = set()  # the outputs that a pass without `retain_graph` has used
+        self._call, self._graph, self.sources = call, graph, sources
+        self._learn, self._run, self._expected = learn, run, expected
+        self._ends = run.ends(sources) if run else {}
+        self._links = self._grouped()
+        self._found: dict[Edge, torch.Tensor | None] | None = None  # set if all are there at once
+        self._followed: Collection[int] = ()
+        self._is_spent = self._has_started = False
+        call.passes.add(self)
 
-    def _add_links(self, sources: Sequence[torch.Tensor]) -> None:
-        assert self._execution
-        runnable, instructions = self._runnable, self._runnable.instructions
-        made_at = {value: at for at, each in enumerate(instructions) for value in each.op.outputs}
-        # A hook may update a weight once it has its gradient, so that waits for its last reader.
-        addresses = list(map(_address_of, self._execution.values[: runnable.program.input_count]))
-        read_at = {addresses[v]: at for at, read in enumerate(runnable.inputs_read) for v in read}
-        ends = {
-            edge: 1
-            + max(made_at[value], runnable.pause, read_at.get(_address_of(sources[edge]), 0))
-            for edge, value in self._values.items()
-        }
+    def _grouped(self) -> list[list[Edge]]:
+        """Return the edges whose gradients each link returns, in the order of the backward pass."""
+        if self._run is None:
+            nodes = sorted(self._graph.next, key=private.number_of, reverse=True)
+            last = {edge: at for at, node in enumerate(nodes) for edge in self._graph.next[node]}
+            return [[edge] for edge in sorted(self.sources, key=last.__getitem__)] or [[]]
+        links, ends, before = list[list[Edge]](), self._ends, 0
         for edge in sorted(ends, key=ends.__getitem__):
-            between = instructions[self.links[-1][0] : ends[edge]] if self.links else ()
-            if self.links and all(e.op.is_view or e.op.kind == "hand_out" for e in between):
-                self.links[-1] = ends[edge], [*self.links[-1][1], edge]
-            else:
-                self.links.append((ends[edge], [edge]))
-        others = [edge for edge in range(len(sources)) if edge not in self._values]
-        self.links[-1:] = [
-            (len(instructions), [*(self.links[-1][1] if self.links else ()), *others])
-        ]
+            between = self._run.runnable.instructions[before : ends[edge]]
+            if not links or not all(e.op.is_view or e.op.kind == "hand_out" for e in between):
+                links.append([])
+            links[-1].append(edge)
+            before = ends[edge]
+        others = [edge for edge in self.sources if edge not in ends]
+        return [*links[:-1], [*(links[-1] if links else ()), *others]]
 
     def attached(
-        self, outputs: Sequence[torch.Tensor], sources: Sequence[torch.Tensor], note_ignored: Any
+        self, outputs: Sequence[torch.Tensor], followed: Collection[int]
     ) -> Sequence[torch.Tensor]:
-        """Return the outputs with this as their history. `sources` has a tensor for each edge."""
-        self._add_links(sources)
-        self._note_ignored, token = note_ignored, torch.empty(0, device=outputs[0].device)
-        for index, (_, edges) in reversed(list(enumerate(self.links))):
-            token = _Link.apply(self, index, token, *(sources[edge] for edge in edges))
-        return _Head.apply(self, [output.detach() for output in outputs], token)
+        """Return the outputs with this as their history. Those in `followed` come back `Lazy`."""
+        token = torch.empty(0, device=outputs[0].device)
+        for index, edges in reversed(list(enumerate(self._links))):
+            token = _Link.apply(self, index, token, *(self.sources[edge] for edge in edges))
+        made = [
+            (lazy.of if at in followed else lazy.without_history)(output)
+            for at, output in enumerate(outputs)
+        ]
+        self._followed, self._chain = followed, weakref.ref(token.grad_fn)
+        return _Head.apply(self, made, token)
+
+    @property
+    def chain(self) -> Any:
+        """The first link's edge. Autograd starts this pass if it is asked for that gradient."""
+        return torch.autograd.graph.GradientEdge(self._chain(), 0)
+
+    def recorded_edge(self, scope: Scope, slot: int) -> Edge | None:
+        is_open = not self._is_spent and scope is self._call.scope and slot in self._followed
+        return self._graph.roots[slot] if is_open else None
+
+    def free_checkpoints(self) -> None:
+        """Make room for another plan of the same call. This one can compute them again."""
+        if self._run and not self._has_started:
+            self._run.execution = None
 
     def start(self, given: Gradients) -> None:
-        used = {at for at, gradient in enumerate(given) if gradient is not None}
-        if self._nodes is None or used & self._spent:
-            raise RuntimeError(
-                "Trying to backward through the graph a second time, which the first pass has "
-                "freed. Pass retain_graph=True to that one."
-            )
-        self._spent |= set() if private.keeps_graph() else used
-        graph, saved, execution = self._nodes.graph, self._nodes.saved, self._execution
-        self._execution, self._by_edge, self._given = None, None, given
-        creates_graph = torch.is_grad_enabled()
-        if creates_graph or any(gradient is None for gradient in given):
-            execution = None
-            if not creates_graph:
-                self._note_ignored([at for at, gradient in enumerate(given) if gradient is None])
-
-            def walk() -> Gradients:
-                with torch.set_grad_enabled(creates_graph):
-                    return graph.backpropagate(given, call_node)
-
-            self._by_edge = dict(enumerate(in_a_backward_pass(walk)))
+        used = tuple(at for at, gradient in enumerate(given) if gradient is not None)
+        self._found = {}
+        if not used:
             return
-        saved.check_unchanged()
-        joint, runnable = self._joint, self._runnable
-        saved.recording.check_unchanged(joint.given[at] for at in runnable.needed_after_pause)
-        if execution is None:  # an earlier backward pass has freed the checkpoints
-            execution = Execution(runnable, saved.recording.inputs(joint.given))
-            with private.plain_kernels():
-                execution.run_to(runnable.pause)
-        if self._nodes_value in joint.given:
-            execution.values[joint.given.index(self._nodes_value)] = self._nodes
-        for value, gradient in zip(
-            runnable.instructions[runnable.pause].op.outputs, given, strict=True
-        ):
-            execution.values[value] = gradient
-        self._execution = execution
+        if self._is_spent:
+            raise _freed()
+        call, gradients = self._call, [given[at] for at in used]
+        self._run = self._run if used == self._expected else None
+        graph = self._run.graph if self._run else self._graph.part(used)
+        if not call.freed.isdisjoint(numbers := graph.numbers_with_saved_tensors()):
+            raise _freed()
+        self._has_started = True
+        for other in call.passes:
+            other.free_checkpoints()
+        for prepare in call.before_backward:
+            prepare()
+        ending = functools.partial(_end, call, set() if private.keeps_graph() else numbers)
+        private.after_this_backward_pass(ending)
+        has_hooks = any(private.number_of(node) in call.scope.hooked for node in graph.next)
+        if not (torch.is_grad_enabled() or has_hooks):  # the first is on for `create_graph`
+            self._learn(used)
+            call.saved.check_unchanged(graph.next)
+            if self._run or self._plan_for(graph, used):
+                assert self._run
+                self._run.start_backward(gradients)
+                self._found = None
+                return
+        if self._run:
+            self._run.execution = None
+        self._found = _walked(graph, gradients)
+
+    def _plan_for(self, graph: AutogradGraph, used: tuple[int, ...]) -> bool:
+        run = Run(self._call, graph, ())
+        if run.joint.gradients is None:
+            return False
+        run.forward()
+        self._run, self._expected, self._ends = run, used, run.ends(self.sources)
+        return True
 
     def run_link(self, index: int) -> list[torch.Tensor | None]:
-        end, edges = self.links[index]
-        if self._by_edge is None:
-            assert self._execution and self._nodes
-            read = self._runnable.inputs_read_between(self._execution.position, end)
-            self._nodes.saved.recording.check_unchanged(self._joint.given[at] for at in read)
-            try:
-                with private.plain_kernels(), self._supervisor.piece():
-                    self._execution.run_to(end)
-            except Exception as error:
-                if not self._may_start_again(error):
-                    raise
-        if self._by_edge is None and self._execution is None:
-            self._by_edge = self._with_a_tighter_plan(
-                [e for _, own in self.links[index:] for e in own]
-            )
-        if self._by_edge is not None:
-            found = [self._by_edge.pop(edge, None) for edge in edges]
-        else:
-            found = [self._taken(edge) for edge in edges]
-        if index == len(self.links) - 1:
-            if len(self._spent) == len(self._given):
-                self._nodes = None
-            self._execution, self._given = None, ()
-            self._supervisor.end()
+        if self._is_spent:  # no output has a gradient
+            return [None] * self._link_sizes[index]
+        edges, is_last = self._links[index], index == len(self._links) - 1
+        if self._found is not None:
+            return [self._found.pop(edge, None) for edge in edges]
+        assert self._run
+        end = max((self._ends.get(edge, 0) for edge in edges), default=0)
+        found = self._run.gradients(edges, len(self._run.runnable.instructions) if is_last else end)
+        if is_last:
+            self._run.end_backward()
         return found
 
-    def _taken(self, edge: int) -> torch.Tensor | None:
-        assert self._execution
-        values, value = self._execution.values, self._values.get(edge)
-        if value is None:
-            return None
-        found, values[value] = values[value], None
-        return found
-
-    def _may_start_again(self, error: Exception) -> bool:
-        """Return whether to compute the other gradients anew. A user's function runs only once."""
-        assert self._nodes
-        self._execution = None
-        return self._supervisor.may_try_again(error) and not self._nodes.graph.python_nodes
-
-    def _with_a_tighter_plan(self, edges: Sequence[int]) -> dict[int, torch.Tensor | None]:
-        assert self._nodes
-        saved, joint = self._nodes.saved, self._joint
-        assert joint.gradients
-        wanted = {edge: at for edge in edges if (at := joint.gradients[edge]) is not None}
-        program = joint.program.resumed([joint.program.results[at] for at in wanted.values()])
-        found = saved.planner.evaluate(
-            program, [*saved.recording.inputs(joint.given), *self._given]
-        )
-        return dict(zip(wanted, found, strict=True))
+    def end(self) -> None:
+        """After a backward pass of the call, let go of everything if no output can have another."""
+        if not self._has_started:
+            self._learn(())
+        if all(self._graph.leads_to(root, self._call.freed) for root in self._graph.roots):
+            self._is_spent, self._link_sizes = True, list(map(len, self._links))
+            self._call.passes.discard(self)
+            del self._call, self._graph, self.sources, self._links, self._ends, self._run
 
 
-def _address_of(tensor: Any) -> int | None:
-    is_plain = isinstance(tensor, torch.Tensor) and has_storage(tensor)
-    return private.storage_address(tensor) if is_plain else None
+def _end(call: Call, freed: set[int]) -> None:
+    call.freed |= freed
+    for each in list(call.passes):
+        each.end()
+    for tidy in call.after_backward:
+        tidy()
+
+
+def _freed() -> RuntimeError:
+    return RuntimeError(
+        "Trying to backward through the graph a second time, which the first pass has freed. Pass "
+        "retain_graph=True to that one."
+    )
+
+
+def _walked(graph: AutogradGraph, given: Gradients) -> dict[Edge, torch.Tensor | None]:
+    """Call the graph's own nodes, and the hooks of its outputs. The nodes recompute as they go."""
+    creates_graph = torch.is_grad_enabled()
+
+    def call(node: Any, gradients: Gradients) -> Gradients:
+        is_hooked = private.number_of(node) in graph.scope.hooked
+        for hook in private.prehooks_of(node) if is_hooked else ():
+            gradients = hook(tuple(gradients)) or gradients
+        return call_node(node, gradients)
+
+    def walk() -> Gradients:
+        with torch.set_grad_enabled(creates_graph):
+            return graph.backpropagate(given, call)
+
+    return dict(zip(graph.boundary, in_a_backward_pass(walk), strict=True))
 
 
 class _Head(torch.autograd.Function):
@@ -178,7 +195,7 @@ class _Head(torch.autograd.Function):
     def forward(
         ctx: Any, run: BackwardPass, outputs: list[torch.Tensor], token: torch.Tensor
     ) -> Any:
-        ctx.run, ctx.token = run, token.detach()
+        ctx.run, ctx.token, ctx.recorded_edge = run, token.detach(), run.recorded_edge
         ctx.set_materialize_grads(False)
         return tuple(outputs)
 

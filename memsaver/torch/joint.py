@@ -6,7 +6,7 @@ user's Python, and so becomes one op, which calls it when the real gradients are
 
 import contextlib
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -31,6 +31,7 @@ from memsaver.torch.templates import FIRST, Slot, Template
 from memsaver.torch.tensor_types import NO_TENSOR, TensorType
 
 _OF_WIDE_RANGE = (torch.bfloat16, torch.float32, torch.float64)
+_WORTH_PLANNING = 4  # times the tensors that a function's backward pass is given
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ class PythonNodes:
 
     graph: AutogradGraph
     saved: Saved
+    in_a_plan: Callable[[Callable[[], Gradients]], Gradients]
 
 
 class Joiner:
@@ -196,12 +198,19 @@ class Joiner:
                 self.graph.python_nodes.index(node),
                 lent,
                 tuple(g is not None for g in gradients),
+                self._makes_large_tensors(node, [*inputs[1:]]),
             )
             template = Template(python_backward, FIRST, *where, *map(Slot, range(1, len(inputs))))
             self._fixed.append(len(self.recording.ops))
             values = self.recording.add_marker(template, inputs, types, kept_because=Reason.PYTHON)
             made = iter(list(map(buffers.placeholder, values, types)))
         return [None if after is None else next(made) for after, _ in self.graph.next[node]]
+
+    def _makes_large_tensors(self, node: Any, given: Sequence[int]) -> bool:
+        """Guess from a function's forward pass whether its backward pass is worth planning."""
+        given_bytes = sum(self.recording.types[value].bytes for value in given)
+        largest_bytes = self.deferring.largest_bytes.get(private.number_of(node), 0)
+        return largest_bytes > _WORTH_PLANNING * given_bytes
 
 
 def _gradient_type(edge: Edge) -> TensorType:
@@ -214,13 +223,16 @@ def python_backward(
     index: int,
     lent: tuple[int, ...],
     are_given: tuple[bool, ...],
+    is_planned: bool,
     *tensors: torch.Tensor,
 ) -> list[torch.Tensor | None]:
     """Run the backward pass of a user's function, on its saved tensors and its gradients."""
     graph, given = nodes.graph, iter(tensors[len(lent) :])
     node = graph.python_nodes[index]
+    gradients = [next(given) if is_given else None for is_given in are_given]
+    run = functools.partial(call_node, node, gradients)
     with nodes.saved.lending(dict(zip(lent, tensors, strict=False))):
-        found = call_node(node, [next(given) if is_given else None for is_given in are_given])
+        found = nodes.in_a_plan(run) if is_planned else run()
     results = []
     for edge, gradient in zip(graph.next[node], found, strict=True):
         if edge[0] is not None:

@@ -3,20 +3,26 @@
 The subclass has the same name and the same signature of `forward`. A pickle holds the base class.
 """
 
+import contextlib
 import copy
 import copyreg
 import functools
+import operator
 import warnings
+from collections.abc import Iterator
 from typing import Any, cast
 
 import torch
 
 from memsaver.core.errors import NothingSavedWarning
 from memsaver.core.subclass import is_derived, set_class, subclass
+from memsaver.torch import pieces
 from memsaver.torch.calls import call_planned
 from memsaver.torch.planner import Planner
 
 _PLANNER = "_memsaver_planner"  # the attribute of the module
+_STEP = "training_step"  # Lightning calls it in place of `forward`
+_CHECKPOINT = "_gradient_checkpointing_func"  # takes a block and its arguments
 
 
 def planner_of(module: Any) -> Planner | None:
@@ -39,7 +45,31 @@ def set_planner(module: torch.nn.Module, planner: Planner | None) -> None:
 
 def _planned(module: torch.nn.Module, method: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     run, planner = functools.partial(method, module, *args, **kwargs), planner_of(module)
-    return run() if planner is None else call_planned(run, planner, module)
+    if planner is None or not torch.is_grad_enabled():
+        return run()
+    if planner.request is None:
+        return call_planned(run, planner, module)
+    updates_weights = method.__name__ == _STEP and not getattr(
+        module, "automatic_optimization", True
+    )
+    with _without_its_own_checkpointing(module):
+        if updates_weights or pieces.has_sharded_parts(module):
+            return pieces.call_in_pieces(run, planner, module)
+        return call_planned(run, planner, module)
+
+
+@contextlib.contextmanager
+def _without_its_own_checkpointing(root: torch.nn.Module) -> Iterator[None]:
+    """Have Transformers and Diffusers call their blocks directly, as the plan recomputes them.
+
+    With batch norm they go on, because their second run updates the statistics again.
+    """
+    parts = [each for each in root.modules() if vars(each).get(_CHECKPOINT)]
+    writes = parts and any(getattr(each, "track_running_stats", False) for each in root.modules())
+    with contextlib.ExitStack() as undoing:
+        for part in () if writes else parts:
+            undoing.enter_context(pieces.replacing(part, _CHECKPOINT, operator.call))
+        yield
 
 
 @functools.cache
@@ -82,6 +112,10 @@ def _planned_class(base: Any) -> type:
         "__reduce_ex__": reduce,
         "__deepcopy__": copied,
     }
+    if callable(step := getattr(base, _STEP, None)):
+        members[_STEP] = functools.wraps(step)(
+            lambda self, *args, **kwargs: _planned(self, step, args, kwargs)
+        )
     return subclass(base, _planned_class, {**members, "__qualname__": base.__qualname__})
 
 

@@ -17,14 +17,15 @@ LOST_SOURCE = (
 WRITES_TWICE = (
     "a block under torch.utils.checkpoint writes a buffer, and does so again in that pass"
 )
+WEIGHT_HOOK = "a weight that only some of the outputs depend on has a hook"
 UNUSUAL_TENSOR = "a tensor is sparse, nested or of a subclass"
 _LEAST_LISTED = 0.01  # of the plain time
 
 
 def escapes(tensor: torch.Tensor, place: Place | None) -> str:
     return (
-        f"a tensor of shape {list(tensor.shape)}{_at(place)} is returned or stored with its "
-        "history, so its gradient may be asked for. Return the loss alone, or detach that tensor"
+        f"a tensor of shape {list(tensor.shape)}{_at(place)} is stored with its history, so "
+        "its gradient may be asked for. Detach that tensor, or return it"
     )
 
 

@@ -25,12 +25,16 @@ def _author(code: CodeType) -> int:
 
 
 class Places:
-    """Locates the ops of one call. `outermost` is the frame that makes the call."""
+    """Locates the ops of one call."""
 
-    def __init__(self, outermost: FrameType, root: torch.nn.Module | None) -> None:
-        self._outermost = id(outermost)  # the frame itself would hold the caller's tensors
+    def __init__(self, root: torch.nn.Module | None) -> None:
+        self._outermost = 0
         self._names = {} if root is None else self._names_in(root)
         self._places: dict[tuple, Place] = {}
+
+    def stop_at(self, outermost: FrameType | None) -> None:
+        """Look no further out than the frame that makes the call."""
+        self._outermost = id(outermost)  # the frame itself would hold the caller's tensors
 
     def here(self) -> Place:
         """Return the innermost module that is running, and its line that calls the op.

@@ -64,10 +64,13 @@ class Planner:
     compiles: bool = False  # with Inductor
     device: str | None = None  # to plan for, if not that of the tensors
     announces: bool = True  # whether its plans are put to use
+    whole: "Planner | None" = None  # set if this plans the pieces of a model; see `pieces.py`
     latest_plan: Plan | None = None
     correction: Correction = field(default_factory=Correction)
     backward_passes: Remembered = field(default_factory=Remembered)  # see `joint.py`
-    ignored_outputs: dict[int, frozenset[int]] = field(default_factory=dict)  # by their count
+    # What the latest step did, as a guess at the next. See `handover.py`.
+    used_outputs: dict[Hashable, tuple[int, ...]] = field(default_factory=dict)
+    takes_the_loss_outside: bool = False
     said: set[str] = field(default_factory=set)
     _planned: Remembered = field(default_factory=Remembered)
     _reusable: Remembered = field(default_factory=Remembered)
@@ -76,6 +79,10 @@ class Planner:
     def __reduce__(self) -> tuple:
         """A copy has the same options, and makes its own plans."""
         return Planner, (self.request, self.compiles, self.device)
+
+    @functools.cached_property
+    def for_pieces(self) -> "Planner":
+        return Planner(self.request, self.compiles, self.device, announces=False, whole=self)
 
     def for_step(self, program: Program, weights: Sequence[torch.Tensor] = ()) -> Planned:
         """Return the plan for a forward and a backward pass. Raises `BudgetError` if none fits."""
@@ -108,6 +115,12 @@ class Planner:
         return self._plan(
             program, request, Leeway(may_miss_budget=True), (), is_step=False
         ).runnable
+
+    def note(self, plan: Plan) -> None:
+        """Make it the latest plan. For a model that is planned in pieces, that is the largest."""
+        latest = self.latest_plan
+        if not (self.whole and latest and latest.baseline_bytes > plan.baseline_bytes):
+            self.latest_plan = (self.whole or self).latest_plan = plan
 
     def evaluate(self, program: Program, inputs: Sequence[Any]) -> list[torch.Tensor]:
         with private.plain_kernels():

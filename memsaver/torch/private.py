@@ -17,8 +17,12 @@ _C: Any = torch._C
 
 DispatchMode = _python_dispatch.TorchDispatchMode
 OpOverload = torch._ops.OpOverload
-flatten = _pytree.tree_flatten
+flatten, map_only = _pytree.tree_flatten, _pytree.tree_map_only
 without_function_modes = _C.DisableTorchFunction
+without_subclass_functions = _C.DisableTorchFunctionSubclass
+without_python_dispatch = _C._DisableTorchDispatch
+without_dispatch_modes = _python_dispatch._disable_current_modes
+with_class = torch.Tensor._make_subclass
 storage_address: Callable[[torch.Tensor], int] = _C._storage_address
 next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
 keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
@@ -70,8 +74,9 @@ def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
-    return tensor._base
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the tensor that this is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
 
 
 def swap_contents(first: torch.Tensor, second: torch.Tensor) -> None:
@@ -99,9 +104,9 @@ def address_of(storage: Any) -> int:
     return storage._cdata
 
 
-def is_in_use(storage: Any) -> bool:
-    """Return whether a tensor has this storage, which its Python object holds once by itself."""
-    return _C._storage_Use_Count(storage._cdata) > 1
+def count_users(storage: Any) -> int:
+    """Return how many tensors have this storage, which its Python object holds once by itself."""
+    return _C._storage_Use_Count(storage._cdata) - 1
 
 
 def move_memory(source: torch.Tensor, storage: Any, holders: Iterable[Any]) -> int:
@@ -116,7 +121,7 @@ def move_memory(source: torch.Tensor, storage: Any, holders: Iterable[Any]) -> i
         if held is not None and storage_address(held) == address_of(storage):
             with (
                 torch.inference_mode(held.is_inference()),
-                _python_dispatch._disable_current_modes(),
+                without_dispatch_modes(),
             ):
                 real = torch.empty(0, dtype=held.dtype, device=held.device)
                 real.set_(
@@ -125,7 +130,7 @@ def move_memory(source: torch.Tensor, storage: Any, holders: Iterable[Any]) -> i
                 _C._set_conj(real, held.is_conj())
                 _C._set_neg(real, held.is_neg())
                 held.data = real
-    if is_in_use(storage):
+    if count_users(storage):
         raise RuntimeError(
             "a tensor of the planned call was kept in a way that memsaver cannot follow on this "
             "PyTorch, and has no values. Upgrade to 2.13, or make that tensor outside the call."
@@ -138,6 +143,10 @@ def plain_kernels() -> Iterator[None]:
     """Run ops exactly as they are named: with no autocast, autograd or function mode."""
     with _C._DisableAutocast(), torch.no_grad(), _C.DisableTorchFunction():
         yield
+
+
+def with_function_modes() -> Any:
+    return _C._EnableTorchFunction()
 
 
 def without_autocast() -> Any:
@@ -170,7 +179,7 @@ def _fake_mode() -> Any:
 @contextlib.contextmanager
 def on_fake_tensors() -> Iterator[None]:
     """Make tensors that have shapes, strides and devices, but no data, and run ops on those."""
-    with _python_dispatch._disable_current_modes(), plain_kernels(), _fake_mode():
+    with without_dispatch_modes(), plain_kernels(), _fake_mode():
         yield
 
 
@@ -205,12 +214,60 @@ def function_of(node: Any) -> Any:
 
 
 def has_hooks(node: Any) -> bool:
-    """Return whether a node has hooks. A new hook's handle leads to the table of all of them."""
-    handles = node.register_hook(print), node.register_prehook(print)
-    counts = [len(handle.hooks_dict_ref()) for handle in handles]
-    for handle in handles:
-        handle.remove()
-    return max(counts) > 1
+    return bool(_hooks_of(node.register_hook) or prehooks_of(node))
+
+
+def prehooks_of(node: Any) -> list[Any]:
+    return _hooks_of(node.register_prehook)
+
+
+def _hooks_of(register: Any) -> list[Any]:
+    """A new hook's handle leads to the table of all of them."""
+    handle = register(print)
+    found = list(handle.hooks_dict_ref().values())
+    handle.remove()
+    return found[:-1]
+
+
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
+@functools.cache
+def saves_tensors(kind_of_node: type) -> bool:
+    return any(name.startswith("_raw_saved_") for name in dir(kind_of_node))
+
+
+def edge_behind_ddp(node: Any, slot: int) -> tuple[Any, int] | None:
+    """Return where a gradient goes next, if the node is one that DDP puts on a model's outputs.
+
+    That node only passes gradients on, except in the first step of a static graph.
+    """
+    if function_of(node) is not torch.nn.parallel.distributed._DDPSink:
+        return None
+    ddp = node.ddp_weakref()
+    if ddp is None or ddp.static_graph:
+        return None
+    return node.next_functions[sum(map(is_for_a_tensor, expected_gradients(node)[:slot]))]
+
+
+def is_for_a_tensor(expected: Any) -> bool:
+    """Return whether one of `expected_gradients` is a tensor's. No other output has a dtype."""
+    try:
+        return expected.dtype is not None
+    except RuntimeError:
+        return False
+
+
+def is_fsdp_s_hook(hook: Any) -> bool:
+    """Return whether it is the hook by which FSDP learns that a backward pass has begun."""
+    return type(getattr(hook, "__self__", None)).__module__.startswith("torch.distributed.fsdp")
+
+
+def is_inside_autograd() -> bool:
+    """Return whether a backward pass is running, or the `forward` of an `autograd.Function`."""
+    is_in_a_function = not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    return is_in_a_function or _C._current_graph_task_id() != -1
 
 
 def running_node() -> Any:

@@ -12,6 +12,7 @@ from memsaver.torch.tensor_types import TensorType
 
 # An input up to this size is copied if the backward pass needs it, so that the user may change it.
 _MOST_COPIED_BYTES = 2**16
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 Evaluate = Callable[[Program, Sequence[Any]], list[torch.Tensor]]
 
@@ -24,9 +25,11 @@ class Recording(Builder):
         self.known: dict[int, Any] = {}  # the tensor of each input
         self.allocated: set[int] = set()  # the inputs that the call itself has allocated
         self.trainable: set[int] = set()  # those that get a gradient
+        self.frozen: set[int] = set()  # the weights that get none
         self.transient_bytes = self.drawn_elements = 0
         self.may_split = True
         self._versions: dict[int, int] = {}
+        self._checksums: dict[int, torch.Tensor] = {}
 
     def add_input(self, tensor: torch.Tensor, *, is_allocated: bool) -> int:
         value = self.new(TensorType.of(tensor))
@@ -38,10 +41,13 @@ class Recording(Builder):
         value = self.add_input(private.alias_of(tensor), is_allocated=is_allocated)
         if tensor.requires_grad:
             self.trainable.add(value)
+        elif isinstance(private.base_of(tensor), torch.nn.Parameter):
+            self.frozen.add(value)
         return value
 
     def set_known(self, value: int, tensor: torch.Tensor, *, is_allocated: bool = True) -> None:
         self.known[value] = tensor
+        self._versions.pop(value, None)
         if is_allocated:
             self.allocated.add(value)
 
@@ -75,21 +81,59 @@ class Recording(Builder):
         """Return the tensors of these inputs. Raises if one has been changed since the call."""
         values = list(values)
         self.check_unchanged(values)
+        self._check_sums()
         return [self.known[v] if v in self.known else (also_known or {})[v] for v in values]
 
     def close(self, needed_later: Collection[int] = ()) -> None:
-        """Note each input as it is at the end of the call, and let go of its autograd history."""
+        """Note each new input as it is now, and let go of its autograd history."""
         for value, tensor in self.known.items():
-            if isinstance(tensor, torch.Tensor):
+            if isinstance(tensor, torch.Tensor) and value not in self._versions:
                 is_small = self.types[value].bytes <= _MOST_COPIED_BYTES
                 is_copied = is_small and value in needed_later and value not in self.trainable
                 self.known[value] = tensor = tensor.clone() if is_copied else tensor.detach()
                 self._versions[value] = private.version_of(tensor)
 
+    def seal(self) -> None:
+        """Watch the trainable inputs also for a write through `data`, which no version counts."""
+        self._checksums = {value: _checksum(self.known[value]) for value in self.trainable}
+
+    def unseal(self) -> None:
+        self._check_sums()
+        self._checksums = {}
+
+    @property
+    def is_sealed(self) -> bool:
+        return bool(self._checksums)
+
+    def _check_sums(self) -> None:
+        differ = [_checksum(self.known[value]) != old for value, old in self._checksums.items()]
+        if any(differ):
+            raise RuntimeError(
+                "a weight has been changed in place between a planned call and the first use of "
+                "its outputs, which are computed only then. Use them first, or make that call "
+                "under torch.no_grad()."
+            )
+
+    @property
+    def is_unchanged(self) -> bool:
+        return all(private.version_of(self.known[v]) == at for v, at in self._versions.items())
+
+    def forget(self, values: Iterable[int]) -> None:
+        for value in values:
+            self.known.pop(value, None)
+            self._versions.pop(value, None)
+
     def check_unchanged(self, values: Iterable[int]) -> None:
         for value in values:
             if value in self._versions:
                 check_version(self.known[value], self._versions[value])
+
+
+def _checksum(tensor: torch.Tensor) -> torch.Tensor:
+    """Add up the bits as integers. A sum of floats could round a small change away."""
+    numbers = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    bits = numbers.view(_INTEGERS[numbers.element_size()])
+    return bits.sum(dtype=bits.dtype)
 
 
 def check_version(tensor: torch.Tensor, version: int) -> None:

@@ -1,9 +1,11 @@
 """The tensors that autograd saves in a call. Each is saved as a value, and recomputed when read."""
 
 import contextlib
+import weakref
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -18,7 +20,7 @@ from memsaver.torch.templates import Template
 from memsaver.torch.tensor_types import TensorType
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Handle:
     """What autograd holds in place of a tensor. Those of one node are in the same group."""
 
@@ -34,17 +36,26 @@ class Handle:
 
 
 class Saved:
-    def __init__(self, deferring: Deferring, planner: Planner, first_number: int) -> None:
-        self.deferring: Deferring | None = deferring  # set while ops are being recorded
-        self.recording: Recording = deferring.recording
+    def __init__(self, recording: Recording, planner: Planner, first_number: int) -> None:
+        self.deferring: Deferring | None = None  # set while ops are being recorded
+        self.recording = recording
+        self.handles: weakref.WeakSet[Handle] = weakref.WeakSet()  # the first of each group
         self.planner, self._first_number = planner, first_number
         self.groups: dict[int, list[int]] = defaultdict(list)  # the values that are not real
         self.every_value: list[tuple[int | None, int]] = []
-        self.real: list[tuple[torch.Tensor, int]] = []  # each with its version when it was saved
+        self.real: list[tuple[torch.Tensor, int, int]] = []  # each with its version and its group
         self.read: list[Handle] | None = None  # collects the handles that are unpacked, if set
         self._latest: list[tuple[Handle, int]] = []  # each with its storage's address
         self._lent: Mapping[int, torch.Tensor] = {}
         self._replay: Replay | None = None
+
+    @contextlib.contextmanager
+    def as_placeholders(self, deferring: Deferring) -> Iterator[None]:
+        before, self.deferring = self.deferring, deferring
+        try:
+            yield
+        finally:
+            self.deferring = before
 
     def pack(self, tensor: torch.Tensor) -> Handle:
         handle = Handle(self, None, None, private.next_node_number() - self._first_number)
@@ -81,10 +92,11 @@ class Saved:
 
     def settle(self) -> None:
         """Enter the handles of the latest node, whose op has run by now."""
+        self.handles.update(handle for handle, _ in self._latest[:1])
         for handle, _ in self._latest:
             self.every_value.append((handle.value, handle.group))
             if handle.real is not None:
-                self.real.append((handle.real, handle.version))
+                self.real.append((handle.real, handle.version, handle.group))
             elif handle.value is not None:
                 self.groups[handle.group].append(handle.value)
         self._latest.clear()
@@ -113,10 +125,14 @@ class Saved:
             self._replay = self._replay_in_reverse()
         return self._replay.take(handle.group, handle.value)
 
-    def check_unchanged(self) -> None:
-        """Raise, as plain autograd does, if a saved tensor has been changed in place."""
-        for tensor, version in self.real:
-            check_version(tensor, version)
+    def check_unchanged(self, nodes: Iterable[Any]) -> None:
+        """Raise, as plain autograd does, if a tensor that one saved has been changed in place."""
+        changed = [each for each in self.real if private.version_of(each[0]) != each[1]]
+        if changed:
+            groups = {private.number_of(node) + 1 - self._first_number for node in nodes}
+            for tensor, version, group in changed:
+                if group in groups:
+                    check_version(tensor, version)
 
     @contextlib.contextmanager
     def lending(self, tensors: Mapping[int, torch.Tensor]) -> Iterator[None]:
