@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 from memsaver import frameworks
+from memsaver.tools.options import USUAL_RANK
 
 _UNIT = r"[kmgt]?i?b|bytes?|%"
 # For each option, the words that still belong to its value when they follow it, like "GiB".
@@ -17,6 +18,7 @@ _CONTINUATIONS = {
     "--budget": _UNIT,
     "--memory": _UNIT,
     "--max-overhead": "%",
+    "--length": "k",
     "--input-shape": r"[\d,x)\]]+(:\w+)?",
 }
 # Matches a Python keyword argument in an error message, to be reworded as a command-line option.
@@ -69,7 +71,7 @@ class _Parser(argparse.ArgumentParser):
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="memsaver",
-        description="See where a Keras model's training step takes its memory, what fits, and "
+        description="See where a model's training step takes its memory, what fits, and "
         "what that costs, without running the step.",
     )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -79,7 +81,8 @@ def _parser() -> argparse.ArgumentParser:
         own.add_argument(
             "model",
             metavar="MODEL",
-            help="a .keras file, a keras.applications name such as resnet50, or module:function",
+            help="a Transformers folder or name, a .keras file, a keras.applications name such as "
+            "resnet50, or file.py:function",
         )
         _add_model_options(own.add_argument_group("the model (its own settings are the defaults)"))
         own.add_argument(
@@ -89,7 +92,10 @@ def _parser() -> argparse.ArgumentParser:
         own.add_argument("--debug", action="store_true", help="show tracebacks and all logs")
         return own.add_argument
 
-    batch = {"metavar": "N", "help": "the batch size (32, or that of the function's batch)"}
+    batch = {
+        "metavar": "N",
+        "help": "the batch size (the function's, or else 32 for Keras and 8 for PyTorch)",
+    }
     save = {"metavar": "FILE", "help": "write the plan, for checkpoint_model"}
     plot = {"metavar": "FILE", "help": "write the picture (.png, .svg, .pdf)"}
 
@@ -122,8 +128,10 @@ def _add_model_options(group: Any) -> None:
         action="append",
         help="without the batch: 224x224x3, or 128:int32; once for each input",
     )
-    add("--loss", metavar="NAME", help="a Keras loss (to suit the last activation)")
-    add("--optimizer", metavar="NAME", help="a Keras optimizer (adam)")
+    add("--length", metavar="N", help="tokens in a sequence, for Transformers (up to 2048)")
+    add("--lora", metavar="RANK", nargs="?", const=True, help="train only LoRA, by PEFT (rank 8)")
+    add("--loss", metavar="NAME", help="a loss of the framework (to suit the model)")
+    add("--optimizer", metavar="NAME", help="an optimizer of the framework (Adam, or AdamW)")
     add("--metrics", metavar="NAMES", help="Keras metrics, with commas between (none)")
     add("--precision", metavar="POLICY", help="float32 (default), mixed_float16, mixed_bfloat16")
     add("--xla", action=argparse.BooleanOptionalAction, help="compile with XLA (on for a GPU)")
@@ -137,6 +145,8 @@ def _joined(argv: Sequence[str]) -> list[str]:
         continuation = _CONTINUATIONS.get(words[-2]) if len(words) > 1 else None
         if continuation and re.fullmatch(continuation, word, re.IGNORECASE):
             words[-1] += f" {word}"
+        elif words[-1:] == ["--lora"] and not word.lstrip("-").isdecimal():  # it is no rank
+            words[-1:] = [f"--lora={USUAL_RANK}", word]
         else:
             words.append(word)
     return words
@@ -145,7 +155,7 @@ def _joined(argv: Sequence[str]) -> list[str]:
 @contextlib.contextmanager
 def _quiet_tensorflow(quiet: bool) -> Iterator[None]:
     """Keep TensorFlow's C++ logs, some of which no setting turns off, out of the output."""
-    framework = frameworks.first_installed("the command", frameworks.WITH_A_READER)
+    framework = frameworks.first_installed("the command")
     os.environ.setdefault("KERAS_BACKEND", framework.package)
     # `--measure` can read a CPU's peak only from this allocator.
     os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")

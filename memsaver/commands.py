@@ -27,9 +27,10 @@ def plan(
     """Plan the model's training step. `checkpoint_model` accepts the result at that batch size.
 
     Args:
-        model: A compiled Keras model, a `.keras` file, a `keras.applications` name, or
+        model: A Transformers folder or name; a PyTorch module, alone or in a pair with a batch; a
+            compiled Keras model, a `.keras` file or a `keras.applications` name; or
             `"module:function"` for a function that returns the model, or the model and a batch.
-        batch: The batch size. By default that of the function's batch, or else 32.
+        batch: The batch size. By default the batch's own, or else 32 for Keras and 8 for PyTorch.
         budget: What the step may allocate above the weights, the optimizer's state and the batch:
             bytes, a size such as `"8GiB"`, a share of the plain peak such as `"25%"`, or
             `"device"`. If nothing fits, `BudgetError` is raised.
@@ -38,7 +39,8 @@ def plan(
         **options: `input_shape` without the batch, as in `"224x224x3"` or `"128:int32"`; `device`,
             `"cpu"` or `"gpu"`, which this machine need not have; `xla`, whether to compile;
             `split`, whether ops may run in chunks; and, unless `model` is a model object, names for
-            `loss`, `optimizer`, `metrics` and `precision`.
+            `loss`, `optimizer`, `metrics` and `precision`. For Transformers, `length` in tokens,
+            and `lora`, which is `True` or a rank.
 
     >>> hidden = [keras.layers.Dense(64, "tanh") for _ in range(12)]
     >>> model = keras.Sequential([keras.Input((64,)), *hidden])

@@ -25,7 +25,6 @@ class Framework:
     package: str  # what users import; also the name of its extra, and of Keras' backend for it
     title: str
     entry_points: str  # the module that the public functions call; see `dispatch.choosing`
-    model_reader: str | None  # whose `read_workload` the command calls; see `tools.workload`
 
     @property
     def is_imported(self) -> bool:
@@ -36,11 +35,9 @@ class Framework:
         return self.is_imported or importlib.util.find_spec(self.package) is not None
 
 
-JAX = Framework("jax", "JAX", "memsaver.dispatch.on_jax", "memsaver.tools.keras_workload")
-TENSORFLOW = Framework(
-    "tensorflow", "TensorFlow", "memsaver.dispatch.on_tensorflow", "memsaver.tools.keras_workload"
-)
-TORCH = Framework("torch", "PyTorch", "memsaver.dispatch.on_torch", None)
+JAX = Framework("jax", "JAX", "memsaver.dispatch.on_jax")
+TENSORFLOW = Framework("tensorflow", "TensorFlow", "memsaver.dispatch.on_tensorflow")
+TORCH = Framework("torch", "PyTorch", "memsaver.dispatch.on_torch")
 KERAS_BACKENDS = {
     TENSORFLOW: KerasModules(
         "memsaver.keras.tf_training", "memsaver.tf.api.block", "memsaver.tools.tf_steps"
@@ -48,14 +45,16 @@ KERAS_BACKENDS = {
     JAX: KerasModules(
         "memsaver.keras.jax_training", "memsaver.keras.jax_blocks", "memsaver.tools.jax_steps"
     ),
+    TORCH: KerasModules(
+        "memsaver.keras.torch_training", "memsaver.keras.torch_blocks", "memsaver.tools.torch_steps"
+    ),
 }
 
 # TensorFlow is first because it imports any JAX that is installed: where both are imported, the
 # user may never have asked for JAX.
 ALL = (TENSORFLOW, JAX, TORCH)
-
-
-WITH_A_READER = tuple(framework for framework in ALL if framework.model_reader)
+# The modules whose `read_workload` the command asks, in turn. See `tools.workload`.
+MODEL_READERS = ("memsaver.tools.torch_source", "memsaver.tools.keras_workload")
 
 
 def load(module: str) -> Any:
@@ -81,7 +80,7 @@ def of_keras_backend(backend: str) -> Framework:
     for framework in KERAS_BACKENDS:
         if framework.package == backend:
             return framework
-    titles = " and ".join(framework.title for framework in KERAS_BACKENDS)
+    titles = ", ".join(framework.title for framework in KERAS_BACKENDS)
     settings = " or ".join(f"KERAS_BACKEND={framework.package}" for framework in KERAS_BACKENDS)
     raise RuntimeError(
         f"memsaver works with Keras on {titles}, and Keras is using {backend}. Set {settings} "

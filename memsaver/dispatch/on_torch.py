@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from memsaver.keras import model as keras_model
 from memsaver.keras import versions
 from memsaver.machine.devices import Measurement
 from memsaver.planning import Plan
@@ -44,6 +45,9 @@ def plan(
 
     if jit_compile:
         raise ValueError("jit_compile is for XLA, which PyTorch does not use: leave it out")
+    if versions.is_model(step):
+        batch = keras_model.batch_of(step, args)
+        return versions.training_module(step).plan(step, batch, request, device)
     return api.plan(step, args, request, device)
 
 

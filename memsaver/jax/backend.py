@@ -9,10 +9,10 @@ from typing import Any
 from memsaver.core.loops import LoopCandidate, LoopChoice
 from memsaver.jax import devices, maps, scans
 from memsaver.jax.bodies import (
-    bodies_of,
     holds_a_step,
     operands_of,
     with_bodies,
+    with_its_forward_pass,
     with_pure_bodies_free,
 )
 from memsaver.jax.extract import CompileContext, Extracted, cost_of_caller, extract
@@ -83,7 +83,8 @@ class ProgramBackend:
         callers = dict(zip(original.step.names[1:], original.ops, strict=True))
         requests = {callers[name]: request for name, request in transformations.inner_steps}
         ops = [self._plan_inside(op, requests[op]) if op in requests else op for op in program.ops]
-        return extract(replace(program, ops=ops), self.context)
+        program = replace(program, ops=ops)
+        return extract(program.pruned() if requests else program, self.context)
 
     def schedule(self, version: Extracted, planned: Sequence[DeviceSchedule]) -> Program:
         return enforce(version, planned[0])
@@ -148,9 +149,8 @@ class ProgramBackend:
         return replace(request, max_overhead=_OVERHEAD_IN_A_SCAN if is_auto else None)
 
     def _plan_inside(self, op: Op, request: Request) -> Op:
-        planned = [
-            _plan_body(self.context, request, body, operands_of(op)) for body in bodies_of(op)
-        ]
+        op, own = with_its_forward_pass(op, self.program)
+        planned = [_plan_body(self.context, request, body, operands_of(op)) for body in own]
         bodies, costs = zip(*planned, strict=True)
         return replace(with_bodies(op, bodies), cost=cost_of_caller(op, costs))
 

@@ -11,10 +11,11 @@ from jax.extend.core import jaxprs_in_params
 from memsaver.core.graph import Reason
 from memsaver.jax import primitives, private
 from memsaver.jax.derivatives import equations
-from memsaver.jax.program import BARRIER, Op, Program, flatten
+from memsaver.jax.program import BARRIER, Op, Program, flatten, joined
 from memsaver.jax.races import with_races_kept
 
 _WITH_BODIES = (Reason.LOOP, Reason.CONDITIONAL, Reason.CALL)
+_WORTH_COPYING = 4  # times fewer bytes of operands, for which a forward pass runs once more
 
 
 def bodies_of(op: Op) -> list[Program]:
@@ -98,6 +99,32 @@ def _runs_forward_again(body: Program) -> bool:
     is_forward = ("jvp(" in str(op.scope) and not op.backward for op in body.ops)
     takes_a_gradient = any(op.backward for op in body.ops) and any(is_forward)
     return takes_a_gradient or any(op.kind == BARRIER for op in body.ops)
+
+
+def with_its_forward_pass(op: Op, program: Program) -> tuple[Op, list[Program]]:
+    """Return the op and its bodies. A conditional gets a copy of the ops that make its activations.
+
+    Equinox's loops run a forward pass, and only its backward pass under a condition. A plan can
+    recompute and split the two only if one body has both.
+    """
+    bodies, operands = bodies_of(op), op.inputs[1:]
+    if op.kind != "cond":
+        return op, bodies
+    pending, copied, given = list(operands), set[Op](), dict[int, None]()
+    for value in pending:
+        maker = program.producer.get(value)
+        if maker is None or maker.backward or maker.kept_because or maker.has_effects:
+            given[value] = None
+        elif maker not in copied:
+            copied.add(maker)
+            pending += maker.inputs
+    inputs = tuple(value for value in given if value not in program.constants)
+    if sum(map(program.bytes, operands)) <= _WORTH_COPYING * sum(map(program.bytes, inputs)):
+        return op, bodies
+    ops = [each for each in program.ops if each in copied]
+    forward = replace(program, ops=ops, inputs=inputs, results=operands)
+    bodies = [joined(forward, body, {v: at for at, v in enumerate(body.inputs)}) for body in bodies]
+    return replace(op, inputs=(op.inputs[0], *inputs)), bodies
 
 
 def with_bodies(op: Op, bodies: Sequence[Program]) -> Op:

@@ -24,6 +24,11 @@ def has_call(model: Any) -> bool:
     return "call" in vars(model) or type(model).call is not keras_of(model).Model.call
 
 
+def takes_training(model: Any) -> bool:
+    """Return whether the model's `call` has the argument `training`."""
+    return model._call_has_training_arg
+
+
 def optimizer_variables(model: Any) -> list[Any]:
     if not is_keras_2(model):
         return model.optimizer.variables

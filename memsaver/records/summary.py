@@ -116,15 +116,15 @@ class Settings:
     optimizer: str
     metrics: str
     precision: str
-    xla: bool
+    xla: bool | None  # `None` for a model that is not of Keras
     device: str
 
     def __str__(self) -> str:
         return (
             f"{self.model} at batch {self.batch} on {self.device}, with inputs {self.inputs}, "
             f"targets {self.targets}, loss {self.loss}, optimizer {self.optimizer}, "
-            f"metrics {self.metrics}, precision {self.precision}, jit_compile={self.xla}"
-        )
+            f"metrics {self.metrics}, precision {self.precision}"
+        ) + ("" if self.xla is None else f", jit_compile={self.xla}")
 
 
 @dataclass(frozen=True)

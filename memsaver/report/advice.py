@@ -69,8 +69,8 @@ def note_on_absent_device(summary: Summary) -> str:
         return ""
     return (
         "No GPU was present, so this is the CPU's graph priced as an H100: a GPU may run another "
-        "graph, since Keras picks cuDNN's attention and recurrent kernels there, and JAX lowers "
-        "some ops by platform."
+        "graph, since a framework picks some kernels by the device, as for attention and for "
+        "recurrent layers."
     )
 
 

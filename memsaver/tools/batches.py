@@ -10,7 +10,7 @@ import numpy as np
 from keras import tree
 
 from memsaver.keras.versions import imported, is_keras_2, keras_of
-from memsaver.tools.model_source import cause_of
+from memsaver.tools.functions import cause_of
 from memsaver.tools.options import InputShape
 
 OR_A_BATCH = "To train on another batch, name a function that ends in `return model, batch`."

@@ -17,7 +17,8 @@ from memsaver.planning.request import Request
 from memsaver.records.summary import Settings
 from memsaver.tools import batches
 from memsaver.tools.announce import announce
-from memsaver.tools.model_source import cause_of, load_model, precision_of_new_layers
+from memsaver.tools.functions import Built, cause_of, precision_of_new_layers
+from memsaver.tools.model_source import load_model
 from memsaver.tools.options import Options, find_name
 
 # The default batch size, unless the user's function returns a batch.
@@ -40,7 +41,12 @@ class Steps(Protocol):
 
 
 def read_workload(source: Any, options: Options) -> "KerasWorkload | None":
-    is_for_keras = versions.is_model(source) or isinstance(source, str | os.PathLike)
+    model = source.model if isinstance(source, Built) else source
+    is_for_keras = versions.is_model(model) or isinstance(source, str | os.PathLike)
+    if is_for_keras and (options.length or options.lora):
+        raise ValueError(
+            "a length and LoRA are for a model of Transformers: give a Keras model an input shape"
+        )
     return KerasWorkload(source, options) if is_for_keras else None
 
 
@@ -183,8 +189,10 @@ def _model_of(source: Any, options: Options) -> tuple[Any, Any]:
     if versions.is_model(source):
         _check_is_ready(source, options)
         return source, None
+    if isinstance(source, Built):
+        return source.model, source.batch
     announce("Loading the model")
-    return load_model(source, options)
+    return load_model(source, options), None
 
 
 def _check_is_ready(model: Any, options: Options) -> None:

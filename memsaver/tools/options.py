@@ -10,6 +10,7 @@ from typing import Any
 from memsaver.core.units import parse_bytes
 from memsaver.planning.request import read_request
 
+USUAL_RANK = 8  # of LoRA, as in PEFT
 _PRECISIONS = {
     **{name: name for name in ("float32", "float64", "float16", "bfloat16")},
     **{name: name for name in ("mixed_float16", "mixed_bfloat16")},
@@ -37,6 +38,8 @@ class Options:
     xla: bool | None = None
     device: str | None = None
     split: bool = True
+    length: int | None = None  # in tokens
+    lora: int | None = None  # the adapters' rank
 
 
 def read_options(
@@ -49,6 +52,8 @@ def read_options(
     xla: bool | None = None,
     device: str | None = None,
     split: bool = True,
+    length: int | str | None = None,
+    lora: bool | int | str | None = None,
 ) -> Options:
     for name, given in (("loss", loss), ("optimizer", optimizer), ("precision", precision)):
         if not isinstance(given, str | None):
@@ -66,6 +71,12 @@ def read_options(
         xla,
         device,
         read_request(split=split).split,
+        None if length is None else _read_length(length),
+        USUAL_RANK
+        if lora is True
+        else None
+        if lora is None or lora is False
+        else read_count(lora, "LoRA's rank"),
     )
 
 
@@ -112,6 +123,12 @@ def read_overhead(overhead: Any) -> Any:
     if share >= 5 and not found[2]:
         raise ValueError(f"the extra time {overhead!r} is ambiguous: write {found[1]}%")
     return share
+
+
+def _read_length(length: Any) -> int:
+    """Read a number of tokens. For those, "8k" means 8,192."""
+    found = isinstance(length, str) and re.fullmatch(r"(\d+)\s*k", length.strip().lower())
+    return read_count(1024 * int(found[1]) if found else length, "the length")
 
 
 def _bare(name: str) -> str:

@@ -1,5 +1,6 @@
 """The `Workload` interface through which the commands use a model, and how to get one."""
 
+import os
 from typing import Any, Protocol
 
 from memsaver import frameworks
@@ -7,6 +8,8 @@ from memsaver.machine.devices import Measurement
 from memsaver.planning import Plan
 from memsaver.planning.request import Request
 from memsaver.records.summary import Settings
+from memsaver.tools import functions
+from memsaver.tools.announce import announce
 from memsaver.tools.options import Options
 
 
@@ -39,12 +42,31 @@ class Workload(Protocol):
 def read_workload(source: Any, options: Options) -> Workload:
     """Return the `Workload` for a model, or for the model that a string or a path names.
 
-    The reader of each installed framework is asked in turn. Raises `TypeError` if none takes it.
+    Raises `TypeError` if no reader takes it.
     """
-    frameworks.first_installed("memsaver.commands", frameworks.WITH_A_READER)
-    # TensorFlow's entry is asked last, because its reader, Keras', accepts every string.
-    readers = (each.model_reader for each in reversed(frameworks.ALL) if each.is_installed)
-    for reader in filter(None, dict.fromkeys(readers)):
-        if workload := frameworks.load(reader).read_workload(source, options):
+    frameworks.first_installed("memsaver.commands")
+    if isinstance(source, str) and functions.is_function(source.strip()):
+        announce("Loading the model")
+        source = functions.build(source.strip(), options.precision)
+    for reader in frameworks.MODEL_READERS:
+        try:
+            read = frameworks.load(reader).read_workload
+        except ModuleNotFoundError as error:
+            if error.name != "keras":
+                raise
+            break
+        if workload := read(source, options):
             return workload
-    raise TypeError(f"expected a Keras model, or its name, got a {type(source).__name__}")
+    if isinstance(source, functions.Built):
+        raise ValueError(
+            f"{source.source}() returned a {type(source.model).__name__}: return a Keras model "
+            "or a PyTorch module, or that and one batch, as in `return model, (x, y)`"
+        )
+    if isinstance(source, str | os.PathLike):
+        raise ValueError(
+            f"{os.fspath(source)!r} is no Transformers folder, no owner/name of the Hub and no "
+            "module:function. For a Keras model, run pip install keras"
+        )
+    raise TypeError(
+        f"expected a Keras model, a PyTorch module or a name, got a {type(source).__name__}"
+    )

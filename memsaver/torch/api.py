@@ -76,6 +76,8 @@ class PlannedFunction:
 
 
 def planner_of(step: Any) -> Planner | None:
+    if isinstance(step, Planner):  # that of a Keras model
+        return step
     step = getattr(step, "__func__", step)
     return step.planner if isinstance(step, PlannedFunction) else modules.planner_of(step)
 
@@ -114,12 +116,22 @@ def as_block(fn: Callable[..., Any]) -> Callable[..., Any]:
     return PlannedFunction(fn, Planner(None))
 
 
-def plan(step: Any, args: tuple[Any, ...], request: Request, device: str | None) -> Plan:
+def plan(
+    step: Any,
+    args: tuple[Any, ...],
+    request: Request,
+    device: str | None,
+    *,
+    root: torch.nn.Module | None = None,
+    optimizer_state: float = devices.STATE_PER_WEIGHT,
+) -> Plan:
     """Return the plan for `step(*args)` and its backward pass, without running either."""
     if (own := planner_of(step)) and own.request:
         request = request.or_else(own.request)
-    root = step if isinstance(step, torch.nn.Module) else None
-    planner = Planner(checked(request), device=device, announces=False)
+    root = step if isinstance(step, torch.nn.Module) else root
+    planner = Planner(
+        checked(request), device=device, announces=False, optimizer_state=optimizer_state
+    )
     return plan_of_call(functools.partial(step, *args), planner, root)
 
 

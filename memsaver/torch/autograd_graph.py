@@ -51,6 +51,10 @@ class Scope:
         at = bisect.bisect_right(self.spans, number, key=lambda span: span.start)
         return bool(at) and number in self.spans[at - 1]
 
+    def is_of_the_call_itself(self, node: Any) -> bool:
+        """Return false for the node of an op that was recorded on a `Lazy` output."""
+        return private.number_of(node) in self.spans[0]
+
     def recorded(self, edge: Edge) -> Edge | None:
         """Return the edge that an output had when it was recorded, if this is a `Lazy` output's."""
         node, slot = private.edge_behind_ddp(*edge) or edge
@@ -82,8 +86,8 @@ class AutogradGraph:
 
     def _edges_of(self, node: Any) -> Sequence[Edge]:
         edges = node.next_functions
-        is_of_the_call_itself = private.number_of(node) in self.scope.spans[0]
-        return edges if is_of_the_call_itself else list(map(self.scope.resolved, edges))
+        is_early = self.scope.is_of_the_call_itself(node)
+        return edges if is_early else list(map(self.scope.resolved, edges))
 
     def part(self, indices: Sequence[int]) -> "AutogradGraph":
         """Return the graph behind some of the roots."""
@@ -92,7 +96,7 @@ class AutogradGraph:
         return AutogradGraph([self.roots[at] for at in indices], self.scope, self)
 
     def numbers_with_saved_tensors(self) -> set[int]:
-        return {private.number_of(node) for node in self.next if private.saves_tensors(type(node))}
+        return {private.number_of(node) for node in self.next if private.saves_tensors(node)}
 
     def leads_to(self, root: Edge, numbers: Collection[int]) -> bool:
         """Return whether a gradient from this root would pass a node with one of these numbers."""
@@ -204,7 +208,7 @@ def zeros_for(expected: Any) -> torch.Tensor | None:
 
 def leaves_behind(tensor: torch.Tensor) -> list[torch.Tensor]:
     """Return the tensors with no history to which a gradient from this one would go."""
-    pending, seen = [tensor.grad_fn], {tensor.grad_fn, None}
+    pending, seen = list[Any]([tensor.grad_fn]), {tensor.grad_fn, None}
     for node in filter(None, pending):
         new = {after for after, _ in node.next_functions} - seen
         pending += new

@@ -1,5 +1,6 @@
 """The planner's `Backend` for PyTorch, and the reuse of its plan for other sizes."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -23,8 +24,11 @@ class ProgramBackend:
         device: str,
         make_runnable: MakeRunnable,
         free_bytes: Callable[[str], int],
+        state_bytes: int,
     ) -> None:
-        self.original = extract(program, device, splittable=splittable_of)
+        """`state_bytes` are the optimizer's, which the program does not show."""
+        self._extract = functools.partial(extract, device=device, state_bytes=state_bytes)
+        self.original = self._extract(program, splittable=splittable_of)
         self.loop_builder = LoopBuilder(device, make_runnable, {})
         self._free_bytes = free_bytes
 
@@ -33,7 +37,7 @@ class ProgramBackend:
         assert split and step.splittable
         layout = loops_of(step.splittable(), split)
         program = self.loop_builder.with_loops(self.original.program, layout, split.chunkings)
-        return extract(program, step.device)
+        return self._extract(program)
 
     def schedule(self, version: Extracted, planned: Sequence[DeviceSchedule]) -> Runnable:
         return self.loop_builder.make_runnable(

@@ -1,6 +1,7 @@
 """One planned call: record its ops, plan them with their backward pass, and run to the pause."""
 
 import contextlib
+import functools
 import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 from memsaver.core.errors import NothingSavedWarning
 from memsaver.core.graph import Reason
 from memsaver.planning import Plan
-from memsaver.torch import deferring, private
+from memsaver.torch import deferring, meta, private
 from memsaver.torch.buffers import Buffer, has_storage
 from memsaver.torch.deferring import Deferring
 from memsaver.torch.following import Follower, settle_earlier_calls
@@ -25,6 +26,7 @@ def call_planned(
     root: torch.nn.Module | None = None,
     *,
     may_wait: bool = True,
+    also_without_gradients: bool = False,
 ) -> Any:
     """Return `run()`, computed under a plan. A planner with no request makes it one block.
 
@@ -33,7 +35,7 @@ def call_planned(
     if mode := deferring.current():  # the call around this one plans both
         with contextlib.nullcontext() if planner.request else _marking_a_block(mode):
             return run()
-    if not torch.is_grad_enabled():
+    if not (torch.is_grad_enabled() or also_without_gradients):
         return run()
     if cause := private.what_forbids_deferring():
         planner.warn_once(
@@ -65,13 +67,20 @@ def plan_of_call(
     call = Call(planner, root, is_dry=True)
     with _filling_what_is_left(call), torch.enable_grad():
         try:
-            Follower(call).plan_call(call.record(run))
+            Follower(call).plan_call(
+                call.record(functools.partial(_as_on_the_device, run, planner))
+            )
         except Exception as error:
             _give_up(call, error)
             raise
         call.mode.undo()
     assert planner.latest_plan
     return planner.latest_plan
+
+
+def _as_on_the_device(run: Callable[[], Any], planner: Planner) -> Any:
+    with meta.Attention(is_for_a_gpu=(planner.device or "").startswith("GPU")):
+        return run()
 
 
 def _give_up(call: Call, error: Exception) -> None:

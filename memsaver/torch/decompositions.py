@@ -11,6 +11,7 @@ import torch
 from memsaver.torch.program import aten
 
 _NONE, _MEAN, _SUM = range(3)  # ATen's codes for a loss's reduction
+PICKED_LOSSES = (aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)
 ELEMENTWISE_LOSSES = (
     *("binary_cross_entropy", "binary_cross_entropy_with_logits", "huber_loss", "mse_loss"),
     *("smooth_l1_loss", "soft_margin_loss"),
@@ -88,8 +89,7 @@ def _picked_by_masks(op: Any, given: dict[str, Any]) -> Any:
 
 DECOMPOSITIONS: dict[Any, Callable[[Any, dict[str, Any]], Any]] = {
     aten.index.Tensor: _picked_by_masks,
-    aten.nll_loss_forward.default: _picked_mean,
-    aten.nll_loss2d_forward.default: _picked_mean,
+    **dict.fromkeys(PICKED_LOSSES, _picked_mean),
     aten.select_backward.default: _selection_gradient,
     aten.slice_backward.default: _slice_gradient,
     **{getattr(aten, name).default: _reduced_loss for name in ELEMENTWISE_LOSSES},

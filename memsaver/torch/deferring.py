@@ -13,9 +13,9 @@ from typing import Any
 import torch
 
 from memsaver.machine.step import Place
-from memsaver.torch import draws, private
+from memsaver.torch import draws, meta, private
 from memsaver.torch.buffers import SMALL_BYTES, Buffer, Buffers, has_storage
-from memsaver.torch.decompositions import DECOMPOSITIONS
+from memsaver.torch.decompositions import DECOMPOSITIONS, PICKED_LOSSES
 from memsaver.torch.inference import Results, describe, infer
 from memsaver.torch.lazy import Lazy
 from memsaver.torch.program import NOWHERE, Program, aten
@@ -33,6 +33,7 @@ _FILLERS = {
     **dict.fromkeys(("full_like", "new_full"), "fill_value"),
     "fill_": "value",
 }
+_NEED_DATA = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _IN_PLACE_VIEWS = ("as_strided_", "detach_", "squeeze_", "t_", "transpose_", "unsqueeze_")
 # These have a workspace of unknown size or a hidden state, resize what they write, or talk to other
 # processes.
@@ -100,6 +101,7 @@ class Deferring(private.DispatchMode):
         if facts.is_view or facts.kind in _IN_PLACE_VIEWS:
             return self._view(template, tensors)
         is_deferred = self.defers_all or any(map(self.buffers.of, tensors))
+        is_deferred |= meta.is_used_by(template, tensors)  # so that a read can repeat it on a CPU
         is_deferred |= torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
         written = [tensors[slot] for slot in template.written()]
         if (written and not is_deferred) or torch.Tag.inplace_view in facts.tags:
@@ -218,6 +220,10 @@ class Deferring(private.DispatchMode):
         if template.get("dropout_p") == 0 and template.facts.kind.endswith("_attention"):
             # The rest is the unused state of a dropout. A constant lets chunks do without it.
             outputs[2:] = [kind.empty().zero_() for kind in results.types[2:]]
+        if template.fn in PICKED_LOSSES:
+            # Only a mean reads the total of the weights, and that is decomposed. With a constant
+            # in its place, no chunk's gradient waits for the other chunks.
+            outputs[1] = results.types[1].empty().zero_()
         self.results += map(weakref.ref, outputs[count:])
         if not (self.is_backward or torch.is_grad_enabled()):  # as in an `autograd.Function`
             number, sizes = private.next_node_number() - 1, (k.bytes for k in results.types)
@@ -280,6 +286,8 @@ class Deferring(private.DispatchMode):
         self._check_may_run(template)
         is_pure = template.facts.is_aten and _has_plain_arguments(draws.without_generator(template))
         types = list(map(TensorType.of, tensors))
+        if is_pure and meta.is_used_by(template, tensors):
+            return self._observe_without_data(template, tensors)
         if not (is_pure and _is_large(types)):
             return self._run_now(template, tensors)
         recording, written = self.recording, template.written()
@@ -307,6 +315,21 @@ class Deferring(private.DispatchMode):
         outputs = [*(given[slot] for slot in written), *(made[at] for at in results.made_at)]
         self.computed.update(zip(values, outputs, strict=True))
         return self._returned(template, tensors, results, values)
+
+    def _observe_without_data(self, template: Template, tensors: list[torch.Tensor]) -> Any:
+        if not template.facts.tags & _NEED_DATA:
+            return template(tensors)
+
+        def without_data(found: torch.Tensor) -> torch.Tensor:
+            value = self.recording.add_input(tensor := found.to("meta"), is_allocated=True)
+            self.recording.set_known(value, found)
+            return self.buffers.placeholder(value, TensorType.of(tensor))
+
+        return private.map_only(torch.Tensor, without_data, template(self.made_up(tensors)))
+
+    def made_up(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Return likely values for tensors on the meta device."""
+        return self._compute(list(map(self.buffers.value_of, tensors)))
 
     def _run_now(self, template: Template, tensors: list[torch.Tensor]) -> Any:
         if not template.facts.kind.startswith("profiler::"):
@@ -357,10 +380,14 @@ class Deferring(private.DispatchMode):
             raise NeedsValues("a value of the backward pass is read") from None
         held = {buffer.value for buffer in self.buffers.in_use()}
         wanted = list(dict.fromkeys([*values, *sorted(held & needed)]))
+        read = {v for value in needed for v in recording.ops[recording.producer[value]].inputs}
+        reads_weights = not read.union(values).isdisjoint({*recording.trainable, *recording.frozen})
 
         def evaluate(program: Program, inputs: Sequence[Any]) -> list[torch.Tensor]:
             if any(op.kind == "pause" for op in program.ops):
                 raise NeedsValues("a value of the backward pass is read")
+            if any(kind.device.type == "meta" and kind.elements for kind in program.types):
+                program, inputs = meta.on_the_cpu(program, inputs, reads_weights=reads_weights)
             self.reads.setdefault(self.locate() if program.ops else NOWHERE, []).append(program)
             return self._evaluate(program, inputs)
 

@@ -21,7 +21,8 @@ from memsaver.machine.runtime import Runtime, Simulated
 _BLOCK_BYTES, _UNSPLIT_BYTES = 512, 2**20
 _MARGIN = 0.02  # of a budget, for the small scratch of kernels that `kernels.py` does not list
 _ISSUE_SECONDS = 8e-6  # to call an op and its views from Python, as timed in loops on a CPU
-_STATE_PER_WEIGHT = 2  # Adam's two moments
+_CONTEXT_BYTES = 2**30  # an allowance for CUDA's context and its libraries, which no tensor can use
+STATE_PER_WEIGHT = 2  # Adam's two moments
 
 
 def name_of(device: torch.device) -> str:
@@ -90,13 +91,17 @@ def free_bytes(name: str, weights: Iterable[torch.Tensor]) -> int:
     return usable_bytes(free - missing_state_bytes(weights))
 
 
+def withheld_bytes(card_bytes: int) -> int:
+    return min(_CONTEXT_BYTES, card_bytes)
+
+
 def missing_state_bytes(weights: Iterable[torch.Tensor]) -> int:
     """Return the room to leave for the optimizer's state of those weights that have none yet."""
     optimizers = (
         each for each in gc.get_objects() if issubclass(type(each), torch.optim.Optimizer)
     )
     served = {id(weight) for each in optimizers for weight in getattr(each, "state", ())}
-    return _STATE_PER_WEIGHT * sum(weight.nbytes for weight in weights if id(weight) not in served)
+    return STATE_PER_WEIGHT * sum(weight.nbytes for weight in weights if id(weight) not in served)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -41,6 +41,9 @@ class Escapes(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func is _T.tolist and args[0].is_meta:
+            with self.deferring.paused():
+                return self.deferring.made_up(args)[0].tolist()
         reads_a_list = func in _READ_A_LIST and args and isinstance(args[0], list | tuple)
         if reads_a_list or func in NEED_VALUES or func in _READ_THEIR_INTEGERS:
             self._make_real(func, args, kwargs)

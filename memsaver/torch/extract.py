@@ -42,6 +42,7 @@ def extract(
     program: Program,
     device: str,
     *,
+    state_bytes: int = 0,
     splittable: Callable[[Program, Graph, str], Splittable] | None = None,
 ) -> Extracted:
     """`splittable` reads the program's split rules."""
@@ -61,7 +62,7 @@ def extract(
         per_example=functools.partial(_per_example, program, graph),
         device=device,
         is_device_here=devices.is_present(device),
-        resident_bytes=sum(kind.bytes for kind in given),
+        resident_bytes=state_bytes + sum(kind.bytes for kind in given),
         runtime=devices.Eager(devices.target_of(device).is_gpu),
         splittable=splittable
         and functools.cache(functools.partial(splittable, program, graph, device)),

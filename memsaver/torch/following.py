@@ -50,21 +50,18 @@ class Follower:
         self._tensors[id(tensor)] = tensor
         return tensor
 
-    def _first_handover(self, result: Any, *, may_wait: bool, is_dry: bool = False) -> Handover:
+    def _first_handover(self, result: Any, needed: Sequence[Buffer] = ()) -> Handover:
         call, returned = self.call, returned_in(result)
         self._safe = {*call.recording.allocated}
-        if not call.planner.whole:  # FSDP frees even frozen weights
+        # FSDP frees even frozen weights, and those of a teacher may follow a moving average.
+        if call.takes_gradients and not call.planner.whole:
             self._safe |= call.recording.frozen
         stored = stored_beside(returned, call)
-        handover = Handover(call, self, 0, returned, stored, call.mode.sources, safe=self._safe)
-        handover.needed = () if may_wait else call.buffers.in_use()
-        handover.choose(is_dry=is_dry)
-        handover.prepare()
-        return handover
+        return Handover(call, self, 0, returned, call.mode.sources, self._safe, stored, needed)
 
     def plan_call(self, result: Any) -> None:
         """Plan the gradients of what a call returns, and run nothing."""
-        run = self._first_handover(result, may_wait=True, is_dry=True).run
+        run = self._first_handover(result).planned
         assert run
         run.plan()
 
@@ -72,31 +69,27 @@ class Follower:
         """Hand over what a call returns, and return the buffers that are left uncomputed."""
         call, recording = self.call, self.call.recording
         with self._busy():
-            handover = self._first_handover(result, may_wait=may_wait)
-            weights = {value: recording.known.get(value) for value in handover.kept}
+            handover = self._first_handover(result, () if may_wait else call.buffers.in_use())
+            before = {value: recording.known.get(value) for value in handover.kept}
             self._complete(handover)
-            waiting, is_put_off = handover.waiting, handover.is_put_off
+            if handover.is_put_off:
+                recording.seal()
+                self._leave_unsettled()
+            waiting = handover.waiting
             del handover
             # C++ may hold a tensor that could not be made `Lazy`.
             followed = Counter(map(call.buffers.of, self._live()))
-            waiting = [b for b in waiting if private.count_users(b.storage) == followed[b]]
-            if is_put_off:
-                recording.seal()
-                self._leave_unsettled()
         self._first_values = len(recording.types)
         call.before_backward.append(_weakly(self.settle))
         call.after_backward.append(_weakly(self._tidy))
-        self._unused = weakref.finalize(self, _drop_copies, weakref.ref(recording), weights)
-        return waiting
+        self._unused = weakref.finalize(self, _drop_copies, weakref.ref(recording), before)
+        return [each for each in waiting if private.count_users(each.storage) == followed[each]]
 
     def _complete(self, handover: Handover) -> None:
-        recording, kept = self.call.recording, handover.compute()
-        handover.hand_over()
-        for value, tensor in zip(handover.kept, kept, strict=True):
-            recording.set_known(value, tensor)
+        handover.run()
         self._safe.update(handover.kept)
         if not handover.is_put_off:
-            self._needed |= frontier.inputs_for(recording, handover.waiting)
+            self._needed |= frontier.inputs_for(self.call.recording, handover.waiting)
         self._handovers += 1
 
     def _live(self) -> list[Lazy]:
@@ -131,8 +124,8 @@ class Follower:
         pending = [tensor for tensor in tensors if _follower_of(tensor)._is_pending(tensor)]
         if not pending:
             return func(*args, **kwargs)
-        chosen = _follower_of(max(pending, key=lambda tensor: tensor.nbytes))
-        chosen = chosen if chosen._may_record() else None
+        largest = _follower_of(max(pending, key=lambda tensor: tensor.nbytes))
+        chosen = largest if largest._may_record() else None
         _hand_over_each([tensor for tensor in pending if tensor.follower is not chosen])
         return chosen._record(func, args, kwargs) if chosen else func(*args, **kwargs)
 
@@ -188,33 +181,19 @@ class Follower:
         has_history = may_attach and any(call.scope.has(t.grad_fn) for t in needed)
         if needed and not (buffers or has_history):
             return
-        with self._busy(), private.without_dispatch_modes(), _as_outside_inference(False):
-            with private.without_function_modes():
-                call.recording.unseal()
-                sources = {e: t for each in call.passes for e, t in each.sources.items()}
-                sources |= self._sources
-                self._complete(self._next_handover(sources, buffers, losses, may_attach))
-                call.leave()
+        with self._busy(), _as_outside_inference(False), private.without_modes():
+            call.recording.unseal()
+            sources = {
+                e: t for each in call.passes for e, t in each.sources.items()
+            } | self._sources
+            options: Any = {"needed": buffers, "losses": losses, "may_attach": may_attach}
+            self._complete(
+                Handover(call, self, self._handovers, self._live(), sources, self._safe, **options)
+            )
+            call.leave()
         if may_attach:
             self._sources = {}
         _unsettled.discard(self)
-
-    def _next_handover(self, sources: Any, needed: Any, losses: Any, may_attach: bool) -> Handover:
-        handover = Handover(
-            self.call,
-            self,
-            self._handovers,
-            self._live(),
-            (),
-            sources,
-            needed,
-            self._safe,
-            losses,
-            may_attach,
-        )
-        handover.choose()
-        handover.prepare()
-        return handover
 
     def fill(self, tensor: torch.Tensor) -> None:
         with self._lock:
@@ -227,7 +206,7 @@ class Follower:
             self.hand_over(losses=(), may_attach=not private.is_inside_autograd())
 
     def _tidy(self) -> None:
-        """Let go of what only a backward pass needs, such as dropout's masks, once none can come."""
+        """Let go of what only a backward pass needs, as dropout's masks, once none can come."""
         call = self.call
         if not call.passes and not call.saved.handles:
             stale = [v for v in call.recording.known if v < self._first_values]
@@ -291,9 +270,9 @@ def _can_be_recorded(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> 
 def _as_outside_inference(has_gradients: bool) -> Iterator[None]:
     """Leave `inference_mode`, whose tensors have no version to check."""
     is_inside = torch.is_inference_mode_enabled()
-    with torch.inference_mode(False) if is_inside else contextlib.nullcontext():
-        with torch.set_grad_enabled(has_gradients):
-            yield
+    leaving = torch.inference_mode(False) if is_inside else contextlib.nullcontext()
+    with leaving, torch.set_grad_enabled(has_gradients):
+        yield
 
 
 def _weakly(method: Any) -> Callable[[], None]:

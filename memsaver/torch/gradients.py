@@ -82,7 +82,8 @@ class BackwardPass:
     @property
     def chain(self) -> Any:
         """The first link's edge. Autograd starts this pass if it is asked for that gradient."""
-        return torch.autograd.graph.GradientEdge(self._chain(), 0)
+        node: Any = self._chain()
+        return torch.autograd.graph.GradientEdge(node, 0)
 
     def recorded_edge(self, scope: Scope, slot: int) -> Edge | None:
         is_open = not self._is_spent and scope is self._call.scope and slot in self._followed

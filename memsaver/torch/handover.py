@@ -9,7 +9,7 @@ was one. A wrong guess costs one more forward pass, and no memory.
 
 import functools
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 
@@ -24,166 +24,155 @@ from memsaver.torch.runs import Call, Run
 
 @dataclass
 class Handover:
+    """Making one chooses what is computed, and records the backward pass. `run` does the rest."""
+
     call: Call
     follower: lazy.Follower
     number: int  # how many handovers of this call came before
-    returned: Sequence[torch.Tensor]
+    returned: Sequence[torch.Tensor]  # or later, the `Lazy` tensors that are alive
+    sources: Mapping[Edge, torch.Tensor]
+    safe: Collection[int]  # the inputs that a waiting output needs no copy of
     stored: Sequence[torch.Tensor] = ()
-    sources: Mapping[Edge, torch.Tensor] = field(default_factory=dict)
     needed: Collection[Buffer] = ()  # computed, whatever their size
-    safe: Collection[int] = ()  # the inputs that a waiting output needs no copy of
     losses: Sequence[torch.Tensor] | None = None  # the outputs that get gradients, if that is known
     may_attach: bool = True  # false where autograd may be using the tensors
 
     def __post_init__(self) -> None:
-        call = self.call
-        held = self.returned if self.may_attach else ()
-        self.outputs = Outputs(call, held, self.stored, self.sources)
-        self.why_not_whole = self.outputs.why_the_engine_is_needed()
-        self.expected: tuple[int, ...] = ()
-        self.run: Run | None = None
-        self.waiting: list[Buffer] = []
-        self.kept: list[int] = []
-
-    @property
-    def _key(self) -> Hashable:
-        return self.number, len(self.outputs.tensors)
+        call, self._is_first = self.call, not self.number
+        self._outputs = Outputs(
+            call, self.returned if self.may_attach else (), self.stored, self.sources
+        )
+        tensors, self._in_use = self._outputs.tensors, call.buffers.in_use()
+        self._why_not_whole = self._outputs.why_the_engine_is_needed()
+        self._key, self._buffers = (self.number, len(tensors)), list(map(self._buffer_of, tensors))
+        self._ends = [at for at in range(len(tensors)) if at not in self._outputs.inner]
+        self._scalars = [at for at in self._ends if tensors[at].numel() == 1 and self._buffers[at]]
+        self._has_writes = any(buffer.target is not None for buffer in self._in_use)
+        may_wait = self._may_wait()
+        # Whether the whole forward pass waits, to run in one plan with a loss that comes later.
+        self.is_put_off = bool(may_wait) and self._expects_a_loss_outside()
+        if self.is_put_off:
+            call.planner.takes_the_loss_outside = False  # until this step has shown it again
+            self.waiting, self.kept = may_wait, list[int]()
+        else:
+            roots = {self._buffers[at] for at in self._scalars or self._ends}
+            may_rerun = set(may_wait) - roots if self._is_first and tensors else ()
+            self.waiting, self.kept = frontier.choose(
+                call.recording, may_wait, self.safe, may_rerun
+            )
+        self._expected = self._guess()
+        self.planned = self._recorded_backward_pass()
 
     def _buffer_of(self, tensor: torch.Tensor) -> Buffer | None:
         return self.call.buffers.of(tensor) if has_storage(tensor) else None
-
-    def _may_wait(self) -> list[Buffer]:
-        """Return the buffers of which the user holds only tensors that can be made `Lazy`."""
-        if self.why_not_whole and not self.number:
-            return []
-        attached = set(map(id, self.outputs.tensors))
-        fixed = [
-            tensor
-            for tensor in self.returned
-            if type(tensor) is not lazy.Lazy
-            and (
-                type(tensor) is not torch.Tensor
-                or (tensor.requires_grad, id(tensor) in attached) == (True, False)
-            )
-        ]
-        others = {*map(self._buffer_of, (*fixed, *self.stored)), *self.needed, None}
-        found = dict.fromkeys(map(self._buffer_of, self.returned))
-        return [b for b in found if b and b not in others and b.target is None]
-
-    def choose(self, *, is_dry: bool = False) -> None:
-        """Choose the outputs that wait, and those whose gradients are planned for."""
-        call, tensors, planner = self.call, self.outputs.tensors, self.call.planner
-        buffers = list(map(self._buffer_of, tensors))
-        ends = [at for at in range(len(tensors)) if at not in self.outputs.inner]
-        scalars = [at for at in ends if tensors[at].numel() == 1 and buffers[at]]
-        may_wait, has_writes = self._may_wait(), any(b.target is not None for b in self._in_use)
-        if not self.number and not scalars and (has_writes or is_dry):
-            # With buffers to write the forward pass runs now, and once more for a loss outside.
-            largest_bytes = (
-                1 + is_dry * 2**62 if is_dry else max(k.bytes for k in call.recording.types)
-            )
-            small = {b for at in ends if (b := buffers[at]) and b.bytes < largest_bytes}
-            may_wait = [buffer for buffer in may_wait if buffer not in small]
-        if not (self.number or has_writes) and planner.takes_the_loss_outside and may_wait:
-            planner.takes_the_loss_outside, self.waiting, self.is_put_off = False, may_wait, True
-            return
-        may_rerun = set(may_wait).difference(buffers[at] for at in scalars or ends)
-        self.waiting, self.kept = frontier.choose(
-            call.recording, may_wait, self.safe, () if self.number else may_rerun
-        )
-        if self.losses is not None:
-            wanted = set(map(id, self.losses))
-            guess = [at for at, tensor in enumerate(tensors) if id(tensor) in wanted]
-        elif self.number:
-            guess = planner.used_outputs.get(self._key, scalars)
-            guess = guess if all(buffers[at] for at in guess) else ()
-        else:
-            guess = planner.used_outputs.get(self._key, scalars or ends)
-        if self.number or not self.why_not_whole:
-            is_worth_it = (
-                not (self.why_not_whole or call.freed and self.losses is None)
-                and (self.number or not planner.whole)
-                and all(buffers[at] not in self.waiting for at in guess)
-                and call.recording.is_unchanged
-            )
-            self.expected = tuple(guess) if is_worth_it else ()
-        else:
-            self.expected = tuple(ends)
-
-    is_put_off = False  # whether the forward pass waits too, for a loss that is taken outside
-
-    @functools.cached_property
-    def _in_use(self) -> list[Buffer]:
-        return self.call.buffers.in_use()
 
     @property
     def _computed(self) -> list[Buffer]:
         return [buffer for buffer in self._in_use if buffer not in self.waiting]
 
-    def prepare(self) -> None:
-        """Record the backward pass of the expected outputs, if there are any."""
-        is_first = not self.number
-        if not (self.expected or (is_first and (self.why_not_whole or not self.outputs.tensors))):
-            return
-        values = [*(buffer.value for buffer in self._computed), *self.kept]
-        graph = self.outputs.graph.part(self.expected)
-        self.run = Run(self.call, graph, values, self.why_not_whole)
-        if self.run.joint.gradients is None and not is_first:
-            self.run, self.expected = None, ()
-        elif self.run.joint.gradients is None and self.waiting:
-            self.why_not_whole, self.waiting, self.kept = self.run.why_not_whole, [], []
-            self.prepare()
+    def _may_wait(self) -> list[Buffer]:
+        """Return the buffers of which the user holds only tensors that are or can be `Lazy`."""
+        if self._is_first and self._why_not_whole:
+            return []
+        attached = set(map(id, self._outputs.tensors))
 
-    def compute(self) -> list[torch.Tensor]:
-        """Fill the buffers that do not wait, and return the kept values."""
-        if self.run is None:
-            return self.call.evaluate(self._computed, self.kept)
-        for earlier in self.call.passes:
-            earlier.free_checkpoints()
-        return self.call.fill(self._computed, self.run.forward())
+        def can_be_lazy(tensor: torch.Tensor) -> bool:
+            is_ours = id(tensor) in attached or not tensor.requires_grad
+            return type(tensor) is lazy.Lazy or (type(tensor) is torch.Tensor and is_ours)
 
-    def hand_over(self) -> None:
-        call, run, outputs = self.call, self.run, self.outputs
-        may_plan_again = run is None or len(self.expected) < len(outputs.tensors) or self.waiting
-        call.recording.close(
-            call.recording.known if may_plan_again or not run else run.needed_later
+        fixed = (*self.stored, *(tensor for tensor in self.returned if not can_be_lazy(tensor)))
+        others = {*map(self._buffer_of, fixed), *self.needed}
+        if self._is_first and not self._scalars and (self._has_writes or self.call.is_dry):
+            # With buffers to write, the forward pass runs now and again with the loss. That pays
+            # only for the largest tensor. A dry call has no later loss.
+            largest_bytes = max(kind.bytes for kind in self.call.recording.types)
+            ends = filter(None, (self._buffers[at] for at in self._ends))
+            others.update(b for b in ends if self.call.is_dry or b.bytes < largest_bytes)
+        found = dict.fromkeys(filter(None, map(self._buffer_of, self.returned)))
+        return [buffer for buffer in found if buffer not in others and buffer.target is None]
+
+    def _expects_a_loss_outside(self) -> bool:
+        can_wait = self._is_first and bool(self._outputs.tensors) and not self._has_writes
+        return can_wait and self.call.planner.takes_the_loss_outside
+
+    def _guess(self) -> tuple[int, ...]:
+        """Return the outputs whose gradients to plan now. With none, only the forward pass runs."""
+        call, buffers = self.call, self._buffers
+        if self._why_not_whole:
+            return tuple(self._ends) if self._is_first else ()
+        if self.losses is not None:
+            wanted = set(map(id, self.losses))
+            guess = tuple(at for at, t in enumerate(self._outputs.tensors) if id(t) in wanted)
+        elif self._is_first:
+            guess = call.planner.used_outputs.get(self._key, tuple(self._scalars or self._ends))
+            guess = () if call.planner.whole else guess  # every piece would hold its checkpoints
+        else:
+            guess = call.planner.used_outputs.get(self._key, tuple(self._scalars))
+            guess = guess if all(buffers[at] for at in guess) and not call.freed else ()
+        can_run = call.recording.is_unchanged and all(
+            buffers[at] not in self.waiting for at in guess
         )
+        return guess if can_run else ()
+
+    def _recorded_backward_pass(self) -> Run | None:
+        is_all_for_the_engine = self._why_not_whole or not self._outputs.tensors
+        if not (
+            self._expected
+            or (self._is_first and self.call.takes_gradients and is_all_for_the_engine)
+        ):
+            return None
+        values = [*(buffer.value for buffer in self._computed), *self.kept]
+        run = Run(self.call, self._outputs.graph.part(self._expected), values, self._why_not_whole)
+        if run.joint.gradients is not None or (self._is_first and not self.waiting):
+            return run
+        if not self._is_first:
+            self._expected = ()
+            return None
+        self._why_not_whole, self.waiting, self.kept = run.why_not_whole, [], []
+        return self._recorded_backward_pass()
+
+    def run(self) -> None:
+        call, run, tensors = self.call, self.planned, self._outputs.tensors
+        if run:
+            for earlier in call.passes:
+                earlier.free_checkpoints()
+        kept = (
+            call.fill(self._computed, run.forward())
+            if run
+            else call.evaluate(self._computed, self.kept)
+        )
+        is_final = run and len(self._expected) == len(tensors) and not self.waiting
+        call.recording.close(run.needed_later if run and is_final else call.recording.known)
         if run:
             run.pause()
-        is_the_engine_s = self.why_not_whole or (run and run.joint.gradients is None)
-        attached = [] if is_the_engine_s or not self._has_news else outputs.tensors
-        if attached:
+        is_for_the_engine = self._why_not_whole or (run and run.joint.gradients is None)
+        if not is_for_the_engine and (run or any(call.scope.has(t.grad_fn) for t in tensors)):
             self._attach()
         for tensor in self.returned:
             if not tensor.requires_grad:
-                is_waiting = self._buffer_of(tensor) in self.waiting
-                if is_waiting and type(tensor) is not lazy.Lazy:
-                    self._exchange(tensor, lazy.of(tensor))
-                elif self.may_attach and type(tensor) is lazy.Lazy and not self._buffer_of(tensor):
-                    self._exchange(tensor, lazy.without_history(tensor))
+                self._settle_class(tensor)
+        for value, tensor in zip(self.kept, kept, strict=True):
+            call.recording.set_known(value, tensor)
 
-    @property
-    def _has_news(self) -> bool:
-        """Whether an output's gradient would not go through a plan yet, or through an older one."""
-        return bool(self.run) or any(self.call.scope.has(t.grad_fn) for t in self.outputs.tensors)
+    def _settle_class(self, tensor: torch.Tensor) -> None:
+        """A tensor with no history is `Lazy` only while it waits."""
+        is_lazy, buffer = type(tensor) is lazy.Lazy, self._buffer_of(tensor)
+        if buffer in self.waiting and not is_lazy:
+            self._exchange(tensor, lazy.of(tensor))
+        elif is_lazy and not buffer and self.may_attach:
+            self._exchange(tensor, lazy.without_history(tensor))
 
     def _attach(self) -> None:
         """Make the outputs lead to the planned backward pass, wherever the user holds them."""
-        call, outputs = self.call, self.outputs
+        call, outputs, graph = self.call, self._outputs, self._outputs.graph
         followed = outputs.inner.union(
             at
-            for at, (tensor, root) in enumerate(
-                zip(outputs.tensors, outputs.graph.roots, strict=True)
-            )
-            if self._buffer_of(tensor) or private.number_of(root[0]) in call.scope.hooked
+            for at, tensor in enumerate(outputs.tensors)
+            if self._buffer_of(tensor) or private.number_of(graph.roots[at][0]) in call.scope.hooked
         )
-        is_outside = bool(self.number) and any(
-            private.number_of(node) in call.scope.spans[0] for node in outputs.graph.next
-        )
+        is_outside = not self._is_first and any(map(call.scope.is_of_the_call_itself, graph.next))
         learn = functools.partial(_learn, call.planner, self._key, is_outside)
-        backward = BackwardPass(
-            call, outputs.graph, outputs.sources, learn, self.run, self.expected
-        )
+        backward = BackwardPass(call, graph, outputs.sources, learn, self.planned, self._expected)
         with torch.enable_grad():
             attached = backward.attached(outputs.tensors, followed)
         for held, new in zip(outputs.tensors, attached, strict=True):

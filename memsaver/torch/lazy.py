@@ -48,13 +48,15 @@ class Lazy(torch.Tensor):
             if func in _ASK_ABOUT_THE_TYPE or (is_property and func not in _PROPERTIES_WITH_VALUES):
                 return func(*args, **kwargs)
             follower = among((args, kwargs))[0].follower
-            if all(kind is Lazy for kind in types):
+            if all(kind in (Lazy, torch.Tensor) for kind in types):
                 return follower.apply(func, args, kwargs)
             args, kwargs = replaced((args, kwargs), _as_an_ordinary_tensor)
         return func(*args, **kwargs)  # the other class has its own way with functions
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         """Serve an op that comes from C++, as from TorchScript or from an extension."""
         with private.without_subclass_functions():
             for tensor in among((args, kwargs)):

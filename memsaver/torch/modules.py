@@ -16,13 +16,16 @@ import torch
 
 from memsaver.core.errors import NothingSavedWarning
 from memsaver.core.subclass import is_derived, set_class, subclass
-from memsaver.torch import pieces
+from memsaver.torch import pieces, private
 from memsaver.torch.calls import call_planned
 from memsaver.torch.planner import Planner
 
 _PLANNER = "_memsaver_planner"  # the attribute of the module
 _STEP = "training_step"  # Lightning calls it in place of `forward`
 _CHECKPOINT = "_gradient_checkpointing_func"  # takes a block and its arguments
+# A call with no gradients is planned too if its input is this share of a training batch, so that
+# evaluation fits where training does. A smaller one is not worth the time of recording.
+_LARGE_SHARE = 0.25
 
 
 def planner_of(module: Any) -> Planner | None:
@@ -44,11 +47,34 @@ def set_planner(module: torch.nn.Module, planner: Planner | None) -> None:
 
 
 def _planned(module: torch.nn.Module, method: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-    run, planner = functools.partial(method, module, *args, **kwargs), planner_of(module)
-    if planner is None or not torch.is_grad_enabled():
-        return run()
-    if planner.request is None:
-        return call_planned(run, planner, module)
+    return call_module(module, planner_of(module), method, args, kwargs)
+
+
+def call_module(
+    module: torch.nn.Module,
+    planner: Planner | None,
+    method: Any,
+    args: tuple,
+    kwargs: dict[str, Any],
+) -> Any:
+    """Return `method(module, *args, **kwargs)`, under a plan if that is of use."""
+    run = functools.partial(method, module, *args, **kwargs)
+    if planner is None or planner.request is None:
+        return call_planned(run, planner, module) if planner else run()
+    given = private.flatten((args, kwargs))[0]
+    elements = max((each.numel() for each in given if isinstance(each, torch.Tensor)), default=0)
+    if not torch.is_grad_enabled():
+        is_large = 0 < _LARGE_SHARE * planner.most_input_elements <= elements
+        is_generating = kwargs.get("use_cache")
+        if (
+            not is_large
+            or is_generating
+            or torch.is_inference_mode_enabled()
+            or pieces.has_sharded_parts(module)
+        ):
+            return run()
+        return call_planned(run, planner, module, also_without_gradients=True)
+    planner.most_input_elements = max(planner.most_input_elements, elements)
     updates_weights = method.__name__ == _STEP and not getattr(
         module, "automatic_optimization", True
     )

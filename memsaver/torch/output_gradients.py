@@ -63,10 +63,12 @@ def backward(
     is_grad = func is torch.autograd.grad
     inputs = args[1] if is_grad else kwargs.get("inputs")
     inputs = [inputs] if isinstance(inputs, torch.Tensor) else list(inputs or ())
-    edges = {id(t): _recorded_edge(calls[id(t)], t) for t in inputs if id(t) in calls}
-    if not any(edges.values()):
+    edges = {
+        id(t): edge for t in inputs if id(t) in calls and (edge := _recorded_edge(calls[id(t)], t))
+    }
+    if not edges:
         return func(*args, **kwargs)
-    captured: dict[int, list[torch.Tensor]] = {key: [] for key, edge in edges.items() if edge}
+    captured: dict[int, list[torch.Tensor]] = {key: [] for key in edges}
     others = [each for each in inputs if id(each) not in captured]
     chains = [each.chain for call in set(calls.values()) for each in call.passes]
     # Plain frees only the nodes above the inputs, so those below must stay for a later pass.

@@ -1,4 +1,4 @@
-"""Finds the tensors that the user holds of a call, and what stands in the way of their gradients."""
+"""Finds the tensors that the user holds of a call, and what hinders planning their gradients."""
 
 import functools
 import sys

@@ -65,7 +65,9 @@ class Planner:
     device: str | None = None  # to plan for, if not that of the tensors
     announces: bool = True  # whether its plans are put to use
     whole: "Planner | None" = None  # set if this plans the pieces of a model; see `pieces.py`
+    optimizer_state: float = devices.STATE_PER_WEIGHT  # times the size of the trainable weights
     latest_plan: Plan | None = None
+    most_input_elements: int = 0  # of a module's calls with gradients
     correction: Correction = field(default_factory=Correction)
     backward_passes: Remembered = field(default_factory=Remembered)  # see `joint.py`
     # What the latest step did, as a guess at the next. See `handover.py`.
@@ -183,8 +185,13 @@ class Planner:
             leeway = replace(leeway, may_plan_anew=smaller.may_plan_anew)
         make_runnable = inductor.runnable if self.compiles else running.runnable
         free_bytes = functools.partial(devices.free_bytes, weights=weights)
+        weight_bytes = sum(w.nbytes for w in weights if isinstance(w, torch.nn.Parameter))
         backend = ProgramBackend(
-            program, self.device or device_of(program), make_runnable, free_bytes
+            program,
+            self.device or device_of(program),
+            make_runnable,
+            free_bytes,
+            int(self.optimizer_state * weight_bytes),
         )
         graph = backend.original.step.graph
         recording = kernels.recording_seconds(program) / (graph.seconds or math.inf) * is_step

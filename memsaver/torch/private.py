@@ -30,6 +30,9 @@ hidden_from_dynamo = torch._disable_dynamo
 GROUPED_PRODUCT = torch.ops.aten._grouped_mm.default
 CTC_LOSS = torch.ops.aten._ctc_loss.default
 CTC_LOSS_GRADIENT = torch.ops.aten._ctc_loss_backward.default
+CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+FLASH_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention.default
+EFFICIENT_ATTENTION = torch.ops.aten._scaled_dot_product_efficient_attention.default
 PACKING = torch._pack_padded_sequence, torch._pad_packed_sequence
 FAKE_LOG = logging.getLogger("torch._subclasses.fake_tensor")
 MODULE_CALL = torch.nn.Module._call_impl.__code__
@@ -145,6 +148,12 @@ def plain_kernels() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def without_modes() -> Iterator[None]:
+    with without_dispatch_modes(), without_function_modes():
+        yield
+
+
 def with_function_modes() -> Any:
     return _C._EnableTorchFunction()
 
@@ -233,8 +242,12 @@ def has_gradient_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks)
 
 
+def saves_tensors(node: Any) -> bool:
+    return _has_saved_tensors(type(node))
+
+
 @functools.cache
-def saves_tensors(kind_of_node: type) -> bool:
+def _has_saved_tensors(kind_of_node: Any) -> bool:
     return any(name.startswith("_raw_saved_") for name in dir(kind_of_node))
 
 

@@ -28,6 +28,7 @@ class Call:
         self, planner: Planner, root: torch.nn.Module | None = None, *, is_dry: bool = False
     ) -> None:
         self.planner, self.scope = planner, Scope()
+        self.is_dry, self.takes_gradients = is_dry, is_dry or torch.is_grad_enabled()
         can_undo = is_dry or bool(planner.request and planner.request.has_limit)
         self._places = Places(root)
         self.mode = Deferring(planner.evaluate, self._places.here, can_undo=can_undo)
@@ -47,9 +48,15 @@ class Call:
         was_cached = torch.is_autocast_cache_enabled()
         torch.set_autocast_cache_enabled(False)
         try:
-            with self.scope.extended(), self.saved.as_placeholders(self.mode):
-                with hooks, private.replaying_views(), self.mode, self.escapes:
-                    return run()
+            with (
+                self.scope.extended(),
+                self.saved.as_placeholders(self.mode),
+                hooks,
+                private.replaying_views(),
+                self.mode,
+                self.escapes,
+            ):
+                return run()
         except RuntimeError as error:
             if "torch.func" in str(error) and "saved tensor hooks" in str(error):
                 error.add_note(

@@ -61,6 +61,7 @@ def test_a_loop_over_chunks_leaves_no_result_allocated():
     assert_close(planned(X), step(X))
 
 
+@pytest.mark.filterwarnings("ignore:memsaver saved nothing")  # an older XLA does as well alone
 def test_a_trace_that_xla_compiles_later_gives_the_same_gradients():
     def loss(h):
         for weight in WEIGHTS[:6]:
