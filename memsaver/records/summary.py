@@ -12,6 +12,7 @@ from memsaver.machine.step import Place, Step
 from memsaver.records.layer_names import name_for_all, unnumbered
 from memsaver.search.splitting import Split, loops_of, what_stopped
 
+_NEARLY_ALL = 1.1  # a peak within this factor of the results is theirs
 _LISTED = 8  # the most rows in a list of what is held at the peak
 _CURVE_POINTS = 600  # the time slices of a `Curve`
 _ORDINARY = (None, Reason.INPUT, Reason.RESULT, Reason.CHUNKED)  # these get no `Kept` row
@@ -154,7 +155,12 @@ def summarize(
     `step` is `original` after its transformations. With no schedule, it runs in its plain order.
     """
     graph, plain = step.graph, original.plain_timeline()
-    stays_whole = _stays_whole(original, split, planned.peak_bytes) if schedule else None
+    results_bytes = sum(graph.values[b].bytes for b in {graph.buffer[v] for v in graph.results})
+    # Where the results set the peak, nothing has stopped a split: none was of use.
+    is_above_its_results = schedule and planned.peak_bytes > _NEARLY_ALL * results_bytes
+    stays_whole = (
+        _stays_whole(original, split, planned.peak_bytes) if is_above_its_results else None
+    )
     schedule = schedule or graph.plain
     is_copy = copies_in(schedule)
     peak_at = Held("", "", "", 0, 0)
@@ -166,7 +172,7 @@ def summarize(
     return Summary(
         device=step.device,
         resident_bytes=step.resident_bytes,
-        results_bytes=sum(graph.values[b].bytes for b in {graph.buffer[v] for v in graph.results}),
+        results_bytes=results_bytes,
         lower_bound_bytes=lower_bound_bytes(graph),
         peak_at=peak_at,
         held_before=_held(original, original.graph.plain, plain),

@@ -99,8 +99,7 @@ def _blocks(record: Record, notes: Sequence[str]) -> Iterator[Block]:
     if summary.device:
         yield Paragraph(
             f"These figures are predictions for {summary.device}: nothing was run. "
-            "memsaver.measure(step, *batch) gives real ones. A Keras model's step is its "
-            "train_on_batch."
+            "memsaver.measure(step, *batch) gives real ones."
         )
 
 

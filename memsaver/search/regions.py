@@ -155,7 +155,9 @@ class Regions:
     def _candidates(self, component: list[int]) -> list[Region]:
         """Return a region for each axis of the shape that holds most of the component's bytes.
 
-        There is also one for each axis along which one of its largest shapes is sliced.
+        There is also one for each axis along which one of its largest shapes is sliced. Where a
+        reshape leaves an axis few chunks, as a small batch does to flattened rows, the axes of the
+        unflattened shape are tried too.
         """
         splittable, weights = self.splittable, Counter[tuple[int, ...]]()
         for value in component:
@@ -169,7 +171,18 @@ class Regions:
             for value, axis in sorted(splittable.sliced_axes, reverse=True)
             if value in members and splittable.elements[value] > least
         }.values()
-        found = (self.grow((self.number[value], axis)) for value, axis in dict.fromkeys(starts))
+        found = [self.grow((self.number[value], axis)) for value, axis in dict.fromkeys(starts)]
+        extents = (splittable.planned(region.extent) for region in found)
+        pairs = zip(extents, map(splittable.planned, shape), strict=False)
+        if any(0 < extent < min(size, _MOST_SHRINKING) for extent, size in pairs):
+            alike = (v for v in component if splittable.elements[v] == splittable.elements[value])
+            finest = max(alike, key=lambda v: len(splittable.shapes[v]))
+            axes = (
+                range(1, len(splittable.shapes[finest]))
+                if len(splittable.shapes[finest]) > len(shape)
+                else ()
+            )
+            found += [self.grow((self.number[finest], axis)) for axis in axes]
         return [region for region in found if region.axis_splits]
 
     def _score(self, region: Region, component: list[int]) -> float:

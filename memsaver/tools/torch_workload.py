@@ -136,7 +136,7 @@ class TorchWorkload:
             else contextlib.nullcontext()
         )
 
-    def _step(self, batch: Any) -> torch.Tensor:
+    def _step(self, batch: Any) -> Any:
         model: Any = self.model
         with self._casting():
             if self._loss != _OWN_LOSS:
@@ -150,7 +150,7 @@ class TorchWorkload:
         loss = found.get("loss") if isinstance(found, Mapping) else found
         if not isinstance(loss, torch.Tensor):
             raise ValueError("it returns no loss")
-        return loss
+        return found if hasattr(found, "loss") else loss  # what is kept for logits counts too
 
 
 def _check(source: str | Built, options: Options) -> None:

@@ -187,10 +187,7 @@ def call_node(node: Any, gradients: Gradients) -> Gradients:
     if private.function_of(node) is None:
         found = node(*gradients)
         return found if isinstance(found, tuple) else (found,)
-    pairs = zip(gradients, private.expected_gradients(node), strict=True)
-    found = node.apply(
-        *(zeros_for(expected) if given is None else given for given, expected in pairs)
-    )
+    found = node.apply(*_as_the_function_takes_them(node, gradients))
     found = found if isinstance(found, tuple | list) else (found,)
     if len(found) < len(node.needs_input_grad):
         raise RuntimeError(f"function {node.name()} returned an incorrect number of gradients")
@@ -198,6 +195,39 @@ def call_node(node: Any, gradients: Gradients) -> Gradients:
         [each for each, is_needed in zip(found, node.needs_input_grad, strict=False) if is_needed]
     )
     return [None if after is None else next(needed) for after, _ in node.next_functions]
+
+
+class _Seen(Exception):
+    pass
+
+
+def _as_the_function_takes_them(node: Any, gradients: Gradients) -> Gradients:
+    """Return the gradients with zeros for `None`, unless the function has asked for no zeros.
+
+    That setting cannot be read. So the engine is started on the node, and stopped at its door.
+    """
+    pairs = list(zip(gradients, private.expected_gradients(node), strict=True))
+    if all(given is not None or not private.is_for_a_tensor(kind) for given, kind in pairs):
+        return gradients
+    at, kind = next((at, kind) for at, (given, kind) in enumerate(pairs) if given is not None)
+    takes_none: list[bool] = []
+
+    def look(*taken: Any) -> None:
+        takes_none.extend(each is None for each in private.flatten(taken)[0])
+        raise _Seen
+
+    vars(node).update(apply=look, apply_boxed=look)
+    try:
+        with contextlib.suppress(_Seen), private.without_modes():
+            edge = torch.autograd.graph.GradientEdge(node, at)
+            zero = torch.zeros((), dtype=kind.dtype, device=kind.device).expand(kind.shape)
+            torch.autograd.backward([edge], [zero], retain_graph=True)
+    finally:
+        del node.apply, node.apply_boxed
+    return [
+        zeros_for(kind) if given is None and not is_none else given
+        for (given, kind), is_none in zip(pairs, takes_none, strict=True)
+    ]
 
 
 def zeros_for(expected: Any) -> torch.Tensor | None:

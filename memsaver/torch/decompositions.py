@@ -87,7 +87,26 @@ def _picked_by_masks(op: Any, given: dict[str, Any]) -> Any:
     return op(source, indices) if has_masks else NotImplemented
 
 
+def _added_product(op: Any, given: dict[str, Any]) -> Any:
+    """A product by itself can be split along the axis that it sums."""
+    if given["beta"] != 1 or given["self"].dtype not in (torch.float32, torch.float64):
+        return NotImplemented
+    return given["self"].add_(aten.mm.default(given["mat1"], given["mat2"]), alpha=given["alpha"])
+
+
+def _written_to_out(op: Any, given: dict[str, Any]) -> Any:
+    """Compute the result by itself, so that it does not depend on what `out` held."""
+    out, operands = given["out"], [each for name, each in given.items() if name != "out"]
+    found = op.overloadpacket.default(*operands)
+    return (
+        out.copy_(found) if (found.shape, found.dtype) == (out.shape, out.dtype) else NotImplemented
+    )
+
+
 DECOMPOSITIONS: dict[Any, Callable[[Any, dict[str, Any]], Any]] = {
+    aten.addmm_.default: _added_product,
+    aten.bmm.out: _written_to_out,
+    aten.mm.out: _written_to_out,
     aten.index.Tensor: _picked_by_masks,
     **dict.fromkeys(PICKED_LOSSES, _picked_mean),
     aten.select_backward.default: _selection_gradient,

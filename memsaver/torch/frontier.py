@@ -8,6 +8,7 @@ import heapq
 from collections.abc import Collection, Sequence
 
 from memsaver.torch.buffers import LEAST_LAZY_BYTES, Buffer
+from memsaver.torch.program import Op
 from memsaver.torch.recording import Recording
 
 _MOST_SHARE = 1 / 2  # of an output's size, that may be kept in its place
@@ -43,20 +44,22 @@ def inputs_for(recording: Recording, buffers: Sequence[Buffer]) -> set[int]:
     return recording.known.keys() & {*values, *(v for at in ops for v in recording.ops[at].inputs)}
 
 
+def _maker_of(recording: Recording, value: int) -> Op | None:
+    return None if value in recording.known else recording.ops[recording.producer[value]]
+
+
 def _nearby(recording: Recording, buffer: Buffer, free: Collection[int]) -> set[int] | None:
     """Replace the largest value by those that it is made from, and return the smallest set seen."""
     frontier, seen, largest_first = dict[int, int](), set[int](), list[tuple[int, int]]()
 
     def add(value: int) -> None:
-        if value in seen or value in free:
-            return
-        seen.add(value)
-        op = None if value in recording.known else recording.ops[recording.producer[value]]
-        if op and op.is_view:
-            return add(op.inputs[0])
-        frontier[value] = recording.types[value].bytes
-        if op and not op.kept_because:
-            heapq.heappush(largest_first, (-frontier[value], -value))
+        while (op := _maker_of(recording, value)) and op.is_view:
+            value = op.inputs[0]
+        if value not in seen and value not in free:
+            seen.add(value)
+            frontier[value] = recording.types[value].bytes
+            if op and not op.kept_because:
+                heapq.heappush(largest_first, (-frontier[value], -value))
 
     add(buffer.value)
     best, best_bytes = None, _MOST_SHARE * buffer.bytes + 1

@@ -8,6 +8,7 @@ import copy
 import copyreg
 import functools
 import operator
+import types
 import warnings
 from collections.abc import Iterator
 from typing import Any, cast
@@ -16,7 +17,7 @@ import torch
 
 from memsaver.core.errors import NothingSavedWarning
 from memsaver.core.subclass import is_derived, set_class, subclass
-from memsaver.torch import pieces, private
+from memsaver.torch import deferring, pieces, private
 from memsaver.torch.calls import call_planned
 from memsaver.torch.planner import Planner
 
@@ -46,10 +47,6 @@ def set_planner(module: torch.nn.Module, planner: Planner | None) -> None:
     vars(module)[_PLANNER] = planner
 
 
-def _planned(module: torch.nn.Module, method: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-    return call_module(module, planner_of(module), method, args, kwargs)
-
-
 def call_module(
     module: torch.nn.Module,
     planner: Planner | None,
@@ -59,7 +56,7 @@ def call_module(
 ) -> Any:
     """Return `method(module, *args, **kwargs)`, under a plan if that is of use."""
     run = functools.partial(method, module, *args, **kwargs)
-    if planner is None or planner.request is None:
+    if planner is None or planner.request is None or deferring.current():
         return call_planned(run, planner, module) if planner else run()
     given = private.flatten((args, kwargs))[0]
     elements = max((each.numel() for each in given if isinstance(each, torch.Tensor)), default=0)
@@ -75,7 +72,7 @@ def call_module(
             return run()
         return call_planned(run, planner, module, also_without_gradients=True)
     planner.most_input_elements = max(planner.most_input_elements, elements)
-    updates_weights = method.__name__ == _STEP and not getattr(
+    updates_weights = getattr(method, "__name__", "") == _STEP and not getattr(
         module, "automatic_optimization", True
     )
     with _without_its_own_checkpointing(module):
@@ -98,21 +95,45 @@ def _without_its_own_checkpointing(root: torch.nn.Module) -> Iterator[None]:
         yield
 
 
+class _Forward:
+    """A module's `forward`, planned even if one is set on the instance, as by Accelerate or TRL."""
+
+    def __init__(self, of_the_class: Any) -> None:
+        self._of_the_class = _as_planned(of_the_class)
+
+    def __get__(self, module: Any, owner: Any = None) -> Any:
+        if module is None:
+            return self._of_the_class
+        if (own := vars(module).get("forward")) is None:
+            return types.MethodType(self._of_the_class, module)
+        if getattr(own, "__self__", None) is module:
+            return types.MethodType(_as_planned(own.__func__), module)
+        unbound = _as_planned(lambda _, /, *args, **kwargs: own(*args, **kwargs))
+        return functools.update_wrapper(functools.partial(unbound, module), own, updated=())
+
+    def __set__(self, module: Any, forward: Any) -> None:
+        # Setting back what was read must not add a wrapper each time.
+        function = getattr(forward, "__func__", None) or getattr(forward, "func", None)
+        if getattr(function, "__code__", None) is self._of_the_class.__code__:
+            is_bound = isinstance(forward, types.MethodType)
+            inner = forward.__wrapped__
+            forward = types.MethodType(inner, forward.__self__) if is_bound else inner
+        vars(module)["forward"] = forward
+
+    def __delete__(self, module: Any) -> None:
+        del vars(module)["forward"]
+
+
+def _as_planned(method: Any) -> Any:
+    @functools.wraps(method)
+    def planned(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return call_module(self, planner_of(self), method, args, kwargs)
+
+    return planned
+
+
 @functools.cache
 def _planned_class(base: Any) -> type:
-    @functools.wraps(base.forward)
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return _planned(self, base.forward, args, kwargs)
-
-    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        # A `forward` that was set on the instance earlier, as by Accelerate, hides the one above.
-        is_hidden = "forward" in vars(self) and not _wraps(vars(self)["forward"], forward)
-        return (
-            _planned(self, base.__call__, args, kwargs)
-            if is_hidden
-            else base.__call__(self, *args, **kwargs)
-        )
-
     def state_of(self: Any) -> dict[str, Any]:
         return {name: value for name, value in base.__getstate__(self).items() if name != _PLANNER}
 
@@ -132,20 +153,7 @@ def _planned_class(base: Any) -> type:
         twin.__setstate__(copy.deepcopy(dict(vars(self)), memo))
         return twin
 
-    members = {
-        "forward": forward,
-        "__call__": call,
-        "__reduce_ex__": reduce,
-        "__deepcopy__": copied,
-    }
+    members = {"forward": _Forward(base.forward), "__reduce_ex__": reduce, "__deepcopy__": copied}
     if callable(step := getattr(base, _STEP, None)):
-        members[_STEP] = functools.wraps(step)(
-            lambda self, *args, **kwargs: _planned(self, step, args, kwargs)
-        )
+        members[_STEP] = _as_planned(step)
     return subclass(base, _planned_class, {**members, "__qualname__": base.__qualname__})
-
-
-def _wraps(outer: Any, inner: Any) -> bool:
-    while outer is not None and getattr(outer, "__func__", outer) is not inner:
-        outer = getattr(outer, "__wrapped__", None)
-    return outer is not None

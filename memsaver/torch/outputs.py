@@ -15,25 +15,22 @@ from memsaver.torch.buffers import has_storage
 from memsaver.torch.lazy import Lazy
 from memsaver.torch.runs import Call
 
-_NO_CONTAINERS = (torch.nn.Module, type, types.ModuleType, types.FunctionType)
+_NO_CONTAINERS = (torch.Tensor, torch.nn.Module, type, types.ModuleType, types.FunctionType)
+_MOST_DEPTH = 4  # of objects in objects: enough for a cache's layers, and short of a whole program
 
 
 def returned_in(result: Any) -> list[torch.Tensor]:
     """Return the tensors in a result, also those in an object such as a cache of keys."""
-    found, seen = list[torch.Tensor](), set[int]()
-
-    def visit(thing: Any, depth: int) -> None:
-        for leaf in private.flatten(thing)[0]:
-            if id(leaf) not in seen:
-                seen.add(id(leaf))
-                if isinstance(leaf, torch.Tensor):
-                    found.append(leaf)
-                elif depth and not isinstance(leaf, _NO_CONTAINERS):
-                    items = list(leaf.values()) if isinstance(leaf, dict) else ()
-                    visit((items, getattr(leaf, "__dict__", ())), depth - 1)
-
-    visit(result, 3)  # deep enough for a cache's layers, and short of all that a program holds
-    return found
+    found: dict[int, Any] = {}
+    for _ in range(_MOST_DEPTH):
+        new = {id(leaf): leaf for leaf in private.flatten(result)[0] if id(leaf) not in found}
+        found |= new
+        result = [
+            (list(each.values()) if isinstance(each, dict) else (), getattr(each, "__dict__", ()))
+            for each in new.values()
+            if not isinstance(each, _NO_CONTAINERS)
+        ]
+    return [each for each in found.values() if isinstance(each, torch.Tensor)]
 
 
 def stored_beside(returned: Sequence[torch.Tensor], call: Call) -> list[torch.Tensor]:

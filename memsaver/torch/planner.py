@@ -91,8 +91,8 @@ class Planner:
         assert self.request
         return self._plan(program, self.request, NO_LEEWAY, weights, is_step=True)
 
-    def for_part(self, program: Program) -> Runnable:
-        """Return a program that is only a part of a step, within what the step may take."""
+    def for_part(self, program: Program, held_bytes: int = 0) -> Runnable:
+        """Return a program that is only a part of a step, within what the step has left."""
         size_bytes = sum(kind.bytes for kind in program.types[program.input_count :])
         if (
             self.request is None
@@ -112,7 +112,10 @@ class Planner:
         mode = self.request.mode if self.request.mode is Mode.MEMORY else Mode.AUTO
         enough_bytes = latest.peak_bytes if latest else LEAST_PEAK_BYTES
         request = Request(
-            mode, budget=budget or None, split=self.request.split, enough_bytes=enough_bytes
+            mode,
+            budget=max(budget - held_bytes, 1) if budget else None,
+            split=self.request.split,
+            enough_bytes=enough_bytes,
         )
         return self._plan(
             program, request, Leeway(may_miss_budget=True), (), is_step=False
@@ -124,9 +127,11 @@ class Planner:
         if not (self.whole and latest and latest.baseline_bytes > plan.baseline_bytes):
             self.latest_plan = (self.whole or self).latest_plan = plan
 
-    def evaluate(self, program: Program, inputs: Sequence[Any]) -> list[torch.Tensor]:
+    def evaluate(
+        self, program: Program, inputs: Sequence[Any], held_bytes: int = 0
+    ) -> list[torch.Tensor]:
         with private.plain_kernels():
-            return self.for_part(program)(inputs)
+            return self.for_part(program, held_bytes)(inputs)
 
     def forget(self) -> None:
         """Drop every plan, so that the next ones are made with the latest `correction`."""

@@ -243,7 +243,8 @@ def has_gradient_hooks(tensor: torch.Tensor) -> bool:
 
 
 def saves_tensors(node: Any) -> bool:
-    return _has_saved_tensors(type(node))
+    kind: Any = type(node)
+    return _has_saved_tensors(kind)
 
 
 @functools.cache

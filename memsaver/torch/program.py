@@ -171,7 +171,8 @@ class Builder:
         inputs = [value] if factor is None else [value, factor]
         template = Template(hand_out, *(FIRST, SECOND)[: len(inputs)])
         found = Results((self.types[value].densely(),), FIRST, ())
-        fields = {"written": (0,), "kept_because": Reason.RESULT}
+        place = self.ops[self.producer[value]].place if value in self.producer else NOWHERE
+        fields = {"written": (0,), "kept_because": Reason.RESULT, "place": place}
         return self.add_known(template, inputs, found, **fields)[0]
 
     def reshaped(self, value: int, shape: Sequence[int]) -> int:

@@ -241,7 +241,9 @@ _EQUATIONS |= {"addmm": _EQUATIONS["mm"], "baddbmm": _EQUATIONS["bmm"], "addmv":
 
 @_rule_of(" ".join(_EQUATIONS))
 def _product(given: Operands) -> Signature | None:
-    found = signatures.einsum(_EQUATIONS[given.op.kind], list(map(len, given.inputs[-2:])))
+    found = signatures.einsum(
+        _EQUATIONS[given.op.kind.removesuffix("_")], list(map(len, given.inputs[-2:]))
+    )
     if found is None or len(given.inputs) == 2:
         return found
     # Each chunk of the summed axis would add the bias again.

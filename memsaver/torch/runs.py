@@ -25,13 +25,20 @@ class Call:
     """Once it has returned it holds no autograd node: those hold it, in a cycle never collected."""
 
     def __init__(
-        self, planner: Planner, root: torch.nn.Module | None = None, *, is_dry: bool = False
+        self,
+        planner: Planner,
+        root: torch.nn.Module | None = None,
+        *,
+        is_dry: bool = False,
+        held_bytes: int = 0,
     ) -> None:
+        """`held_bytes` is what a step around this call takes of the budget."""
         self.planner, self.scope = planner, Scope()
         self.is_dry, self.takes_gradients = is_dry, is_dry or torch.is_grad_enabled()
         can_undo = is_dry or bool(planner.request and planner.request.has_limit)
         self._places = Places(root)
-        self.mode = Deferring(planner.evaluate, self._places.here, can_undo=can_undo)
+        self._evaluate = functools.partial(planner.evaluate, held_bytes=held_bytes)
+        self.mode = Deferring(self._evaluate, self._places.here, can_undo=can_undo)
         self.recording, self.buffers = self.mode.recording, self.mode.buffers
         self.escapes = Escapes(self.mode)
         self.saved = Saved(self.recording, planner, self.scope.first_number)
@@ -84,7 +91,7 @@ class Call:
             return []
         self.recording.context = {}
         values = list(map(self.recording.handed_out, [*(b.value for b in buffers), *also]))
-        found = self.recording.evaluate(values, self.planner.evaluate, self.mode.computed)
+        found = self.recording.evaluate(values, self._evaluate, self.mode.computed)
         return self.fill(buffers, found)
 
     def fill(
@@ -219,12 +226,26 @@ class Run:
         assert self.execution
         if (nodes := self._joiner.python_nodes) in joint.given:
             self.execution.values[joint.given.index(nodes)] = PythonNodes(
-                self.graph, self.call.saved, functools.partial(_in_a_plan, self.call.planner)
+                self.graph, self.call.saved, self._in_a_plan
             )
         incoming = runnable.instructions[runnable.pause].op.outputs
         for value, gradient in zip(incoming, given, strict=True):
             self.execution.values[value] = gradient
         self._given, self._found, self._left = given, None, set(self._indices)
+
+    def _in_a_plan(self, run: Callable[[], Gradients]) -> Gradients:
+        """Return `run()`, whose ops are recorded first, so that they can be split."""
+        assert self.execution
+        program, values = self.runnable.program, self.execution.values
+        sizes = {_address_of(t): t.untyped_storage().nbytes() for t in values if _address_of(t)}
+        for value in set(range(program.input_count)) - program.allocated:
+            sizes.pop(_address_of(values[value]), None)
+        call = Call(self.call.planner, held_bytes=sum(sizes.values()))
+        try:
+            with private.with_function_modes():
+                return call.record(run)
+        finally:
+            call.evaluate(call.buffers.in_use())
 
     def gradients(self, edges: Collection[Edge], end: int) -> list[torch.Tensor | None]:
         """Run up to a position, and hand over the gradients for these edges."""
@@ -263,16 +284,6 @@ class Run:
     def end_backward(self) -> None:
         self.execution, self._found, self._given = None, None, ()
         self._supervisor.end()
-
-
-def _in_a_plan(planner: Planner, run: Callable[[], Gradients]) -> Gradients:
-    """Return `run()`, whose ops are recorded first, so that they can be split."""
-    call = Call(planner)
-    try:
-        with private.with_function_modes():
-            return call.record(run)
-    finally:
-        call.evaluate(call.buffers.in_use())
 
 
 def _address_of(tensor: Any) -> int | None:

@@ -1,0 +1,1 @@
+"""Each library with memsaver, at the version in benchmarks/requirements-torch.txt."""
