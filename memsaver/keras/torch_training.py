@@ -18,11 +18,16 @@ def check_can_be_planned(model: Any, request: Request) -> None:
 
 
 def planned_step(model: Any, request: Request) -> Planner:
-    return Planner(request)
+    # `plan` always has the loss in its graph, and a step with batch norm has not.
+    return Planner(request, may_plan_anew=True)
 
 
 def train_function(model: Any, step: Planner) -> Callable[[Any], Any]:
-    return _under(model, lambda: step, "train")
+    def planner() -> Planner:
+        step.takes_the_loss_outside = True  # so the first step too has one plan for all
+        return step
+
+    return _under(model, planner, "train")
 
 
 def _under(model: Any, planner: Callable[[], Planner | None], kind: str) -> Callable[[Any], Any]:

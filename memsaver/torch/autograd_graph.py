@@ -134,11 +134,15 @@ class AutogradGraph:
         )
 
     def backpropagate(
-        self, given: Gradients, call: Callable[[Any, Gradients], Gradients]
+        self,
+        given: Gradients,
+        call: Callable[[Any, Gradients], Gradients],
+        factor: torch.Tensor | None = None,
     ) -> list[torch.Tensor | None]:
         """Return the gradient for each edge of `boundary`, from those given for the `roots`.
 
         `call` runs one node. Of the nodes that are ready the youngest goes first, as in the engine.
+        All gradients so far are multiplied by `factor` before the first of the `python_nodes`.
         """
         waiting = Counter(node for edges in self.next.values() for node, _ in edges)
         arrived: dict[Any, dict[int, torch.Tensor]] = {}
@@ -158,6 +162,11 @@ class AutogradGraph:
             pass_on(root, gradient)
         while ready:
             node = heapq.heappop(ready)[2]
+            if factor is not None and node in self.python_nodes:
+                arrived = {
+                    n: {at: g * factor for at, g in own.items()} for n, own in arrived.items()
+                }
+                factor = None
             found: Gradients = [None] * len(self.next[node])
             if own := arrived.pop(node, None):
                 found = call(

@@ -25,13 +25,9 @@ def call_planned(
     planner: Planner,
     root: torch.nn.Module | None = None,
     *,
-    may_wait: bool = True,
     also_without_gradients: bool = False,
 ) -> Any:
-    """Return `run()`, computed under a plan. A planner with no request makes it one block.
-
-    With `may_wait`, a large output is computed only when it is read.
-    """
+    """Return `run()`, computed under a plan. A planner with no request makes it one block."""
     if mode := deferring.current():  # the call around this one plans both
         with contextlib.nullcontext() if planner.request else _marking_a_block(mode):
             return run()
@@ -51,7 +47,7 @@ def call_planned(
             _finish_as_a_block(call)
         elif call.recording.ops and (call.saved.groups or call.buffers.in_use()):
             try:
-                waiting += Follower(call).finish_call(result, may_wait)
+                waiting += Follower(call).finish_call(result)
             except Exception as error:
                 del result
                 _give_up(call, error)

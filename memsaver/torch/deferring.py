@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from memsaver.machine.step import Place
-from memsaver.torch import draws, meta, private
+from memsaver.torch import draws, frontier, meta, private
 from memsaver.torch.buffers import SMALL_BYTES, Buffer, Buffers, has_storage
 from memsaver.torch.decompositions import DECOMPOSITIONS, PICKED_LOSSES
 from memsaver.torch.inference import Results, describe, infer
@@ -379,7 +379,11 @@ class Deferring(private.DispatchMode):
         except KeyError:
             raise NeedsValues("a value of the backward pass is read") from None
         held = {buffer.value for buffer in self.buffers.in_use()}
-        wanted = list(dict.fromkeys([*values, *sorted(held & needed)]))
+        # A tensor that is far larger than those that it is made from, as logits are, is not kept.
+        on_the_way = [buffer for buffer in self.buffers.in_use() if buffer.value in needed]
+        large, sources = frontier.choose(recording, on_the_way, (), ())
+        kept = {buffer.value for buffer in on_the_way if buffer not in large}.union(sources)
+        wanted = list(dict.fromkeys([*values, *sorted(kept & needed)]))
         read = {v for value in needed for v in recording.ops[recording.producer[value]].inputs}
         reads_weights = not read.union(values).isdisjoint({*recording.trainable, *recording.frozen})
 

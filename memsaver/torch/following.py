@@ -50,14 +50,14 @@ class Follower:
         self._tensors[id(tensor)] = tensor
         return tensor
 
-    def _first_handover(self, result: Any, needed: Sequence[Buffer] = ()) -> Handover:
+    def _first_handover(self, result: Any) -> Handover:
         call, returned = self.call, returned_in(result)
         self._safe = {*call.recording.allocated}
         # FSDP frees even frozen weights, and those of a teacher may follow a moving average.
         if call.takes_gradients and not call.planner.whole:
             self._safe |= call.recording.frozen
         stored = stored_beside(returned, call)
-        return Handover(call, self, 0, returned, call.mode.sources, self._safe, stored, needed)
+        return Handover(call, self, 0, returned, call.mode.sources, self._safe, stored)
 
     def plan_call(self, result: Any) -> None:
         """Plan the gradients of what a call returns, and run nothing."""
@@ -65,11 +65,11 @@ class Follower:
         assert run
         run.plan()
 
-    def finish_call(self, result: Any, may_wait: bool) -> list[Buffer]:
+    def finish_call(self, result: Any) -> list[Buffer]:
         """Hand over what a call returns, and return the buffers that are left uncomputed."""
         call, recording = self.call, self.call.recording
         with self._busy():
-            handover = self._first_handover(result, () if may_wait else call.buffers.in_use())
+            handover = self._first_handover(result)
             before = {value: recording.known.get(value) for value in handover.kept}
             self._complete(handover)
             if handover.is_put_off:

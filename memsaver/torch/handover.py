@@ -55,7 +55,7 @@ class Handover:
             call.planner.takes_the_loss_outside = False  # until this step has shown it again
             self.waiting, self.kept = may_wait, list[int]()
         else:
-            roots = {self._buffers[at] for at in self._scalars or self._ends}
+            roots = {self._buffers[at] for at in self._ends}
             may_rerun = set(may_wait) - roots if self._is_first and tensors else ()
             self.waiting, self.kept = frontier.choose(
                 call.recording, may_wait, self.safe, may_rerun
@@ -80,7 +80,10 @@ class Handover:
             is_ours = id(tensor) in attached or not tensor.requires_grad
             return type(tensor) is lazy.Lazy or (type(tensor) is torch.Tensor and is_ours)
 
-        fixed = (*self.stored, *(tensor for tensor in self.returned if not can_be_lazy(tensor)))
+        held = [*self.returned, *self._outputs.tensors]
+        fixed = [t for t in self.stored if id(t) not in attached] + [
+            t for t in held if not can_be_lazy(t)
+        ]
         others = {*map(self._buffer_of, fixed), *self.needed}
         if self._is_first and not self._scalars and (self._has_writes or self.call.is_dry):
             # With buffers to write, the forward pass runs now and again with the loss. That pays
@@ -88,7 +91,7 @@ class Handover:
             largest_bytes = max(kind.bytes for kind in self.call.recording.types)
             ends = filter(None, (self._buffers[at] for at in self._ends))
             others.update(b for b in ends if self.call.is_dry or b.bytes < largest_bytes)
-        found = dict.fromkeys(filter(None, map(self._buffer_of, self.returned)))
+        found = dict.fromkeys(filter(None, map(self._buffer_of, held)))
         return [buffer for buffer in found if buffer not in others and buffer.target is None]
 
     def _expects_a_loss_outside(self) -> bool:
@@ -104,7 +107,14 @@ class Handover:
             wanted = set(map(id, self.losses))
             guess = tuple(at for at, t in enumerate(self._outputs.tensors) if id(t) in wanted)
         elif self._is_first:
-            guess = call.planner.used_outputs.get(self._key, tuple(self._scalars or self._ends))
+            # A large output that no loss has used yet is about to get one.
+            is_loss_inside = self._scalars and all(
+                buffers[at] not in self.waiting for at in self._ends
+            )
+            usual = (
+                self._scalars if is_loss_inside or (call.is_dry and self._scalars) else self._ends
+            )
+            guess = call.planner.used_outputs.get(self._key, tuple(usual))
             guess = () if call.planner.whole else guess  # every piece would hold its checkpoints
         else:
             guess = call.planner.used_outputs.get(self._key, tuple(self._scalars))

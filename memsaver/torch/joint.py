@@ -114,7 +114,10 @@ class Joiner:
         incoming, self._factor = self._add_pause(types), None
         if not is_modelled_only and self._may_scale_last(types):
             self._factor, incoming = incoming[0], [self.recording.filled(types[0], 1)]
-        given = list(map(buffers.placeholder, incoming, types))
+        given, factor = list(map(buffers.placeholder, incoming, types)), None
+        if self._factor is not None and self.graph.python_nodes:
+            # A user's function may not be linear in its gradient, so it gets the real one.
+            factor, self._factor = buffers.placeholder(self._factor, types[0]), None
         fields: dict[str, Any] = {"backward": True}
         if is_modelled_only:
             fields |= {"is_modelled_only": True, "kept_because": Reason.RESULT}
@@ -129,7 +132,9 @@ class Joiner:
 
         def walk() -> list[int | None]:
             with private.without_autocast(), deferring, Escapes(deferring):
-                found = self.graph.backpropagate(given, call)
+                found = self.graph.backpropagate(
+                    given, call, factor if factor is None else factor.view(())
+                )
             return [None if gradient is None else buffers.value_of(gradient) for gradient in found]
 
         deferring.is_backward, deferring.defers_all = True, not runs_foreign_hooks
@@ -150,10 +155,9 @@ class Joiner:
         """Return whether to start from a gradient of 1, and multiply by the real one at the end.
 
         The backward pass then need not wait for `backward()`, so one loop can run both passes on a
-        chunk. A user's function may not be linear in its gradient, and float16 needs the loss's
-        scale from the start, or small gradients vanish.
+        chunk. Float16 needs the loss's scale from the start, or small gradients vanish.
         """
-        if len(incoming) != 1 or self.graph.python_nodes:
+        if len(incoming) != 1:
             return False
         loss, types = incoming[0], [kind for kind in self.recording.types if kind is not NO_TENSOR]
         floats = [kind for kind in types if kind.dtype.is_floating_point and kind.shape]

@@ -32,38 +32,22 @@ def has_sharded_parts(root: torch.nn.Module) -> bool:
 def call_in_pieces(run: Callable[[], Any], planner: Planner, root: torch.nn.Module) -> Any:
     """Return `run()`, in which each call of a largest part with no sharded part is planned."""
     with contextlib.ExitStack() as undoing:
-        for piece, may_wait in dict(_pieces(root, may_wait=True)).items():
-            forward = functools.partial(
-                _planned, piece.forward, planner.for_pieces, piece, may_wait
-            )
+        for piece in dict.fromkeys(_pieces(root)):
+            forward = functools.partial(_planned, piece.forward, planner.for_pieces, piece)
             undoing.enter_context(replacing(piece, "forward", forward))
         result = run()
     hand_over_small_outputs(lazy.among(result))  # FSDP is about to free the weights
     return result
 
 
-def _pieces(module: torch.nn.Module, *, may_wait: bool) -> Iterator[tuple[torch.nn.Module, bool]]:
-    """Yield each piece, and whether its outputs may wait: a sharded block's weights will not."""
+def _pieces(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
     for child in module.children():
-        may = may_wait and not _is_sharded(child)
         is_container = type(child).forward is torch.nn.Module.forward
-        if is_container or has_sharded_parts(child):
-            yield from _pieces(child, may_wait=may)
-        else:
-            yield child, may
+        yield from _pieces(child) if is_container or has_sharded_parts(child) else [child]
 
 
-def _planned(
-    forward: Any,
-    planner: Planner,
-    piece: torch.nn.Module,
-    may_wait: bool,
-    /,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    run = functools.partial(forward, *args, **kwargs)
-    return call_planned(run, planner, piece, may_wait=may_wait)
+def _planned(forward: Any, planner: Planner, piece: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return call_planned(functools.partial(forward, *args, **kwargs), planner, piece)
 
 
 @contextlib.contextmanager

@@ -13,9 +13,9 @@ import torch
 
 from memsaver.core import collector
 from memsaver.core.graph import Graph
-from memsaver.planning import Plan, budget_of, decide, sizes
+from memsaver.planning import Plan, budget_of, decide, sizes, summary_of
 from memsaver.planning.plan import with_notes
-from memsaver.planning.request import NO_LEEWAY, Leeway, Request
+from memsaver.planning.request import Leeway, Request
 from memsaver.planning.supervision import Correction
 from memsaver.search.choose import Mode, goal_for
 from memsaver.search.splitting import LEAST_PEAK_BYTES
@@ -66,6 +66,7 @@ class Planner:
     announces: bool = True  # whether its plans are put to use
     whole: "Planner | None" = None  # set if this plans the pieces of a model; see `pieces.py`
     optimizer_state: float = devices.STATE_PER_WEIGHT  # times the size of the trainable weights
+    may_plan_anew: bool = False  # for a saved plan's budget or time, if that plan does not match
     latest_plan: Plan | None = None
     most_input_elements: int = 0  # of a module's calls with gradients
     correction: Correction = field(default_factory=Correction)
@@ -89,7 +90,10 @@ class Planner:
     def for_step(self, program: Program, weights: Sequence[torch.Tensor] = ()) -> Planned:
         """Return the plan for a forward and a backward pass. Raises `BudgetError` if none fits."""
         assert self.request
-        return self._plan(program, self.request, NO_LEEWAY, weights, is_step=True)
+        # The command plans on the meta device, which records some small ops differently.
+        is_the_command_s = bool(self.request.saved and summary_of(self.request.saved).settings)
+        leeway = Leeway(may_plan_anew=is_the_command_s or self.may_plan_anew)
+        return self._plan(program, self.request, leeway, weights, is_step=True)
 
     def for_part(self, program: Program, held_bytes: int = 0) -> Runnable:
         """Return a program that is only a part of a step, within what the step has left."""
@@ -187,7 +191,7 @@ class Planner:
         latest, is_smaller = self.latest_plan, self._is_smaller_than_an_earlier_step(program)
         if is_step and latest and is_smaller:
             request, smaller = sizes.for_a_smaller_batch(request.without_saved_plan(), latest)
-            leeway = replace(leeway, may_plan_anew=smaller.may_plan_anew)
+            leeway = replace(leeway, may_plan_anew=leeway.may_plan_anew or smaller.may_plan_anew)
         make_runnable = inductor.runnable if self.compiles else running.runnable
         free_bytes = functools.partial(devices.free_bytes, weights=weights)
         weight_bytes = sum(w.nbytes for w in weights if isinstance(w, torch.nn.Parameter))

@@ -116,7 +116,8 @@ class Recording(Builder):
 
     @property
     def is_unchanged(self) -> bool:
-        return all(private.version_of(self.known[v]) == at for v, at in self._versions.items())
+        pairs = ((self.known[value], version) for value, version in self._versions.items())
+        return all(private.version_of(t) == version and not _is_freed(t) for t, version in pairs)
 
     def forget(self, values: Iterable[int]) -> None:
         for value in values:
@@ -127,6 +128,11 @@ class Recording(Builder):
         for value in values:
             if value in self._versions:
                 check_version(self.known[value], self._versions[value])
+                if _is_freed(self.known[value]):
+                    raise RuntimeError(
+                        "a weight that memsaver has to compute from has been freed, as a sharded "
+                        "one is. Call checkpoint_model on the module that holds the sharded blocks."
+                    )
 
 
 def _checksum(tensor: torch.Tensor) -> torch.Tensor:
@@ -134,6 +140,11 @@ def _checksum(tensor: torch.Tensor) -> torch.Tensor:
     numbers = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
     bits = numbers.view(_INTEGERS[numbers.element_size()])
     return bits.sum(dtype=bits.dtype)
+
+
+def _is_freed(tensor: torch.Tensor) -> bool:
+    """FSDP frees a weight's memory between the passes, and leaves its shape."""
+    return bool(tensor.numel()) and not tensor.untyped_storage().nbytes()
 
 
 def check_version(tensor: torch.Tensor, version: int) -> None:

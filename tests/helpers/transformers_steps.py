@@ -10,8 +10,13 @@ WORDS = 8192
 
 def language_model(**options):
     torch.manual_seed(0)
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
-    config = transformers.LlamaConfig(vocab_size=WORDS, num_attention_heads=2, **sizes | options)
+    sizes = {
+        "vocab_size": WORDS,
+        "hidden_size": 32,
+        "intermediate_size": 64,
+        "num_hidden_layers": 2,
+    }
+    config = transformers.LlamaConfig(num_attention_heads=2, **sizes | options)
     return transformers.LlamaForCausalLM(config)
 
 

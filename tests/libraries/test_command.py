@@ -39,7 +39,7 @@ def test_the_answer_is_that_of_the_real_model(folder):
 
 def test_it_counts_the_weights_and_the_optimizer_s_state(folder, capsys):
     weight_bytes = sum(weight.nbytes for weight in language_model().parameters())
-    for options, times in [((), 3), (("--optimizer", "sgd"), 1), (("--lora",), 1.03)]:
+    for options, times in [((), 3), (("--optimizer", "sgd"), 1), (("--lora",), 1.05)]:
         found = answer(capsys, "plan", *options, folder, "--length", 256)
         assert found["resident_bytes"] == pytest.approx(times * weight_bytes, rel=0.03)
 

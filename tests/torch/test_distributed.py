@@ -37,17 +37,17 @@ def backward(model, ids, labelled):
     (found["loss"] if labelled else loss_of(found["logits"], ids)).backward()
 
 
-def with_ddp(line, ids, labelled, **options):
+def with_ddp(line, ids, labelled, overlaps=False, **options):
     model, events = line(Model()), []
     parallel = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.5, **options)
 
     def reduce(_, bucket):
-        events.append("reduced")
+        events.append(bucket.buffer().numel())
         work = dist.all_reduce(bucket.buffer().div_(2), async_op=True)
         return work.get_future().then(lambda done: done.value()[0])
 
     parallel.register_comm_hook(None, reduce)
-    model.table.weight.register_hook(lambda _: events.append("last"))
+    model.table.weight.register_hook(lambda _: events.append(0))
 
     def step():
         if not options.get("static_graph"):
@@ -57,8 +57,10 @@ def with_ddp(line, ids, labelled, **options):
 
     step(), step(), events.clear()
     peak_bytes = peak_of(step)
-    order = torch.tensor([event == "last" for event in events])
-    return [order, *(weight.grad for weight in model.parameters())], peak_bytes
+    assert sum(events) == sum(weight.numel() for weight in model.parameters())  # each once
+    if overlaps:
+        assert events[-2:].count(0) and sum(events[:-2]), "none is reduced before the last is there"
+    return [weight.grad for weight in model.parameters()], peak_bytes
 
 
 def with_fsdp(line, ids, labelled, *, line_first=True, shards_the_head=False):
@@ -96,15 +98,13 @@ def on_one_rank(rank, store, train, options, saving):
     ("train", "options", "saving"),
     [
         (with_ddp, {}, 4),
+        (with_ddp, {"overlaps": True}, 4),
         (with_ddp, {"find_unused_parameters": True}, 4),
         (with_ddp, {"static_graph": True, "gradient_as_bucket_view": True}, 4),
         (with_fsdp, {}, 4),
         (with_fsdp, {"line_first": False}, 4),
         (with_fsdp, {"shards_the_head": True}, 4),
     ],
-    ids=lambda each: (
-        getattr(each, "__name__", None) or "-".join(each) if not isinstance(each, int) else ""
-    ),
 )
 def test_two_ranks_get_plain_s_gradients_in_less_memory(train, options, saving, tmp_path):
     torch.multiprocessing.spawn(on_one_rank, (tmp_path / "store", train, options, saving), nprocs=2)
