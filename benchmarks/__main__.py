@@ -11,6 +11,7 @@ JOBS = {  # each is the module of that name in runners/, with "_" for "-"
     "finetune": "fine-tune distilgpt2 through Keras, on TensorFlow or JAX",
     "programs": "the default's saving and predictions on twenty everyday programs",
     "torch-compare": "PyTorch: peak, time, exactness and the longest sequence, on a GPU or a CPU",
+    "torch-finetune": "PyTorch: fine-tune a pretrained model plain, by TRL and with memsaver",
     "jax-gpu": "peak, time and largest sizes on a GPU, or compiled for an H100",
     "tf-compare": "methods side by side, or a sweep of budgets",
     "plot": "draw the sweeps that tf-compare saved",

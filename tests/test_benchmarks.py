@@ -231,6 +231,15 @@ def test_on_pytorch_a_llama_takes_less_than_by_hand_and_runs_longer(tmp_path):
 
 
 @pytest.mark.slow
+def test_on_pytorch_fine_tuning_has_the_loss_curve_of_trl_within_the_limit(tmp_path):
+    command = "torch-finetune --model distilbert/distilgpt2 --length 256 --steps 3 --limit 96MiB"
+    (found,) = run_in("MEMSAVER_TORCH_PYTHON", *command.split(), saved=tmp_path / "found.json")
+    assert [bool(row.failure) for row in found.rows] == [True, True, False]
+    for row in found.rows[1:]:
+        np.testing.assert_allclose(row.losses, found.rows[0].losses, rtol=1e-3)
+
+
+@pytest.mark.slow
 def test_on_pytorch_ten_other_architectures_equal_plain_in_less_memory(tmp_path):
     command = "torch-compare others --methods auto --rounds 1"
     found = run_in("MEMSAVER_TORCH_PYTHON", *command.split(), saved=tmp_path / "found.json")

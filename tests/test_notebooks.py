@@ -37,6 +37,8 @@ def test_a_notebook_runs_and_draws_its_pictures(path, tmp_path, monkeypatch):
     python = sys.executable
     if "keras_hub" in path.read_text(encoding="utf-8"):
         python = os.environ.get("MEMSAVER_FINETUNE_PYTHON") or pytest.skip("needs KerasHub")
+    if "import trl" in path.read_text(encoding="utf-8"):
+        python = os.environ.get("MEMSAVER_TORCH_PYTHON") or pytest.skip("needs TRL")
     monkeypatch.delenv("MPLBACKEND", raising=False)
     copy = shutil.copy(path, tmp_path)
     subprocess.run([Path(python).with_name("jupyter-execute"), "--inplace", copy], check=True)

@@ -62,6 +62,7 @@ def call_module(
     elements = max((each.numel() for each in given if isinstance(each, torch.Tensor)), default=0)
     if not torch.is_grad_enabled():
         is_large = 0 < _LARGE_SHARE * planner.most_input_elements <= elements
+        is_large |= not planner.most_input_elements and isinstance(planner.request.budget, int)
         is_generating = kwargs.get("use_cache")
         if (
             not is_large

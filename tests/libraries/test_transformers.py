@@ -132,7 +132,7 @@ def test_the_cache_and_the_hidden_states_that_nobody_reads_cost_nothing():
         read = found[0].past_key_values.layers[7].keys, found[0].hidden_states[9]
         return [*state_of(model), *(each.detach() for each in read)], peak_bytes
 
-    check(train, 10)
+    check(train, 6)  # less than those outputs take
 
 
 @pytest.mark.parametrize("task", ["classifier", "translator", "experts"])
