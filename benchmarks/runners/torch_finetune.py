@@ -1,7 +1,7 @@
 """Fine-tune a pretrained language model with LoRA under one memory limit, in three ways.
 
-    python -m benchmarks torch-finetune --longest                                    # on a CPU
-    python -m benchmarks torch-finetune --limit 20GiB --length 4096 --bfloat16 --longest   # on a GPU
+    python -m benchmarks torch-finetune --longest   # on a CPU
+    python -m benchmarks torch-finetune --limit 20GiB --length 4096 --bfloat16 --longest  # a GPU
 
     plain      Transformers' Trainer
     trl        TRL's SFTTrainer as it comes: gradient checkpointing, and logits in tiles

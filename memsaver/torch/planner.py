@@ -4,6 +4,7 @@ import functools
 import math
 import threading
 import warnings
+import weakref
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
@@ -74,6 +75,7 @@ class Planner:
     # What the latest step did, as a guess at the next. See `handover.py`.
     used_outputs: dict[Hashable, tuple[int, ...]] = field(default_factory=dict)
     takes_the_loss_outside: bool = False
+    running: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)  # each a `Run`
     said: set[str] = field(default_factory=set)
     _planned: Remembered = field(default_factory=Remembered)
     _reusable: Remembered = field(default_factory=Remembered)
@@ -95,7 +97,7 @@ class Planner:
         leeway = Leeway(may_plan_anew=is_the_command_s or self.may_plan_anew)
         return self._plan(program, self.request, leeway, weights, is_step=True)
 
-    def for_part(self, program: Program, held_bytes: int = 0) -> Runnable:
+    def for_part(self, program: Program) -> Runnable:
         """Return a program that is only a part of a step, within what the step has left."""
         size_bytes = sum(kind.bytes for kind in program.types[program.input_count :])
         if (
@@ -113,11 +115,13 @@ class Planner:
             if isinstance(self.request.budget, int)
             else latest and budget_of(latest)
         )
+        if budget:
+            budget = max(budget - sum(run.held_bytes for run in self.running), 1)
         mode = self.request.mode if self.request.mode is Mode.MEMORY else Mode.AUTO
         enough_bytes = latest.peak_bytes if latest else LEAST_PEAK_BYTES
         request = Request(
             mode,
-            budget=max(budget - held_bytes, 1) if budget else None,
+            budget=budget or None,
             split=self.request.split,
             enough_bytes=enough_bytes,
         )
@@ -131,11 +135,9 @@ class Planner:
         if not (self.whole and latest and latest.baseline_bytes > plan.baseline_bytes):
             self.latest_plan = (self.whole or self).latest_plan = plan
 
-    def evaluate(
-        self, program: Program, inputs: Sequence[Any], held_bytes: int = 0
-    ) -> list[torch.Tensor]:
+    def evaluate(self, program: Program, inputs: Sequence[Any]) -> list[torch.Tensor]:
         with private.plain_kernels():
-            return self.for_part(program, held_bytes)(inputs)
+            return self.for_part(program)(inputs)
 
     def forget(self) -> None:
         """Drop every plan, so that the next ones are made with the latest `correction`."""
@@ -157,7 +159,8 @@ class Planner:
         is_step: bool,
     ) -> Planned:
         with self._lock:
-            if found := self._planned.find(program.key):
+            found = self._planned.find(program.key)
+            if found and (is_step or _suits(found.plan, request)):
                 return found
             with collector.paused():
                 if self.correction.factor != 1:
@@ -174,6 +177,7 @@ class Planner:
             is_near = _elements(shapes) >= _LEAST_SHARE_OF_A_PLAN * _elements(each.shapes)
             if (
                 is_near
+                and (not leeway.may_miss_budget or _suits(each.plan, request))
                 and all(map(covers, each.shapes, shapes))
                 and (found := each.applied_to(program))
             ):
@@ -230,6 +234,12 @@ class Planner:
         return any(
             shapes != each.shapes and sizes.is_within(shapes, each.shapes) for each in earlier
         )
+
+
+def _suits(plan: Plan, request: Request) -> bool:
+    """Return whether a plan serves a part of a step, whose room depends on what the rest holds."""
+    room_bytes = request.budget if isinstance(request.budget, int) else math.inf
+    return min(plan.peak_bytes, budget_of(plan) or math.inf) <= room_bytes
 
 
 def _saving(plan: Plan) -> float:

@@ -1,6 +1,5 @@
 """`Call`: all that is recorded of one planned call. `Run`: one plan's execution of it."""
 
-import functools
 import sys
 import weakref
 from collections.abc import Callable, Collection, Sequence
@@ -30,15 +29,12 @@ class Call:
         root: torch.nn.Module | None = None,
         *,
         is_dry: bool = False,
-        held_bytes: int = 0,
     ) -> None:
-        """`held_bytes` is what a step around this call takes of the budget."""
         self.planner, self.scope = planner, Scope()
         self.is_dry, self.takes_gradients = is_dry, is_dry or torch.is_grad_enabled()
         can_undo = is_dry or bool(planner.request and planner.request.has_limit)
         self._places = Places(root)
-        self._evaluate = functools.partial(planner.evaluate, held_bytes=held_bytes)
-        self.mode = Deferring(self._evaluate, self._places.here, can_undo=can_undo)
+        self.mode = Deferring(planner.evaluate, self._places.here, can_undo=can_undo)
         self.recording, self.buffers = self.mode.recording, self.mode.buffers
         self.escapes = Escapes(self.mode)
         self.saved = Saved(self.recording, planner, self.scope.first_number)
@@ -91,7 +87,7 @@ class Call:
             return []
         self.recording.context = {}
         values = list(map(self.recording.handed_out, [*(b.value for b in buffers), *also]))
-        found = self.recording.evaluate(values, self._evaluate, self.mode.computed)
+        found = self.recording.evaluate(values, self.planner.evaluate, self.mode.computed)
         return self.fill(buffers, found)
 
     def fill(
@@ -181,6 +177,7 @@ class Run:
         with private.plain_kernels():
             execution.run_to(runnable.pause)
         self.execution = execution
+        self.call.planner.running.add(self)
         outputs = runnable.instructions[runnable.pause].op.inputs
         found = [execution.values[value] for value in outputs]
         for value in outputs:
@@ -233,14 +230,19 @@ class Run:
             self.execution.values[value] = gradient
         self._given, self._found, self._left = given, None, set(self._indices)
 
+    @property
+    def held_bytes(self) -> int:
+        """The memory that the execution takes now, above what was there before the call."""
+        program, values = self.runnable.program, self.execution.values if self.execution else []
+        sizes = {_address_of(t): t.untyped_storage().nbytes() for t in values if _address_of(t)}
+        for at, given in enumerate(values[: program.input_count]):
+            if at not in program.allocated:
+                sizes.pop(_address_of(given), None)
+        return sum(sizes.values())
+
     def _in_a_plan(self, run: Callable[[], Gradients]) -> Gradients:
         """Return `run()`, whose ops are recorded first, so that they can be split."""
-        assert self.execution
-        program, values = self.runnable.program, self.execution.values
-        sizes = {_address_of(t): t.untyped_storage().nbytes() for t in values if _address_of(t)}
-        for value in set(range(program.input_count)) - program.allocated:
-            sizes.pop(_address_of(values[value]), None)
-        call = Call(self.call.planner, held_bytes=sum(sizes.values()))
+        call = Call(self.call.planner)
         try:
             with private.with_function_modes():
                 return call.record(run)
