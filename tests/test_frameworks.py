@@ -41,7 +41,7 @@ def test_a_call_says_which_line_to_run():
         "memsaver.torch.compile(abs)": TORCH,
         "memsaver.plan(abs, 1)": f"{TENSORFLOW} or {JAX} or {TORCH}",
         "memsaver.measure(abs, 1)": f"{TENSORFLOW} or {JAX} or {TORCH}",
-        "memsaver.commands.plan('ResNet50')": f"{TENSORFLOW} or {JAX}",
+        "memsaver.commands.plan('ResNet50')": f"{TENSORFLOW} or {JAX} or {TORCH}",
     }
     command = [sys.executable, "-c", WITHOUT_FRAMEWORKS, *endings, "cli.main(['plan', 'ResNet50'])"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)

@@ -25,7 +25,7 @@ logger = logging.getLogger("memsaver")
 # memsaver warns that it saved nothing if the plain peak exceeds the step's results by at least this
 # many bytes, and the planned peak is still above this share of the plain one.
 _WORTH_SAVING_BYTES = 256 * 2**10
-_NOTHING_SAVED_SHARE = 0.9
+NOTHING_SAVED_SHARE = 0.9
 
 
 def make_plan(
@@ -86,7 +86,7 @@ def _why_nothing_is_saved(plan: Plan, has_backward_pass: bool) -> str | None:
     record, summary = plan._record, plan._record.summary
     if (
         record.budget_bytes is not None
-        or record.peak_bytes <= _NOTHING_SAVED_SHARE * record.baseline_bytes
+        or record.peak_bytes <= NOTHING_SAVED_SHARE * record.baseline_bytes
         or record.baseline_bytes - summary.results_bytes < _WORTH_SAVING_BYTES
     ):
         return None

@@ -236,16 +236,18 @@ class _Planner:
         by hand, it costs no time and raises no simulated peak, or its transformations were allowed
         to edit the original in place.
         """
-        is_by_hand = self.request.mode not in (Mode.AUTO, Mode.MEMORY) or any(
+        is_by_hand = self.request.mode in (Mode.BLOCKS, Mode.CHOSEN) or any(
             node.blocks for step in self.steps for node in step.graph.nodes
         )
+        # With "speed", a saving that is too small to count is not worth any time.
+        share = describe.NOTHING_SAVED_SHARE if self.request.mode is Mode.SPEED else 1
         is_only_ordered = not attempt.overhead and all(
             device.timeline.peak_bytes <= device.plain.peak_bytes for device in attempt.devices
         )
         if (
             is_by_hand
             or is_only_ordered
-            or attempt.predicted_bytes < max(device.peak_bytes for device in self.plain)
+            or attempt.predicted_bytes < share * max(device.peak_bytes for device in self.plain)
         ):
             return attempt
         can_go_back = attempt.transformations == UNCHANGED or self.may_retry

@@ -23,8 +23,9 @@ from memsaver.tools.options import Options, find_name
 from memsaver.torch import api, devices, meta, private
 from memsaver.torch.planner import Planner
 
+_TARGETS = ("label", "labels", "target", "targets", "y")  # as an optional argument is named
 _USUAL_BATCH = 8  # as in Transformers' Trainer
-_OWN_LOSS = "the model's own"
+_OWN_LOSS, _MEAN = "the model's own", "the mean of its output"
 
 
 class TorchWorkload:
@@ -37,7 +38,10 @@ class TorchWorkload:
             announce("Reading the config")
         model = transformers_source.from_config(source) if isinstance(source, str) else source.model
         given = None if isinstance(source, str) else source.batch
+        given = dict(given) if isinstance(given, Mapping) else given
         self.name, self._options = type(model).__name__, options
+        if isinstance(source, str) and getattr(model.config, "quantization_config", None):
+            self.name += " (as if it were not quantized)"
         precision = options.precision or ""
         self._autocast = getattr(torch, precision[6:]) if precision.startswith("mixed_") else None
         if precision:
@@ -50,7 +54,14 @@ class TorchWorkload:
             raise ValueError("the batch has no tensor with a batch axis")
         self._rows = len(tensors[0])
         self.usual_batch = _USUAL_BATCH if given is None else self._rows
-        self._loss = _loss_for(model, self._example, options.loss)
+        has_no_target = given is None and "labels" not in (
+            self._example if isinstance(self._example, dict) else ()
+        )
+        self._loss = (
+            _MEAN
+            if has_no_target and not options.loss
+            else _loss_for(model, self._example, options.loss)
+        )
         if options.lora:
             model = transformers_source.with_lora(model, options.lora)
         self.model, self._optimizer = model, _optimizer(options.optimizer or "adamw")
@@ -60,7 +71,7 @@ class TorchWorkload:
 
     def settings(self, batch: int) -> Settings:
         given = self._batch(batch)
-        has_targets = self._loss != _OWN_LOSS and isinstance(given, tuple | list)
+        has_targets = self._loss not in (_OWN_LOSS, _MEAN)
         targets = (
             given.get("labels") if isinstance(given, Mapping) else given[1] if has_targets else None
         )
@@ -139,16 +150,21 @@ class TorchWorkload:
     def _step(self, batch: Any) -> Any:
         model: Any = self.model
         with self._casting():
-            if self._loss != _OWN_LOSS:
-                return getattr(F, self._loss)(model(batch[0]), batch[1])
-            if hasattr(model, "training_step"):
+            if self._loss not in (_OWN_LOSS, _MEAN):
+                found, targets = model(batch[0]), batch[1]
+                if self._loss == "cross_entropy" and found.shape[:-1] == targets.shape:
+                    found, targets = found.flatten(0, -2), targets.flatten()
+                return getattr(F, self._loss)(found, targets)
+            if hasattr(model, "training_step") and self._loss == _OWN_LOSS:
                 found = model.training_step(batch, 0)
             elif isinstance(batch, Mapping):
                 found = model(**batch)
             else:
                 found = model(*batch) if isinstance(batch, tuple | list) else model(batch)
+        if self._loss == _MEAN:
+            return _tensors_in(found)[0].mean()
         loss = found.get("loss") if isinstance(found, Mapping) else found
-        if not isinstance(loss, torch.Tensor):
+        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             raise ValueError("it returns no loss")
         return found if hasattr(found, "loss") else loss  # what is kept for logits counts too
 
@@ -195,13 +211,18 @@ def _loss_for(model: torch.nn.Module, batch: Any, typed: str | None) -> str:
         return find_name(
             {"mse": "mse_loss", "mae": "l1_loss"}.get(typed.lower(), typed), names, "loss"
         )
-    if (
-        not is_a_pair
-        or hasattr(model, "training_step")
-        or len(inspect.signature(model.forward).parameters) > 1
-    ):
+    if not is_a_pair or hasattr(model, "training_step") or _needs_two_arguments(model):
         return _OWN_LOSS
     return "mse_loss" if batch[1].is_floating_point() else "cross_entropy"
+
+
+def _needs_two_arguments(model: torch.nn.Module) -> bool:
+    second = list(inspect.signature(model.forward).parameters.values())[1:2]
+    return any(
+        each.default is each.empty or each.name in _TARGETS
+        for each in second
+        if each.kind is each.POSITIONAL_OR_KEYWORD
+    )
 
 
 def _optimizer(typed: str) -> Any:

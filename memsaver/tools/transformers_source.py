@@ -1,6 +1,7 @@
 """Builds a model of Transformers from its config alone, and makes up a batch for it."""
 
 import importlib
+import inspect
 import os
 from typing import Any
 
@@ -37,7 +38,8 @@ def from_config(source: str) -> torch.nn.Module:
                 f"{source!r} has code of its own, which memsaver does not run. {_OR_A_FUNCTION}"
             ) from error
         raise ValueError(f"cannot read the config of {source!r} ({cause_of(error)})") from error
-    config.get_text_config().use_cache = False
+    text = config.get_text_config()
+    text.use_cache, text.pad_token_id = False, getattr(text, "pad_token_id", None) or 0
     named = (getattr(transformers, name, None) for name in config.architectures or ())
     kind = next((each for each in named if _is_a_model(each, transformers)), None)
     with torch.device("meta"):
@@ -56,11 +58,22 @@ def with_lora(model: torch.nn.Module, rank: int) -> torch.nn.Module:
 
 
 def batch_for(model: Any, options: Options) -> dict[str, torch.Tensor]:
-    """Return one example with its labels, as the model's keywords."""
+    """Return one example, with labels if the model takes some, as its keywords."""
     config, name = model.config, model.main_input_name
     if name == "input_ids" and not options.input_shapes:
         most = getattr(config.get_text_config(), "max_position_embeddings", None)
-        length = options.length or min(_USUAL_LENGTH, most or _USUAL_LENGTH)
+        # Some models count two more positions than they take.
+        length = options.length or min(_USUAL_LENGTH, most // 8 * 8 if most else _USUAL_LENGTH)
+        tables = (part for part in model.modules() if isinstance(part, torch.nn.Embedding))
+        words = model.get_input_embeddings()
+        if (
+            most
+            and length > most
+            and any(t.num_embeddings - most in (0, 2) and t is not words for t in tables)
+        ):
+            raise ValueError(
+                f"this model has learned {most} positions, and cannot take a length of {length}"
+            )
         given = torch.ones(1, length, dtype=torch.long)
     elif options.input_shapes:
         dtype = torch.long if name == "input_ids" else model.dtype
@@ -73,6 +86,8 @@ def batch_for(model: Any, options: Options) -> dict[str, torch.Tensor]:
             'as in input_shape="3x224x224"'
         )
     task = type(model).__name__
+    if "labels" not in inspect.signature(model.forward).parameters:
+        return {name: given}
     if task.endswith("Classification") and not task.endswith("TokenClassification"):
         return {name: given, "labels": torch.zeros(1, dtype=torch.long)}
     length = given.shape[1] if name == "input_ids" else options.length

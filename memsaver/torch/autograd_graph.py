@@ -59,7 +59,7 @@ class Scope:
         """Return the edge that an output had when it was recorded, if this is a `Lazy` output's."""
         node, slot = private.edge_behind_ddp(*edge) or edge
         find = getattr(node, "recorded_edge", None)  # see `_Head` in `gradients.py`
-        return find and find(self, slot)
+        return find(self, slot) if find and not private.has_hooks(node) else None
 
     def resolved(self, edge: Edge) -> Edge:
         """Return the edge to follow. A hook has to get its tensor's whole gradient, and once."""

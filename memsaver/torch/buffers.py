@@ -87,12 +87,14 @@ class Buffers:
         if not geometry.type.elements:
             return self.recording.filled(geometry.type, None)
         if (buffer := self.deferred.get(address)) is None:
-            if _may_change_unseen(tensor) or (self.as_lazy and tensor.nbytes <= LEAST_LAZY_BYTES):
+            if _may_change_unseen(tensor):
                 return self.recording.add_input(tensor.clone(), is_allocated=True)
             known = self._inputs.setdefault(address, {})
             if geometry not in known:  # the first view of a storage stands for its memory
                 is_allocated = address in self._created and not known
                 known[geometry] = self.recording.add_alias(tensor, is_allocated=is_allocated)
+                if self.as_lazy:
+                    self.recording.protect(known[geometry])
             return known[geometry]
         buffer.holders.append(weakref.ref(tensor))  # a `Parameter` takes a storage with no op
         return self._value_in(buffer, geometry)

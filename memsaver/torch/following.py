@@ -20,7 +20,8 @@ from memsaver.torch.buffers import LEAST_LAZY_BYTES, Buffer, has_storage
 from memsaver.torch.escapes import NEED_VALUES
 from memsaver.torch.handover import Handover
 from memsaver.torch.lazy import Lazy
-from memsaver.torch.outputs import returned_in, stored_beside
+from memsaver.torch.outputs import stored_beside, tensors_in
+from memsaver.torch.recording import ChangedInput
 from memsaver.torch.runs import Call
 
 _T: Any = torch.Tensor
@@ -51,7 +52,7 @@ class Follower:
         return tensor
 
     def _first_handover(self, result: Any) -> Handover:
-        call, returned = self.call, returned_in(result)
+        call, returned = self.call, tensors_in(result)
         self._safe = {*call.recording.allocated}
         # FSDP frees even frozen weights, and those of a teacher may follow a moving average.
         if call.takes_gradients and not call.planner.whole:
@@ -117,7 +118,10 @@ class Follower:
             return output_gradients.add_hook(self.call, func, *args, **kwargs)
         if func in _NEED_VALUES or not _can_be_recorded(func, args, kwargs):
             _hand_over_each(tensors)
-            if func in _NEED_VALUES and func is not lazy.alias:  # some refuse a subclass
+            if func in _NEED_VALUES and func not in (
+                lazy.alias,
+                _T.data.__set__,
+            ):  # some refuse a subclass
                 args, kwargs = lazy.replaced((args, kwargs), lazy.alias)
             return func(*args, **kwargs)
         # An op joins one recording: that of its largest operand that is still to be computed.
@@ -203,7 +207,11 @@ class Follower:
     def settle(self) -> None:
         """Make sure that no output depends on a weight as it is now."""
         if self in _unsettled and not self._is_busy:
-            self.hand_over(losses=(), may_attach=not private.is_inside_autograd())
+            try:
+                with contextlib.suppress(ChangedInput):  # it is raised again if an output is read
+                    self.hand_over(losses=(), may_attach=not private.is_inside_autograd())
+            finally:
+                _unsettled.discard(self)
 
     def _tidy(self) -> None:
         """Let go of what only a backward pass needs, as dropout's masks, once none can come."""

@@ -4,6 +4,7 @@ That is a large output that has not been computed, such as logits, and anything 
 is also an output from which another was computed, since the user may ask for its gradient.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -41,6 +42,7 @@ class Lazy(torch.Tensor):
     follower: Follower
 
     @classmethod
+    @private.hidden_from_dynamo
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with private.without_subclass_functions():
@@ -54,6 +56,7 @@ class Lazy(torch.Tensor):
         return func(*args, **kwargs)  # the other class has its own way with functions
 
     @classmethod
+    @private.hidden_from_dynamo
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -85,8 +88,17 @@ def replaced(arguments: Any, replace: Callable[[Lazy], Any]) -> Any:
 
 def of(tensor: torch.Tensor) -> torch.Tensor:
     """Return a `Lazy` tensor with this one's storage, and with no history or follower yet."""
+    _watch_assignments()
     with private.without_python_dispatch():
         return private.with_class(Lazy, tensor)
+
+
+@functools.cache
+def _watch_assignments() -> Any:
+    """`other.data = tensor` would hand an ordinary tensor a storage with no memory."""
+    return private.before_data_is_assigned(
+        lambda t: t.follower.fill(t) if type(t) is Lazy else None
+    )
 
 
 def without_history(tensor: torch.Tensor) -> torch.Tensor:

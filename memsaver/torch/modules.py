@@ -17,8 +17,9 @@ import torch
 
 from memsaver.core.errors import NothingSavedWarning
 from memsaver.core.subclass import is_derived, set_class, subclass
-from memsaver.torch import deferring, pieces, private
+from memsaver.torch import deferring, pieces
 from memsaver.torch.calls import call_planned
+from memsaver.torch.outputs import tensors_in
 from memsaver.torch.planner import Planner
 
 _PLANNER = "_memsaver_planner"  # the attribute of the module
@@ -58,8 +59,7 @@ def call_module(
     run = functools.partial(method, module, *args, **kwargs)
     if planner is None or planner.request is None or deferring.current():
         return call_planned(run, planner, module) if planner else run()
-    given = private.flatten((args, kwargs))[0]
-    elements = max((each.numel() for each in given if isinstance(each, torch.Tensor)), default=0)
+    elements = next((tensor.numel() for tensor in tensors_in((args, kwargs))), 0)
     if not torch.is_grad_enabled():
         is_large = 0 < _LARGE_SHARE * planner.most_input_elements <= elements
         is_large |= not planner.most_input_elements and isinstance(planner.request.budget, int)

@@ -19,7 +19,7 @@ _NO_CONTAINERS = (torch.Tensor, torch.nn.Module, type, types.ModuleType, types.F
 _MOST_DEPTH = 4  # of objects in objects: enough for a cache's layers, and short of a whole program
 
 
-def returned_in(result: Any) -> list[torch.Tensor]:
+def tensors_in(result: Any) -> list[torch.Tensor]:
     """Return the tensors in a result, also those in an object such as a cache of keys."""
     found: dict[int, Any] = {}
     for _ in range(_MOST_DEPTH):

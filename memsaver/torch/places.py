@@ -4,7 +4,7 @@ import functools
 import os
 import sys
 import sysconfig
-from types import CodeType, FrameType
+from types import FrameType
 
 import torch
 
@@ -19,8 +19,7 @@ _OWN, _LIBRARY, _USER = range(3)
 
 
 @functools.lru_cache(4096)
-def _author(code: CodeType) -> int:
-    path = code.co_filename
+def _author(path: str) -> int:
     return _OWN if path.startswith(_OURS) else _LIBRARY if path.startswith(_INSTALLED) else _USER
 
 
@@ -47,8 +46,8 @@ class Places:
             code = frame.f_code
             if code is private.MODULE_CALL and module is None:
                 module = self._name_of(frame)
-            elif _author(code) > author:
-                line, author = (code.co_filename, frame.f_lineno), _author(code)
+            elif _author(code.co_filename) > author:
+                line, author = (code.co_filename, frame.f_lineno), _author(code.co_filename)
             frame = frame.f_back
         if (key := (module, line)) not in self._places:
             self._places[key] = Place(module or "", source_line(*line) if line else "")

@@ -20,7 +20,7 @@ from memsaver.planning.request import Leeway, Request
 from memsaver.planning.supervision import Correction
 from memsaver.search.choose import Mode, goal_for
 from memsaver.search.splitting import LEAST_PEAK_BYTES
-from memsaver.torch import devices, inductor, kernels, private, running
+from memsaver.torch import devices, inductor, kernels, private, rows, running
 from memsaver.torch.backend import ProgramBackend, Reusable
 from memsaver.torch.extract import device_of, graph_of
 from memsaver.torch.program import Program
@@ -29,6 +29,9 @@ from memsaver.torch.running import Runnable
 _MOST_REMEMBERED = 64  # programs, and plans; the one that was used longest ago is dropped
 _NOTICEABLE_SHARE = 0.02  # of the plain time
 _AMPLE_SAVING = 16  # times less memory than plain
+# The default plan may take this much more time if it would otherwise save less than
+# `_SCANT_SAVING`, and if that lowers its peak by the last of these factors.
+_LONGER_TIMES, _SCANT_SAVING, _WORTH_A_LONGER_TIME = (0.65, 1.0), 6, 1.5
 _MOST_SIZES = 8  # plans for one structure
 # A program with less than this share of a plan's elements gets a plan of its own, which is faster.
 _LEAST_SHARE_OF_A_PLAN = 0.25
@@ -163,12 +166,13 @@ class Planner:
             if found and (is_step or _suits(found.plan, request)):
                 return found
             with collector.paused():
+                key, program = program.key, rows.picked_early(program)
                 if self.correction.factor != 1:
                     request, leeway = self.correction.applied_to(request, leeway)
                 found = self._reused(program, request, leeway) or self._decided(
                     program, request, leeway, weights, is_step
                 )
-            return self._planned.add(program.key, found)
+            return self._planned.add(key, found)
 
     def _reused(self, program: Program, request: Request, leeway: Leeway) -> Planned | None:
         shapes = [kind.shape for kind in program.types]
@@ -214,6 +218,13 @@ class Planner:
         if quicker is not request and _saving(decision.plan) >= _AMPLE_SAVING:
             other = decide(backend, quicker, leeway)
             decision = other if _saving(other.plan) >= _AMPLE_SAVING else decision
+        # Where one layer is most of a step, to split it takes more than a third more time.
+        for overhead in _LONGER_TIMES if _is_held_up_by_one_op(request, decision.plan) else ():
+            other = decide(backend, replace(request, max_overhead=overhead), leeway)
+            if _WORTH_A_LONGER_TIME * other.plan.peak_bytes <= decision.plan.peak_bytes:
+                decision = other
+            if not _is_held_up_by_one_op(request, decision.plan):
+                break
         plan = with_notes(decision.plan, (), recording)
         if leeway.may_miss_budget and (message := self.correction.warning_of_a_miss(decision.plan)):
             self.warn_once(message)
@@ -234,6 +245,19 @@ class Planner:
         return any(
             shapes != each.shapes and sizes.is_within(shapes, each.shapes) for each in earlier
         )
+
+
+def _is_held_up_by_one_op(request: Request, plan: Plan) -> bool:
+    """Return whether the default saves little, because one op or loop takes half of the peak."""
+    summary = summary_of(plan)
+    above_bytes = plan.peak_bytes - summary.results_bytes
+    is_scant = not request.has_goal and _saving(plan) < _SCANT_SAVING
+    is_large = plan.baseline_bytes > LEAST_PEAK_BYTES and plan.peak_bytes > (
+        request.enough_bytes or 0
+    )
+    return (
+        is_scant and is_large and 2 * min(summary.lower_bound_bytes, above_bytes) > plan.peak_bytes
+    )
 
 
 def _suits(plan: Plan, request: Request) -> bool:

@@ -93,6 +93,30 @@ def alias_of(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.detach()
 
 
+def snapshot_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """Return a copy that takes memory only once either is written, if the storage allows that."""
+    with contextlib.suppress(RuntimeError):  # as for shared memory
+        # A storage that NumPy can write is not resizable.
+        return torch._lazy_clone(tensor.detach()) if tensor.untyped_storage().resizable() else None
+    return None
+
+
+def before_data_is_assigned(see: Callable[[torch.Tensor], None]) -> Any:
+    """Have `other.data = tensor` call `see(tensor)` if that is of a subclass. Keep the result.
+
+    The assignment asks no subclass, but it does call this one op.
+    """
+    op = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def kernel(target: torch.Tensor, source: torch.Tensor) -> bool:
+        see(source)
+        return decomposed(op, (target, source), {})
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(op, kernel, "PythonTLSSnapshot")
+    return library
+
+
 def storage_without_memory(size_bytes: int, device: torch.device) -> Any:
     """Return a storage that has a size, so that views of it can be taken, but a null pointer."""
     return _C._construct_storage_from_data_pointer(0, device, size_bytes)

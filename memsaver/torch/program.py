@@ -171,9 +171,13 @@ class Builder:
         inputs = [value] if factor is None else [value, factor]
         template = Template(hand_out, *(FIRST, SECOND)[: len(inputs)])
         found = Results((self.types[value].densely(),), FIRST, ())
-        place = self.ops[self.producer[value]].place if value in self.producer else NOWHERE
-        fields = {"written": (0,), "kept_because": Reason.RESULT, "place": place}
+        fields = {"written": (0,), "kept_because": Reason.RESULT, "place": self._place_of(value)}
         return self.add_known(template, inputs, found, **fields)[0]
+
+    def _place_of(self, value: int) -> Place:
+        while value in self.producer and self.ops[self.producer[value]].is_view:
+            value = self.ops[self.producer[value]].inputs[0]
+        return self.ops[self.producer[value]].place if value in self.producer else NOWHERE
 
     def reshaped(self, value: int, shape: Sequence[int]) -> int:
         """Return a value in another shape, copied first if its strides allow no such view."""

@@ -17,6 +17,10 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 Evaluate = Callable[[Program, Sequence[Any]], list[torch.Tensor]]
 
 
+class ChangedInput(RuntimeError):
+    """A tensor that something has still to be computed from has been written."""
+
+
 class Recording(Builder):
     """It holds no autograd node, since the nodes hold it, and such a cycle is never collected."""
 
@@ -93,8 +97,20 @@ class Recording(Builder):
                 self.known[value] = tensor = tensor.clone() if is_copied else tensor.detach()
                 self._versions[value] = private.version_of(tensor)
 
+    def protect(self, value: int) -> None:
+        """Keep an input as it is now, whatever the user writes to their tensor."""
+        tensor = self.known[value]
+        with private.without_modes():
+            found = private.snapshot_of(tensor) if tensor.nbytes > _MOST_COPIED_BYTES else None
+            copy = tensor.detach().clone() if found is None else found
+        self.set_known(value, copy, is_allocated=found is None)
+
     def seal(self) -> None:
-        """Watch the trainable inputs also for a write through `data`, which no version counts."""
+        """Protect the data, and watch the weights also for a write that no version counts."""
+        for value, tensor in list(self.known.items()):
+            is_a_weight = value in self.trainable or value in self.frozen
+            if tensor is not None and not is_a_weight and value not in self.allocated:
+                self.protect(value)
         self._checksums = {value: _checksum(self.known[value]) for value in self.trainable}
 
     def unseal(self) -> None:
@@ -108,7 +124,7 @@ class Recording(Builder):
     def _check_sums(self) -> None:
         differ = [_checksum(self.known[value]) != old for value, old in self._checksums.items()]
         if any(differ):
-            raise RuntimeError(
+            raise ChangedInput(
                 "a weight has been changed in place between a planned call and the first use of "
                 "its outputs, which are computed only then. Use them first, or make that call "
                 "under torch.no_grad()."
@@ -149,7 +165,7 @@ def _is_freed(tensor: torch.Tensor) -> bool:
 
 def check_version(tensor: torch.Tensor, version: int) -> None:
     if private.version_of(tensor) != version:
-        raise RuntimeError(
+        raise ChangedInput(
             f"a tensor of shape {list(tensor.shape)} that the backward pass needs has been "
             "modified by an inplace operation since the forward pass. memsaver recomputes from the "
             "weights and the inputs, so change those only after backward(), or change a copy."

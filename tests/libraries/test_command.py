@@ -71,6 +71,16 @@ def test_an_image_model_needs_no_option(tmp_path):
     assert "(8, 3, 224, 224)" in commands.plan(tmp_path).report()
 
 
+@pytest.mark.parametrize("task", ["Model", "ForQuestionAnswering", "ForSequenceClassification"])
+def test_any_task_is_planned_for_a_length_that_the_model_takes(task, tmp_path):
+    config = transformers.RobertaConfig(num_hidden_layers=1, max_position_embeddings=514)
+    config.architectures = [f"Roberta{task}"]
+    config.save_pretrained(tmp_path)
+    assert "(8, 512)" in " ".join(commands.plan(tmp_path).report().split())
+    with pytest.raises(ValueError, match="514 positions"):
+        commands.plan(tmp_path, length=600)
+
+
 def test_remote_code_is_never_run(tmp_path, capsys):
     (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     config = {"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}

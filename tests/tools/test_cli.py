@@ -97,7 +97,10 @@ def test_a_model_with_only_a_train_step_is_planned_for_the_batch_that_comes_with
     model, batch = cli_models.own_step()
     memsaver.checkpoint_model(model, checkpoints=memsaver.Plan.load("p")).compile("adam")
     model.fit(batch, batch_size=2048, verbose=0)
-    assert memsaver.plan_of(model).peak_bytes == pytest.approx(found["peak_bytes"], rel=0.02)
+    applied = memsaver.plan_of(model)
+    assert applied.overhead == pytest.approx(found["overhead"], rel=0.02)
+    # A file holds no order for the small ops, and theirs moves the allocator's holes.
+    assert applied.peak_bytes <= 1.02 * found["peak_bytes"]
 
 
 @pytest.mark.parametrize(

@@ -91,6 +91,34 @@ def test_the_meta_device_gets_the_plan_of_the_cpu():
     assert on_meta.peak_bytes == pytest.approx(on_cpu.peak_bytes, rel=0.1)
 
 
+class Masked(nn.Sequential):
+    def forward(self, ids, mask=None):
+        return super().forward(ids)
+
+
+def words_and_targets():
+    return Masked(nn.Embedding(4096, 32), nn.Linear(32, 4096)), (sentences(), sentences())
+
+
+def test_the_command_takes_a_function_that_returns_a_module_and_a_batch():
+    plan = memsaver.commands.plan(f"{__name__}:words_and_targets", batch=4)
+    assert "loss cross_entropy" in " ".join(plan.report().split())
+    assert plan.peak_bytes < 16 * MIB < plan.baseline_bytes / 4
+
+
+def test_on_the_meta_device_code_may_read_positions_but_nothing_that_needs_a_weight():
+    with torch.device("meta"):
+        model, x = stack(), torch.empty(2048, 32)
+
+    def loss(x):
+        assert torch.arange(9, device=x.device).diff().tolist() == [1] * 8 and x.sum() > 0
+        return model(x).sum()
+
+    assert memsaver.plan(loss, x).peak_bytes > 0
+    with pytest.raises(ValueError, match="depends on its weights"):
+        memsaver.plan(lambda x: loss(x) * loss(x).item(), x)
+
+
 def test_measure_agrees_with_the_profiler_and_puts_gradients_back():
     model, ids = memsaver.checkpoint_model(WordModel()), sentences()
     peak_bytes = step_peak(model, model, ids)

@@ -178,6 +178,26 @@ def test_a_weight_that_changes_before_the_backward_pass_is_an_error():
         loss.backward()
 
 
+@pytest.mark.parametrize("wants_zeros", [True, False])
+def test_a_function_gets_zeros_or_none_for_an_unused_output_as_it_has_asked(wants_zeros):
+    seen = []
+
+    class Two(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.set_materialize_grads(wants_zeros)
+            return 2 * x, 3 * x
+
+        @staticmethod
+        def backward(ctx, first, second):
+            seen.append(second is not None)
+            return 2 * first
+
+    model = stack()
+    memsaver.torch.compile(lambda x: Two.apply(model(x))[0].sum())(batch()).backward()
+    assert seen == [wants_zeros]
+
+
 def test_an_error_in_the_user_s_code_leaves_real_tensors_behind():
     model, stored = stack(), []
 

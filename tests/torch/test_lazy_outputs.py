@@ -6,6 +6,7 @@ import io
 import threading
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -106,7 +107,38 @@ def evaluates(model):
         return [model(IDS).loss]
 
 
+def picks_rows_by_a_mask(model):
+    logits = (model(IDS, False).logits[:, :-1] / 30).tanh().float() * 30
+    F.cross_entropy(logits[IDS[:, 1:] % 7 > 0], IDS[:, 1:][IDS[:, 1:] % 7 > 0]).backward()
+
+
+def picks_rows_twice_over(model):
+    rows = torch.arange(1500) % 900
+    scores = model(IDS, False).logits.log_softmax(-1).flatten(0, 1).index_select(0, rows)
+    F.nll_loss(scores, IDS.flatten()[rows]).backward()
+
+
+def loops_over_sentences_and_chunks(model):
+    logits = model(IDS, False).logits[:, 1:]
+    totals = torch.stack([sentence.logsumexp(-1) for sentence in logits])
+    tops = torch.cat(
+        [part.softmax(-1).amax(-1) for part in logits.flatten(0, 1).detach().split(128)]
+    )
+    (logits.gather(-1, IDS[:, 1:, None])[..., 0] - totals).mean().backward()
+    return [tops]
+
+
+def sets_one_half_against_the_other(model):
+    first, second = model(IDS, False).logits.chunk(2)
+    scores = (F.cross_entropy(half[0, 5:], IDS[0, 5:]) for half in (first, second))
+    F.logsigmoid(next(scores) - next(scores)).backward()
+
+
 SAVING = [
+    picks_rows_by_a_mask,
+    picks_rows_twice_over,
+    loops_over_sentences_and_chunks,
+    sets_one_half_against_the_other,
     ignores_them,
     takes_the_loss_outside,
     logs_before_the_backward_pass,
@@ -130,7 +162,10 @@ def results_of(program, model, steps):
 
 
 @pytest.mark.parametrize(
-    "program", slow_except(SAVING, takes_the_loss_outside, takes_a_metric_after_the_update)
+    "program",
+    slow_except(
+        SAVING, picks_rows_by_a_mask, takes_the_loss_outside, takes_a_metric_after_the_update
+    ),
 )
 def test_every_step_equals_plain_without_the_whole_logits(program):
     model, peaks = memsaver.checkpoint_model(Model(), budget="7MiB"), []
@@ -242,11 +277,42 @@ def goes_backward_twice(model):
         shifted_loss(out.logits).backward()
 
 
-def picks_rows_by_a_mask(model):
-    F.cross_entropy(model(IDS, False).logits[IDS % 3 == 0], IDS[IDS % 3 == 0]).backward()
+def assigns_data(model):
+    logits, centre = model(IDS, False).logits, torch.zeros(WORDS)
+    centre.data = 0.9 * centre + logits.detach().mean((0, 1))
+    seen = [centre + 1]
+    logits.data = logits.data.clamp(min=0)
+    shifted_loss(logits).backward()
+    return seen
+
+
+def reuses_a_large_buffer(model):
+    shared, seen = np.zeros((*IDS.shape, WORDS), "float32"), []
+    for targets in (torch.zeros(shared.shape), torch.from_numpy(shared)):
+        model(IDS).loss.backward()
+        for _ in range(2):
+            with torch.no_grad():
+                seen.append(F.mse_loss(model(IDS, False).logits, targets))
+            targets.data += 1
+    return seen
+
+
+def compiles_the_loss(model):
+    torch.compile(shifted_loss, backend="aot_eager")(model(IDS, False).logits).backward()
+
+
+def hooks_their_node(model):
+    logits, seen = model(IDS, False).logits, []
+    logits.grad_fn.register_prehook(lambda _: seen.append(torch.ones(())))
+    shifted_loss(logits).backward()
+    return seen
 
 
 WHOLE = [
+    assigns_data,
+    reuses_a_large_buffer,
+    compiles_the_loss,
+    hooks_their_node,
     reads_them_after_the_update,
     reads_them_after_new_weights_and_no_backward_pass,
     hands_them_to_other_libraries,
@@ -260,9 +326,8 @@ WHOLE = [
     feeds_them_to_another_planned_call,
     compares_the_logits_of_two_calls,
     goes_backward_twice,
-    picks_rows_by_a_mask,
 ]
-QUICK = (reads_them_after_the_update, hooks_their_gradient, passes_them_to_a_function)
+QUICK = (assigns_data, reads_them_after_the_update, hooks_their_gradient, passes_them_to_a_function)
 
 
 @pytest.mark.filterwarnings("ignore:memsaver saved nothing")
@@ -282,6 +347,17 @@ def test_a_program_equals_plain_after_a_step_with_the_loss_outside(program, part
 
     planned = memsaver.checkpoint_model(Model(part and part()))
     assert_equal(results(planned), results(Model(part and part())), 1e-3)
+
+
+@pytest.mark.parametrize("in_16_bits", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_the_default_splits_a_loss_that_needs_a_second_pass_over_the_logits(in_16_bits):
+    def step():
+        with torch.autocast("cpu", torch.float16, enabled=in_16_bits):
+            each = shifted_loss(model(IDS, False).logits, reduction="none").view(2, -1).sum(1)
+        F.logsigmoid(each[0] - each[1]).backward()
+
+    model = memsaver.checkpoint_model(Model())
+    assert peak_of(step) < 0.6 * LOGITS_BYTES
 
 
 def test_a_forward_pass_that_was_put_off_never_reads_newer_weights():
