@@ -7,7 +7,7 @@ import contextlib
 import functools
 import threading
 import weakref
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -27,6 +27,7 @@ from memsaver.torch.runs import Call
 _T: Any = torch.Tensor
 _NEED_VALUES = {*NEED_VALUES, lazy.alias, _T.item, _T.__bool__, _T.is_nonzero, torch.is_nonzero}
 _NEED_VALUES |= {torch.equal, _T.equal, torch.allclose, _T.allclose, _T.record_stream}
+_ON_THE_TENSOR_ITSELF = (lazy.alias, _T.data.__set__)
 _BACKWARD = (_T.backward, torch.autograd.backward, torch.autograd.grad)
 # Each handover computes the large outputs anew. After this many, as in a Python loop over tokens,
 # they are computed once and kept.
@@ -81,9 +82,10 @@ class Follower:
             # C++ may hold a tensor that could not be made `Lazy`.
             followed = Counter(map(call.buffers.of, self._live()))
         self._first_values = len(recording.types)
-        call.before_backward.append(_weakly(self.settle))
-        call.after_backward.append(_weakly(self._tidy))
         self._unused = weakref.finalize(self, _drop_copies, weakref.ref(recording), before)
+        # A plan that is made for the backward pass may start from the copies.
+        call.before_backward += [self._unused.detach, _weakly(self.settle)]
+        call.after_backward.append(_weakly(self._tidy))
         return [each for each in waiting if private.count_users(each.storage) == followed[each]]
 
     def _complete(self, handover: Handover) -> None:
@@ -118,10 +120,7 @@ class Follower:
             return output_gradients.add_hook(self.call, func, *args, **kwargs)
         if func in _NEED_VALUES or not _can_be_recorded(func, args, kwargs):
             _hand_over_each(tensors)
-            if func in _NEED_VALUES and func not in (
-                lazy.alias,
-                _T.data.__set__,
-            ):  # some refuse a subclass
+            if func in _NEED_VALUES and func not in _ON_THE_TENSOR_ITSELF:  # some refuse a subclass
                 args, kwargs = lazy.replaced((args, kwargs), lazy.alias)
             return func(*args, **kwargs)
         # An op joins one recording: that of its largest operand that is still to be computed.
@@ -187,9 +186,7 @@ class Follower:
             return
         with self._busy(), _as_outside_inference(False), private.without_modes():
             call.recording.unseal()
-            sources = {
-                e: t for each in call.passes for e, t in each.sources.items()
-            } | self._sources
+            sources: Any = dict(ChainMap(self._sources, *(each.sources for each in call.passes)))
             options: Any = {"needed": buffers, "losses": losses, "may_attach": may_attach}
             self._complete(
                 Handover(call, self, self._handovers, self._live(), sources, self._safe, **options)
@@ -240,10 +237,8 @@ def _hand_over_each(tensors: Sequence[Lazy]) -> None:
 
 
 def _backward(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    losses, inputs = (
-        lazy.among(args[0]),
-        lazy.among((args[1:2] if func is torch.autograd.grad else (), kwargs.get("inputs"))),
-    )
+    losses = lazy.among(args[0])
+    inputs = lazy.among(args[1] if func is torch.autograd.grad else kwargs.get("inputs"))
     for follower, own in _by_follower([*losses, *inputs]).items():
         mine = [tensor for tensor in own if any(tensor is loss for loss in losses)]
         if follower in _unsettled or any(follower.call.scope.has(t.grad_fn) for t in own):
@@ -259,10 +254,8 @@ def _can_be_recorded(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> 
     """Return false if the call writes an ordinary tensor, or reads one that is soon to change."""
     name, module = getattr(func, "__name__", ""), getattr(func, "__module__", None) or ""
     is_in_place = name.endswith("_") and not name.endswith("__")
-    is_in_place |= name in ("__setitem__", "__set__") or (
-        name.startswith("__i") and name != "__invert__"
-    )
-    if (is_in_place and type(args[0]) is not Lazy) or kwargs.get("out") is not None:
+    is_in_place |= name.startswith(("__set", "__i"))  # as in `+=`
+    if (is_in_place and not (args and type(args[0]) is Lazy)) or kwargs.get("out") is not None:
         return False
     tensors = [
         each for each in private.flatten((args, kwargs))[0] if isinstance(each, torch.Tensor)
@@ -296,6 +289,7 @@ def _drop_copies(recording: weakref.ref, before: dict[int, torch.Tensor | None])
             if tensor is not None:
                 own.allocated.discard(value)
                 own.set_known(value, tensor, is_allocated=False)
+        own.close()
 
 
 def hand_over_small_outputs(tensors: Sequence[Lazy]) -> None:

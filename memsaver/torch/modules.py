@@ -17,7 +17,7 @@ import torch
 
 from memsaver.core.errors import NothingSavedWarning
 from memsaver.core.subclass import is_derived, set_class, subclass
-from memsaver.torch import deferring, pieces
+from memsaver.torch import deferring, lazy, pieces
 from memsaver.torch.calls import call_planned
 from memsaver.torch.outputs import tensors_in
 from memsaver.torch.planner import Planner
@@ -61,25 +61,37 @@ def call_module(
         return call_planned(run, planner, module) if planner else run()
     elements = next((tensor.numel() for tensor in tensors_in((args, kwargs))), 0)
     if not torch.is_grad_enabled():
-        is_large = 0 < _LARGE_SHARE * planner.most_input_elements <= elements
-        is_large |= not planner.most_input_elements and isinstance(planner.request.budget, int)
-        is_generating = kwargs.get("use_cache")
-        if (
-            not is_large
-            or is_generating
-            or torch.is_inference_mode_enabled()
-            or pieces.has_sharded_parts(module)
-        ):
-            return run()
-        return call_planned(run, planner, module, also_without_gradients=True)
+        return _evaluated(run, planner, module, elements, kwargs)
     planner.most_input_elements = max(planner.most_input_elements, elements)
-    updates_weights = getattr(method, "__name__", "") == _STEP and not getattr(
-        module, "automatic_optimization", True
-    )
+    is_a_step = getattr(method, "__name__", "") == _STEP
+    updates_weights = is_a_step and not getattr(module, "automatic_optimization", True)
     with _without_its_own_checkpointing(module):
         if updates_weights or pieces.has_sharded_parts(module):
             return pieces.call_in_pieces(run, planner, module)
         return call_planned(run, planner, module)
+
+
+def _evaluated(
+    run: Any, planner: Planner, module: torch.nn.Module, elements: int, kwargs: dict[str, Any]
+) -> Any:
+    """Return `run()`, which takes no gradients, and is planned only if it may not fit."""
+    assert planner.request
+    trained, kind = (
+        planner.most_input_elements,
+        tuple(k for k, v in kwargs.items() if v is not None),
+    )
+    is_large = (
+        _LARGE_SHARE * trained <= elements if trained else isinstance(planner.request.budget, int)
+    )
+    may_not_fit = is_large and elements > planner.fitting_elements.get(kind, 0)
+    is_left_alone = kwargs.get("use_cache") or torch.is_inference_mode_enabled()
+    if not may_not_fit or is_left_alone or pieces.has_sharded_parts(module):
+        return run()
+    lowered_before = planner.lowered_parts
+    found = call_planned(run, planner, module, also_without_gradients=True)
+    if planner.lowered_parts == lowered_before and not lazy.among(tensors_in(found)):
+        planner.fitting_elements[kind] = elements
+    return found
 
 
 @contextlib.contextmanager
@@ -96,6 +108,10 @@ def _without_its_own_checkpointing(root: torch.nn.Module) -> Iterator[None]:
         yield
 
 
+class _PlannedCallable(functools.partial):
+    """The planned form of a `forward` that is no method of its module."""
+
+
 class _Forward:
     """A module's `forward`, planned even if one is set on the instance, as by Accelerate or TRL."""
 
@@ -110,15 +126,15 @@ class _Forward:
         if getattr(own, "__self__", None) is module:
             return types.MethodType(_as_planned(own.__func__), module)
         unbound = _as_planned(lambda _, /, *args, **kwargs: own(*args, **kwargs))
-        return functools.update_wrapper(functools.partial(unbound, module), own, updated=())
+        return functools.update_wrapper(_PlannedCallable(unbound, module), own, updated=())
 
     def __set__(self, module: Any, forward: Any) -> None:
         # Setting back what was read must not add a wrapper each time.
-        function = getattr(forward, "__func__", None) or getattr(forward, "func", None)
+        function: Any = getattr(forward, "__func__", None)
         if getattr(function, "__code__", None) is self._of_the_class.__code__:
-            is_bound = isinstance(forward, types.MethodType)
-            inner = forward.__wrapped__
-            forward = types.MethodType(inner, forward.__self__) if is_bound else inner
+            forward = types.MethodType(function.__wrapped__, forward.__self__)
+        elif type(forward) is _PlannedCallable:
+            forward = vars(forward)["__wrapped__"]
         vars(module)["forward"] = forward
 
     def __delete__(self, module: Any) -> None:

@@ -73,6 +73,11 @@ class Planner:
     may_plan_anew: bool = False  # for a saved plan's budget or time, if that plan does not match
     latest_plan: Plan | None = None
     most_input_elements: int = 0  # of a module's calls with gradients
+    # Of its calls without, the largest input that needed no plan, by the names of the keywords.
+    fitting_elements: dict[Hashable, int] = field(default_factory=dict)
+    lowered_parts: int = (
+        0  # how many parts would have passed the step's peak or budget without a plan
+    )
     correction: Correction = field(default_factory=Correction)
     backward_passes: Remembered = field(default_factory=Remembered)  # see `joint.py`
     # What the latest step did, as a guess at the next. See `handover.py`.
@@ -128,9 +133,9 @@ class Planner:
             split=self.request.split,
             enough_bytes=enough_bytes,
         )
-        return self._plan(
-            program, request, Leeway(may_miss_budget=True), (), is_step=False
-        ).runnable
+        planned = self._plan(program, request, Leeway(may_miss_budget=True), (), is_step=False)
+        self.lowered_parts += planned.plan.baseline_bytes > (budget or enough_bytes)
+        return planned.runnable
 
     def note(self, plan: Plan) -> None:
         """Make it the latest plan. For a model that is planned in pieces, that is the largest."""
@@ -166,7 +171,10 @@ class Planner:
             if found and (is_step or _suits(found.plan, request)):
                 return found
             with collector.paused():
-                key, program = program.key, rows.picked_early(program)
+                key, program = (
+                    program.key,
+                    rows.picked_early(program) if request.may_split else program,
+                )
                 if self.correction.factor != 1:
                     request, leeway = self.correction.applied_to(request, leeway)
                 found = self._reused(program, request, leeway) or self._decided(

@@ -8,7 +8,7 @@ A *row* is a vector along a tensor's last axis. `rows` is a value that lists som
 """
 
 import math
-from collections import Counter
+from collections import defaultdict
 from dataclasses import replace
 
 import torch
@@ -19,6 +19,7 @@ from memsaver.torch.templates import FIRST, SECOND, THIRD, Template
 
 _LEAST_WIDENING = 4  # of a product's rows, for their selection to move before it
 _MOST_PARTS = 256  # of one tensor
+_MOST_REPEATS = 3  # times that each of its rows is computed, on average
 _SOFTMAXES = ("_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data")
 # A row of zeros in the first input of these gives a row of zeros.
 _LINEAR = ("_to_copy", "clone", "mul", "div", "neg", "tanh_backward", *_SOFTMAXES[2:])
@@ -30,15 +31,17 @@ Parts = list[tuple[int, int]]  # matrices, each with the rows of a tensor of zer
 
 def picked_early(program: Program) -> Program:
     """Return the program with such selections moved, or itself if it has none."""
-    if not program.may_split or any(
-        op.is_modelled_only or op.kind == "unpack" for op in program.ops
-    ):
+    is_for_the_engine = any(op.is_modelled_only or op.kind == "unpack" for op in program.ops)
+    if is_for_the_engine or not program.may_split:
         return program
     rewriter = _Rewriter(program)
     if not rewriter.selections:
         return program
-    for op in program.ops:
-        rewriter.append(op)
+    try:
+        for op in program.ops:
+            rewriter.append(op)
+    except RecursionError:  # a gradient that is a sum of very many parts
+        return program
     fixed = [at for at, op in enumerate(rewriter.ops) if op.kind in _FIXED]
     results, inputs = list(map(rewriter.latest, program.results)), range(program.input_count)
     found, _ = rewriter.program(results, inputs, fixed, inputs)
@@ -51,19 +54,29 @@ class _Rewriter(Builder):
         self.types = list(program.types)
         self._makers = {value: op for op in program.ops for value in op.outputs}
         self._replaced: dict[int, int] = {}
+        self._picks: dict[tuple[int, int], int] = {}
         products = {
             op: self._product_behind(op.inputs[0]) for op in program.ops if self._selects(op)
         }
-        # A loop over chunks follows one range of rows by itself, but not several.
-        last = self._last_of({op for op, product in products.items() if product}, program)
-        counts = Counter(products[op] for op in last)
+        by_product: dict[Op | None, list[Op]] = defaultdict(list)
+        for op in self._last_of({op for op, product in products.items() if product}, program):
+            by_product[products[op]].append(op)
+        largest = max((kind.elements for kind in program.types), default=0)
         self.selections = {
             op
-            for op in last
-            if (op.kind != "slice" or counts[products[op]] > 1)
-            and counts[products[op]] <= _MOST_PARTS
+            for product, own in by_product.items()
+            if product and self._is_worth_moving(own, product, largest)
+            for op in own
         }
         self._widths = {self._width(op.outputs[0]) for op in self.selections}
+
+    def _is_worth_moving(self, selections: list[Op], product: Op, largest_elements: int) -> bool:
+        elements = self.types[product.outputs[0]].elements
+        picked = sum(self.types[op.outputs[0]].elements for op in selections)
+        # A loop over chunks follows one range of rows by itself, but not several.
+        is_in_the_way = len(selections) > 1 or selections[0].kind != "slice"
+        is_cheap = len(selections) <= _MOST_PARTS and picked <= _MOST_REPEATS * elements
+        return is_in_the_way and is_cheap and 2 * elements > largest_elements
 
     def _last_of(self, selections: set[Op], program: Program) -> list[Op]:
         """Return the selections whose rows are used, and not only selected from again."""
@@ -157,6 +170,11 @@ class _Rewriter(Builder):
 
     def _picked(self, value: int, rows: int) -> int:
         """Return these rows of a value, as a matrix."""
+        if (value, rows) not in self._picks:
+            self._picks[value, rows] = self._newly_picked(value, rows)
+        return self._picks[value, rows]
+
+    def _newly_picked(self, value: int, rows: int) -> int:
         op = self._makers.get(value)
         if op is None or not self._product_behind(value):
             return self._taken(self._matrix(value), rows)
@@ -225,9 +243,8 @@ class _Rewriter(Builder):
         if kind in ("cat", "stack"):
             return None if self._is_on_the_last_axis(op, value) else self._side_by_side(op)
         puts = kind in ("index_put", "_index_put_impl") and get("accumulate")
-        if not (puts or (kind == "index_add" and get("alpha") == 1)) or self._parts_of(
-            op.inputs[0]
-        ):
+        adds = puts or (kind == "index_add" and get("alpha") == 1)
+        if not adds or self._parts_of(op.inputs[0]):
             return None
         part = op.inputs[-1]
         numbered = self._rows_added_to(op) if self._width(part) == self._width(value) else None
@@ -253,11 +270,8 @@ class _Rewriter(Builder):
             selection = Template(aten.index_select.default, FIRST, op.template.get("dim"), SECOND)
             is_of_rows = not self._is_on_the_last_axis(op, numbered)
             return self.add(selection, numbered, *indices)[0] if is_of_rows else None
-        slots, rank, first = (
-            op.template.get("indices"),
-            len(self.types[numbered].shape),
-            self.types[indices[0]],
-        )
+        slots, first = op.template.get("indices"), self.types[indices[0]]
+        rank = len(self.types[numbered].shape)
         if len(slots) < rank and all(self.types[v].dtype in _WHOLE_NUMBERS for v in indices):
             return self.add(Template(aten.index.Tensor, FIRST, slots), numbered, *indices)[0]
         if len(slots) > 1 or first.dtype != torch.bool or len(first.shape) >= rank:
@@ -305,18 +319,13 @@ class _Rewriter(Builder):
             return total
         if slot == 1 and is_transposed:
             return None
-        products = []
+        products: list[int] = []  # the gradient of the weights, or of their transpose
         for part, rows in parts:
             if slot == 0:
-                products.append(
-                    self.add(op.template, self._flipped(part), self._taken(other, rows))[0]
-                )
+                operands = self._flipped(part), self._taken(other, rows)
             else:
-                products.append(
-                    self.add(
-                        op.template, self._flipped(self._taken(self._flipped(other), rows)), part
-                    )[0]
-                )
+                operands = self._flipped(self._taken(self._flipped(other), rows)), part
+            products += self.add(op.template, *operands)
         return self._total(products)
 
     def _flipped(self, matrix: int) -> int:

@@ -2,6 +2,7 @@
 
 import copy
 import doctest
+import functools
 import inspect
 import pickle
 import subprocess
@@ -60,6 +61,18 @@ def test_a_planned_model_looks_the_same_and_can_be_undone():
     before = looks(model := WordModel())
     assert memsaver.checkpoint_model(model) is model and looks(model) == before
     assert type(memsaver.checkpoint_model(model, checkpoints=None)) is WordModel
+
+
+def test_a_forward_that_is_set_on_the_instance_is_planned_and_can_be_set_back():
+    model, ids = memsaver.checkpoint_model(WordModel(), budget="6MiB"), sentences()
+    original = model.forward
+    model.forward = functools.partial(WordModel.forward, model)
+    model.forward = model.forward
+    assert step_peak(model, model.forward, ids) <= 6 * MIB
+    model.forward = functools.partial(original, ids=ids)
+    assert step_peak(model, model) <= 6 * MIB
+    model.forward = original
+    assert vars(model)["forward"].__func__ is WordModel.forward
 
 
 def test_a_deep_copy_is_planned_and_a_pickle_is_plain():

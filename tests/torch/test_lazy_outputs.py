@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import memsaver
+from memsaver.torch import deferring
 from tests.helpers.tiers import slow_except
 from tests.helpers.torch_steps import WIDTH, Layer, assert_equal, peak_of, sentences, state_of
 
@@ -308,7 +309,16 @@ def hooks_their_node(model):
     return seen
 
 
+def drops_them_between_two_backward_passes(model):
+    out = model(IDS)
+    loss = out.hidden.square().mean()
+    loss.backward(retain_graph=True)
+    del out
+    loss.backward()
+
+
 WHOLE = [
+    drops_them_between_two_backward_passes,
     assigns_data,
     reuses_a_large_buffer,
     compiles_the_loss,
@@ -358,6 +368,19 @@ def test_the_default_splits_a_loss_that_needs_a_second_pass_over_the_logits(in_1
 
     model = memsaver.checkpoint_model(Model())
     assert peak_of(step) < 0.6 * LOGITS_BYTES
+
+
+def test_evaluation_is_recorded_only_where_it_would_not_fit():
+    def is_recorded(model, *args):
+        seen = []
+        hook = model.body.register_forward_hook(lambda *_: seen.append(deferring.current()))
+        with hook, torch.no_grad():
+            model(*args)
+        return seen != [None]
+
+    model = memsaver.checkpoint_model(Model(), budget="7MiB")
+    assert [is_recorded(model, IDS) for _ in range(2)] == [True, True]
+    assert [is_recorded(model, IDS[:, :16]) for _ in range(2)] == [True, False]
 
 
 def test_a_forward_pass_that_was_put_off_never_reads_newer_weights():
