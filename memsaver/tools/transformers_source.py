@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import os
+import warnings
 from typing import Any
 
 import torch
@@ -53,7 +54,8 @@ def _is_a_model(kind: Any, transformers: Any) -> bool:
 
 def with_lora(model: torch.nn.Module, rank: int) -> torch.nn.Module:
     peft = _imported("peft", "LoRA")
-    with torch.device(next(model.parameters()).device):
+    with torch.device(next(model.parameters()).device), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "fan_in_fan_out")  # which PEFT then sets by itself
         return peft.get_peft_model(model, peft.LoraConfig(r=rank, target_modules="all-linear"))
 
 

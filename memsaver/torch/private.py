@@ -286,11 +286,13 @@ def edge_behind_ddp(node: Any, slot: int) -> tuple[Any, int] | None:
     ddp = node.ddp_weakref()
     if ddp is None or ddp.static_graph:
         return None
-    return node.next_functions[sum(map(is_for_a_tensor, expected_gradients(node)[:slot]))]
+    edges = [edge for edge in node.next_functions if edge[0] is not None]
+    has_an_edge = node.needs_input_grad[1:]  # its first input is the DDP module
+    return edges[sum(has_an_edge[:slot])] if has_an_edge[slot] else None
 
 
 def is_for_a_tensor(expected: Any) -> bool:
-    """Return whether one of `expected_gradients` is a tensor's. No other output has a dtype."""
+    """Return false for one of `expected_gradients` that has no dtype, and so is no tensor's."""
     try:
         return expected.dtype is not None
     except RuntimeError:

@@ -10,6 +10,7 @@ import torch
 from memsaver.core.graph import Graph, Schedule
 from memsaver.core.simulator import simulate
 from memsaver.torch import draws, kernels
+from memsaver.torch.overlap import for_overlap
 from memsaver.torch.program import Op, Program, aten
 from memsaver.torch.templates import Template
 
@@ -90,7 +91,7 @@ class Execution:
 
 def runnable(program: Program, graph: Graph, schedule: Schedule | None) -> Runnable:
     """`graph` is the program's. An op runs in place exactly where the simulator lets it."""
-    schedule = schedule or graph.plain
+    schedule = for_overlap(program, graph, schedule or graph.plain)
     in_place = simulate(graph, schedule).overwritten
     call_for = functools.cache(functools.partial(_call, program))
     runs = [(program.ops[node - 1], at in in_place) for at, node in enumerate(schedule) if node]
