@@ -451,7 +451,9 @@ def _by_coordinates(given: Operands) -> Signature:
     is_gather = given.op.type == "GatherNd"
     table = given.dims(0) if is_gather else given.sizes(2)
     *rows, depth = given.dims(1 if is_gather else 0)
-    _require(0 < depth <= len(table) and not given.op.outputs[0].dtype.is_bool)
+    _require(0 < depth <= len(table))
+    dtype = given.op.outputs[0].dtype
+    combine = None if dtype.is_bool or "float8" in dtype.name else Combine.SUM  # as they cannot add
     in_table = (*map(Indexed, range(depth)), *range(depth, len(table)))
     indices = tuple(("row", axis) for axis in range(len(rows)))
     moved, planned = (*indices, *in_table[depth:]), given.unknowns.planned
@@ -460,9 +462,9 @@ def _by_coordinates(given: Operands) -> Signature:
     )
     uncut = () if is_sparse else in_table[:depth]
     if is_gather:
-        return Signature([in_table, (*indices, None)], [moved], Combine.SUM, uncut)
+        return Signature([in_table, (*indices, None)], [moved], combine, uncut)
     sizes = dict[Hashable, int](zip(in_table, table, strict=True))
-    return Signature([(*indices, None), moved], [in_table], Combine.SUM, uncut, sizes)
+    return Signature([(*indices, None), moved], [in_table], combine, uncut, sizes)
 
 
 @_rule_of("FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3")
