@@ -10,7 +10,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 from memsaver import frameworks
-from memsaver.tools.options import USUAL_RANK
 
 _UNIT = r"[kmgt]?i?b|bytes?|%"
 # For each option, the words that still belong to its value when they follow it, like "GiB".
@@ -146,7 +145,7 @@ def _joined(argv: Sequence[str]) -> list[str]:
         if continuation and re.fullmatch(continuation, word, re.IGNORECASE):
             words[-1] += f" {word}"
         elif words[-1:] == ["--lora"] and not word.lstrip("-").isdecimal():  # it is no rank
-            words[-1:] = [f"--lora={USUAL_RANK}", word]
+            words[-1:] = ["--lora=", word]
         else:
             words.append(word)
     return words

@@ -98,6 +98,7 @@ def test_messages_of_the_shared_code_name_no_framework():
 def test_folders_of_tests_mirror_the_package():
     tests = ROOT / "tests"
     folders = {path.parent.relative_to(tests) for path in tests.rglob("test_*.py")}
+    folders.discard(Path("libraries"))  # it tests other packages with memsaver
     assert [folder for folder in folders if not (PACKAGE / folder).is_dir()] == []
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from memsaver.core.units import parse_bytes
 from memsaver.planning.request import read_request
 
-USUAL_RANK = 8  # of LoRA, as in PEFT
+_USUAL_RANK = 8  # of LoRA, as in PEFT
 _PRECISIONS = {
     **{name: name for name in ("float32", "float64", "float16", "bfloat16")},
     **{name: name for name in ("mixed_float16", "mixed_bfloat16")},
@@ -72,8 +72,8 @@ def read_options(
         device,
         read_request(split=split).split,
         None if length is None else _read_length(length),
-        USUAL_RANK
-        if lora is True
+        _USUAL_RANK
+        if lora is True or lora == ""
         else None
         if lora is None or lora is False
         else read_count(lora, "LoRA's rank"),

@@ -38,6 +38,11 @@ def from_config(source: str) -> torch.nn.Module:
             raise ValueError(
                 f"{source!r} has code of its own, which memsaver does not run. {_OR_A_FUNCTION}"
             ) from error
+        if not os.path.exists(source):
+            raise FileNotFoundError(
+                f"there is no model file or folder {source!r}, and the Hub gives no config for "
+                f"that name ({cause_of(error)})"
+            ) from error
         raise ValueError(f"cannot read the config of {source!r} ({cause_of(error)})") from error
     text = config.get_text_config()
     text.use_cache, text.pad_token_id = False, getattr(text, "pad_token_id", None) or 0

@@ -49,6 +49,8 @@ def signature(examples, unknown):
 def assert_same(got, want, tolerance=1e-4, message=""):
     """Integers and booleans exactly, and floats up to rounding in the largest of them."""
     for new, old in zip(*map(tf.nest.flatten, (got, want)), strict=True):
+        if new is None and old is None:  # as a gradient that is stopped
+            continue
         new, old = tf.convert_to_tensor(new), tf.convert_to_tensor(old)
         assert (new.dtype, new.shape) == (old.dtype, old.shape), message
         if not (old.dtype.is_floating or old.dtype.is_complex):

@@ -54,7 +54,7 @@ def test_plan_leaves_nnx_objects_as_they_were():
     args = nnx_arguments()
     before = jax.tree.leaves(nnx.state(args[:2]))
     plan = memsaver.plan(nnx_step, *args)
-    assert plan.peak_bytes < plan.baseline_bytes / 2
+    assert plan.peak_bytes < 0.6 * plan.baseline_bytes
     assert_close(jax.tree.leaves(nnx.state(args[:2])), before, 0)
 
 

@@ -297,7 +297,7 @@ def test_the_search_finds_the_largest_batch_for_any_rising_total(total):
         ("", "COMMAND"),
         (f"max-batch {SMALL}", "--memory"),
         ("plan missing.keras", "no model file 'missing.keras'"),
-        ("plan models/missing", "no model file"),
+        ("plan ./models/missing", "no model file"),
         ("plan resnet51", "did you mean ResNet50"),
         ("plan no_such_module:build", "No module named 'no_such_module'"),
         ("plan tests.helpers.cli_models:absent", "no function 'absent'"),
