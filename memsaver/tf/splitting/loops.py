@@ -277,10 +277,18 @@ class LoopBuilder:
             result = tf.transpose(result, np.argsort(order))
         elif isinstance(self.loop.made_as(value), Cut):
             result = tf.reshape(result, sizes.vector(self.shapes[value]))
-        elif self.extracted.tensors[value].op.type == "Mean" and not is_known(self.spans.extent):
+        elif self.extracted.tensors[value].op.type == "Mean" and not is_known(
+            extent := self._averaged_extent(value)
+        ):
             # The mean over an empty axis is NaN. No chunk runs then, so divide 0 by 0 to get that.
-            result /= tf.cast(tf.minimum(sizes[self.spans.extent], 1), result.dtype)
+            result /= tf.cast(tf.minimum(sizes[extent], 1), result.dtype)
         return tf.cast(result, self.extracted.tensors[value].dtype)
+
+    def _averaged_extent(self, value: int) -> int:
+        """Return the length of the axis that a mean is cut along. A window has its own."""
+        index = self.loop.splittable.graph.producer[value]
+        cut = self.loop.axis_splits[index].inputs[0]
+        return cut.window.length if cut and cut.window else self.spans.extent
 
     def _stretches(self, sizes: SizeTensors) -> list[tuple[Size, Size, Size]]:
         """Return the start, the end and the chunk size of each `While` to run.

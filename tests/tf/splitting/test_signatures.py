@@ -150,7 +150,7 @@ CASES = {
         [tf.one_hot(whole(x), 4), tf.one_hot(whole(x), 4, axis=1)],
     ],
     "coordinates": lambda x: [
-        with_gradients(lambda a: tf.gather_nd(tf.tile(a, [1, 1, 4]), [[2, 1, 7], [0, 3, 19]]), x),
+        with_gradients(lambda a: tf.gather_nd(tf.tile(a, [1, 1, 4]), [[0, 1, 7], [0, 3, 19]]), x),
         with_gradients(lambda a: tf.gather_nd(a, whole(x[:, :2, :2]) % 1 + [0, 2]), x),
         [tf.roll(x, [1, -2], [1, -1]), tf.math.cumprod(x, 1), tf.math.cumulative_logsumexp(x, 2)],
     ],
@@ -196,6 +196,13 @@ def each_op_alone(turn, cut_types, counts):
     def choose(splittable, extracted):
         loops, awaited = [], {before for node in splittable.graph.nodes for before in node.after}
         for index in splittable.rules:
+            op = extracted.ops[index]
+            if (
+                op.type == "StridedSlice"
+                and op.inputs[0].dtype == tf.int32
+                and op.inputs[0].shape.rank == 1
+            ):
+                continue  # a part of a shape, which XLA needs as a constant and no search would cut
             if axis_splits := axis_splits_of(splittable, index):
                 axis_split, outputs = (
                     axis_splits[(turn + index) % len(axis_splits)],
