@@ -174,7 +174,9 @@ class Regions:
         found = [self.grow((self.number[value], axis)) for value, axis in dict.fromkeys(starts)]
         extents = (splittable.planned(region.extent) for region in found)
         pairs = zip(extents, map(splittable.planned, shape), strict=False)
-        if any(0 < extent < min(size, _MOST_SHRINKING) for extent, size in pairs):
+        # Only a backend that calls its ops one by one has the peak of such a cut predicted well.
+        is_eager = bool(splittable.target.issue_seconds)
+        if is_eager and any(0 < extent < min(size, _MOST_SHRINKING) for extent, size in pairs):
             alike = (v for v in component if splittable.elements[v] == splittable.elements[value])
             finest = max(alike, key=lambda v: len(splittable.shapes[v]))
             axes = (
