@@ -66,11 +66,7 @@ def plan(model: Any, batch: Any, request: Request, device: str | None) -> Plan:
 
 
 def _as_a_tensor(x: Any) -> Any:
-    is_a_spec = x is not None and not hasattr(x, "__array__")
-    return (
-        keras.ops.zeros(x.shape, x.dtype)
-        if is_a_spec
-        else x
-        if x is None
-        else keras.ops.convert_to_tensor(x)
-    )
+    if x is None:
+        return None
+    is_a_spec = not hasattr(x, "__array__")
+    return keras.ops.zeros(x.shape, x.dtype) if is_a_spec else keras.ops.convert_to_tensor(x)

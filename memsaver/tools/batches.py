@@ -10,10 +10,8 @@ import numpy as np
 from keras import tree
 
 from memsaver.keras.versions import imported, is_keras_2, keras_of
-from memsaver.tools.functions import cause_of
+from memsaver.tools.functions import OR_A_BATCH, cause_of
 from memsaver.tools.options import InputShape
-
-OR_A_BATCH = "To train on another batch, name a function that ends in `return model, batch`."
 
 # The batch size at which a model is traced for its output shapes, unless it fixes its own.
 _SOME_BATCH = 2

@@ -12,6 +12,7 @@ from typing import Any
 
 from memsaver.keras import versions
 
+OR_A_BATCH = "To train on another batch, name a function that ends in `return model, batch`."
 _AFTER_THE_CAUSE = re.compile(r"^\s*(?:Call a|A)rguments received", re.MULTILINE)
 
 

@@ -17,7 +17,7 @@ from memsaver.planning.request import Request
 from memsaver.records.summary import Settings
 from memsaver.tools import batches
 from memsaver.tools.announce import announce
-from memsaver.tools.functions import Built, cause_of, precision_of_new_layers
+from memsaver.tools.functions import OR_A_BATCH, Built, cause_of, precision_of_new_layers
 from memsaver.tools.model_source import load_model
 from memsaver.tools.options import Options, find_name
 
@@ -148,7 +148,7 @@ class KerasWorkload:
         except Exception as error:  # anything that the model's code or its loss raises
             raise _CannotTrace(
                 f"cannot plan the training step of {self.name!r} on a batch of "
-                f"{batches.describe(self._batch(batch))} ({cause_of(error)}). " + batches.OR_A_BATCH
+                f"{batches.describe(self._batch(batch))} ({cause_of(error)}). " + OR_A_BATCH
             ) from error
 
 

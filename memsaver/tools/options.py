@@ -72,11 +72,7 @@ def read_options(
         device,
         read_request(split=split).split,
         None if length is None else _read_length(length),
-        _USUAL_RANK
-        if lora is True or lora == ""
-        else None
-        if lora is None or lora is False
-        else read_count(lora, "LoRA's rank"),
+        _read_rank(lora),
     )
 
 
@@ -129,6 +125,13 @@ def _read_length(length: Any) -> int:
     """Read a number of tokens. For those, "8k" means 8,192."""
     found = isinstance(length, str) and re.fullmatch(r"(\d+)\s*k", length.strip().lower())
     return read_count(1024 * int(found[1]) if found else length, "the length")
+
+
+def _read_rank(lora: Any) -> int | None:
+    """Read LoRA's rank. The command passes "" for a `--lora` with none."""
+    if lora is None or lora is False:
+        return None
+    return _USUAL_RANK if lora is True or lora == "" else read_count(lora, "LoRA's rank")
 
 
 def _bare(name: str) -> str:

@@ -2,12 +2,10 @@
 
 import os
 import re
-import sys
 from pathlib import Path
 from typing import Any
 
 from memsaver import frameworks
-from memsaver.keras import versions
 from memsaver.tools.functions import Built
 from memsaver.tools.options import Options
 
@@ -20,10 +18,8 @@ def read_workload(source: Any, options: Options) -> Any:
     else:
         source = Built("", *source) if isinstance(source, tuple) and len(source) == 2 else source
         source = source if isinstance(source, Built) else Built("", source, None)
-        torch = sys.modules.get("torch")
-        if not (torch and isinstance(source.model, torch.nn.Module)) or versions.keras_of(
-            source.model
-        ):
+        torch = frameworks.TORCH
+        if not (torch.is_imported and frameworks.load(torch.entry_points).is_module(source.model)):
             return None
     frameworks.first_installed("a model of Transformers", [frameworks.TORCH])
     return frameworks.load("memsaver.tools.torch_workload").TorchWorkload(source, options)

@@ -18,7 +18,7 @@ from memsaver.planning.request import Request
 from memsaver.records.summary import Settings
 from memsaver.tools import transformers_source
 from memsaver.tools.announce import announce
-from memsaver.tools.functions import Built, cause_of
+from memsaver.tools.functions import OR_A_BATCH, Built, cause_of
 from memsaver.tools.options import Options, find_name
 from memsaver.torch import api, devices, meta, private
 from memsaver.torch.planner import Planner
@@ -50,7 +50,7 @@ class TorchWorkload:
             raise ValueError(f"{self.name} has no weights, so it has no training step")
         self._place, self._dtype = weights[0].device, weights[0].dtype
         self._example = _made_up(model, options) if given is None else given
-        if not (tensors := _tensors_in(self._example)) or not tensors[0].dim():
+        if not (tensors := private.tensors_among(self._example)) or not tensors[0].dim():
             raise ValueError("the batch has no tensor with a batch axis")
         self._rows = len(tensors[0])
         self.usual_batch = _USUAL_BATCH if given is None else self._rows
@@ -79,7 +79,7 @@ class TorchWorkload:
         return Settings(
             model=self.name + adapters,
             batch=batch,
-            inputs=_described([t for t in _tensors_in(given) if t is not targets]),
+            inputs=_described([t for t in private.tensors_among(given) if t is not targets]),
             targets=_described(targets) or "none",
             loss=self._loss,
             optimizer=self._optimizer.__name__,
@@ -100,8 +100,7 @@ class TorchWorkload:
         except Exception as error:  # anything that the model's code or its loss raises
             raise ValueError(
                 f"cannot plan the training step of {self.name} on a batch of "
-                f"{_described(self._batch(batch))} ({cause_of(error)}). To train on another "
-                "batch, name a function that ends in `return model, batch`."
+                f"{_described(self._batch(batch))} ({cause_of(error)}). {OR_A_BATCH}"
             ) from error
         return planning.with_settings(plan, self.settings(batch))
 
@@ -162,7 +161,7 @@ class TorchWorkload:
             else:
                 found = model(*batch) if isinstance(batch, tuple | list) else model(batch)
         if self._loss == _MEAN:
-            return _tensors_in(found)[0].mean()
+            return private.tensors_among(found)[0].mean()
         loss = found.get("loss") if isinstance(found, Mapping) else found
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             raise ValueError("it returns no loss")
@@ -237,14 +236,13 @@ def _state_of(kind: Any) -> float:
     weight = torch.nn.Parameter(torch.zeros(512, 512, device="cpu"))
     weight.grad, optimizer = torch.ones_like(weight), kind([weight])
     optimizer.step()
-    return round(sum(t.nbytes for t in _tensors_in(optimizer.state[weight])) / weight.nbytes, 2)
-
-
-def _tensors_in(nest: Any) -> list[torch.Tensor]:
-    return [each for each in private.flatten(nest)[0] if isinstance(each, torch.Tensor)]
+    return round(
+        sum(t.nbytes for t in private.tensors_among(optimizer.state[weight])) / weight.nbytes, 2
+    )
 
 
 def _described(nest: Any) -> str:
     return " and ".join(
-        f"{str(t.dtype).removeprefix('torch.')} {tuple(t.shape)}" for t in _tensors_in(nest)
+        f"{str(t.dtype).removeprefix('torch.')} {tuple(t.shape)}"
+        for t in private.tensors_among(nest)
     )

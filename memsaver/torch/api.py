@@ -152,7 +152,7 @@ def measure(step: Any, args: tuple[Any, ...], runs: int) -> Measurement:
             loss.backward(torch.ones_like(loss))
         if torch.accelerator.is_available():
             torch.accelerator.synchronize()
-        return [t for t in private.flatten((args, loss))[0] if isinstance(t, torch.Tensor)]
+        return private.tensors_among((args, loss))
 
     def timed() -> float:
         began = time.perf_counter()

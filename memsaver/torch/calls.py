@@ -12,7 +12,7 @@ from memsaver.core.errors import NothingSavedWarning
 from memsaver.core.graph import Reason
 from memsaver.planning import Plan
 from memsaver.torch import deferring, meta, private
-from memsaver.torch.buffers import Buffer, has_storage
+from memsaver.torch.buffers import Buffer
 from memsaver.torch.deferring import Deferring
 from memsaver.torch.following import Follower, settle_earlier_calls
 from memsaver.torch.planner import Planner
@@ -124,12 +124,8 @@ def keep(x: Any) -> Any:
         return x
     recording = mode.recording
     with mode.paused():
-        for tensor in private.flatten(x)[0]:
-            if (
-                isinstance(tensor, torch.Tensor)
-                and has_storage(tensor)
-                and (buffer := mode.buffers.of(tensor))
-            ):
+        for tensor in private.tensors_among(x):
+            if buffer := mode.buffer_of(tensor):
                 op = recording.ops[recording.producer[buffer.value]]
                 op.kept_because = op.kept_because or Reason.REQUESTED
     return x

@@ -101,8 +101,9 @@ class Deferring(private.DispatchMode):
         if facts.is_view or facts.kind in _IN_PLACE_VIEWS:
             return self._view(template, tensors)
         is_deferred = self.defers_all or any(map(self.buffers.of, tensors))
-        is_deferred |= meta.is_used_by(template, tensors)  # so that a read can repeat it on a CPU
         is_deferred |= torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
+        # An op on the meta device is recorded so that a read can repeat it on a CPU.
+        is_deferred = is_deferred or meta.is_used_by(template, tensors)
         written = [tensors[slot] for slot in template.written()]
         if (written and not is_deferred) or torch.Tag.inplace_view in facts.tags:
             return self._run_now(template, tensors)
@@ -143,7 +144,7 @@ class Deferring(private.DispatchMode):
 
     def _note_sources(self, tensors: Sequence[torch.Tensor]) -> None:
         for tensor in tensors:
-            if tensor.requires_grad and not self.is_backward and not self._buffer(tensor):
+            if tensor.requires_grad and not self.is_backward and not self.buffer_of(tensor):
                 self.sources[tensor.grad_fn, tensor.output_nr] = tensor
 
     def _note_call(self, template: Template, tensors: Sequence[torch.Tensor]) -> None:
@@ -163,7 +164,7 @@ class Deferring(private.DispatchMode):
             self.places.setdefault(private.next_node_number() - 1, place := self.locate())
             self.recording.context = {"place": place, "blocks": self.blocks}
 
-    def _buffer(self, tensor: torch.Tensor) -> Buffer | None:
+    def buffer_of(self, tensor: torch.Tensor) -> Buffer | None:
         return self.buffers.of(tensor) if has_storage(tensor) else None
 
     def _view(self, template: Template, tensors: list[torch.Tensor]) -> Any:
@@ -359,7 +360,7 @@ class Deferring(private.DispatchMode):
 
     def make_real(self, tensors: Iterable[torch.Tensor]) -> None:
         """Compute these tensors now, if they are placeholders. They then stay in memory."""
-        if buffers := list(dict.fromkeys(filter(None, map(self._buffer, tensors)))):
+        if buffers := list(dict.fromkeys(filter(None, map(self.buffer_of, tensors)))):
             with private.plain_kernels():
                 for buffer, found in zip(
                     buffers, self._compute([b.value for b in buffers]), strict=True
@@ -378,19 +379,24 @@ class Deferring(private.DispatchMode):
             }
         except KeyError:
             raise NeedsValues("a value of the backward pass is read") from None
-        held = {buffer.value for buffer in self.buffers.in_use()}
+        in_use = self.buffers.in_use()
+        held = {buffer.value for buffer in in_use}
         # A tensor that is far larger than those that it is made from, as logits are, is not kept.
-        on_the_way = [buffer for buffer in self.buffers.in_use() if buffer.value in needed]
+        on_the_way = [buffer for buffer in in_use if buffer.value in needed]
         large, sources = frontier.choose(recording, on_the_way, (), ())
         kept = {buffer.value for buffer in on_the_way if buffer not in large}.union(sources)
         wanted = list(dict.fromkeys([*values, *sorted(kept & needed)]))
-        read = {v for value in needed for v in recording.ops[recording.producer[value]].inputs}
-        reads_weights = not read.union(values).isdisjoint({*recording.trainable, *recording.frozen})
 
         def evaluate(program: Program, inputs: Sequence[Any]) -> list[torch.Tensor]:
             if any(op.kind == "pause" for op in program.ops):
                 raise NeedsValues("a value of the backward pass is read")
             if any(kind.device.type == "meta" and kind.elements for kind in program.types):
+                read = {
+                    v for made in needed for v in recording.ops[recording.producer[made]].inputs
+                }
+                reads_weights = not read.union(values).isdisjoint(
+                    recording.trainable | recording.frozen
+                )
                 program, inputs = meta.on_the_cpu(program, inputs, reads_weights=reads_weights)
             self.reads.setdefault(self.locate() if program.ops else NOWHERE, []).append(program)
             return self._evaluate(program, inputs)

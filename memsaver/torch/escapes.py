@@ -21,7 +21,7 @@ _SHARES = {_T.numpy, _T.data_ptr, _T.untyped_storage, _T.storage, _T.__dlpack__,
 _SHARES |= {_T.apply_, _T.map_, _T.__cuda_array_interface__.__get__}
 NEED_VALUES = _READS | _SHARES
 _IS_NESTED, _ENCODER = _T.is_nested.__get__, torch.nn.TransformerEncoder.forward.__code__
-_HOOKS = (_T.register_hook, _T.retain_grad)
+HOOKS = (_T.register_hook, _T.retain_grad)
 _CTC_LOSSES = (torch.ctc_loss, torch.nn.functional.ctc_loss)
 # Each of these reads a tensor of lengths or of indices straight from its memory.
 _READ_THEIR_INTEGERS = {
@@ -53,14 +53,14 @@ class Escapes(TorchFunctionMode):
                 with self.deferring.paused():
                     lengths = [torch.as_tensor(each).flatten().tolist() for each in args[2:4]]
                 args = (*args[:2], *lengths, *args[4:])
-        elif func in _HOOKS:
+        elif func in HOOKS:
             self.hooked.append(args[0].grad_fn)
         elif func == _IS_NESTED and (frame := sys._getframe(1)).f_code is _ENCODER:
             _zero_padding_as_plain(frame.f_locals)
         return func(*args, **kwargs)
 
     def _make_real(self, func: Any, args: Any, kwargs: Any) -> None:
-        tensors = [x for x in private.flatten((args, kwargs))[0] if isinstance(x, torch.Tensor)]
+        tensors = private.tensors_among((args, kwargs))
         if func in _READ_THEIR_INTEGERS or func in (torch.tensor_split, _T.tensor_split):
             tensors = [tensor for tensor in tensors[1:] if not tensor.is_floating_point()]
         elif func is _T.new_tensor:

@@ -17,7 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from memsaver.torch import deferring, frontier, lazy, output_gradients, private
 from memsaver.torch.autograd_graph import Edge, edge_of
 from memsaver.torch.buffers import LEAST_LAZY_BYTES, Buffer, has_storage
-from memsaver.torch.escapes import NEED_VALUES
+from memsaver.torch.escapes import HOOKS, NEED_VALUES
 from memsaver.torch.handover import Handover
 from memsaver.torch.lazy import Lazy
 from memsaver.torch.outputs import stored_beside, tensors_in
@@ -111,13 +111,13 @@ class Follower:
     def apply(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if self._is_busy and deferring.current() in (None, self.call.mode):
             return func(*args, **kwargs)
-        tensors = lazy.among((args, kwargs))
         if func in _BACKWARD:
             return _backward(func, args, kwargs)
-        if func in output_gradients.HOOKS:
+        if func in HOOKS:
             if self.call.scope.has(args[0].grad_fn):
                 self.hand_over()
             return output_gradients.add_hook(self.call, func, *args, **kwargs)
+        tensors = lazy.among((args, kwargs))
         if func in _NEED_VALUES or not _can_be_recorded(func, args, kwargs):
             _hand_over_each(tensors)
             if func in _NEED_VALUES and func not in _ON_THE_TENSOR_ITSELF:  # some refuse a subclass
@@ -146,9 +146,8 @@ class Follower:
         self._unused.detach()
         self._leave_unsettled()
         with self._busy(), _as_outside_inference(has_gradients):
-            for each in private.flatten((args, kwargs))[0] if has_gradients else ():
-                is_source = isinstance(each, torch.Tensor) and each.grad_fn
-                if is_source and not scope.has(scope.resolved(edge_of(each))[0]):
+            for each in private.tensors_among((args, kwargs)) if has_gradients else ():
+                if each.grad_fn and not scope.has(scope.resolved(edge_of(each))[0]):
                     self._sources[edge_of(each)] = each
             spans, first_value = [*scope.spans[-1:]], len(call.recording.types)
             count = len(scope.spans)
@@ -159,7 +158,7 @@ class Follower:
                 call.buffers.as_lazy = None
                 self._safe.update(value for value in call.recording.known if value >= first_value)
                 call.leave()
-            made = [each for each in private.flatten(found)[0] if isinstance(each, torch.Tensor)]
+            made = private.tensors_among(found)
             if any(type(each) is not Lazy and scope.has(each.grad_fn) for each in made):
                 scope.spans[count - 1 :] = spans  # its hooks would go unseen, so the engine runs it
         if any(buffer.target is not None for buffer in call.buffers.deferred.values()):
@@ -206,7 +205,7 @@ class Follower:
         if self in _unsettled and not self._is_busy:
             try:
                 with contextlib.suppress(ChangedInput):  # it is raised again if an output is read
-                    self.hand_over(losses=(), may_attach=not private.is_inside_autograd())
+                    self.hand_over(losses=())
             finally:
                 _unsettled.discard(self)
 
@@ -246,7 +245,7 @@ def _backward(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     _hand_over_each(
         lazy.among([kwargs.get(name) for name in ("gradient", "grad_tensors", "grad_outputs")])
     )
-    calls = {id(tensor): _follower_of(tensor).call for tensor in lazy.among(inputs)}
+    calls = {id(tensor): _follower_of(tensor).call for tensor in inputs}
     return output_gradients.backward(func, args, kwargs, calls)
 
 
@@ -257,9 +256,7 @@ def _can_be_recorded(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> 
     is_in_place |= name.startswith(("__set", "__i"))  # as in `+=`
     if (is_in_place and not (args and type(args[0]) is Lazy)) or kwargs.get("out") is not None:
         return False
-    tensors = [
-        each for each in private.flatten((args, kwargs))[0] if isinstance(each, torch.Tensor)
-    ]
+    tensors = private.tensors_among((args, kwargs))
     if not all(map(has_storage, tensors)) or any(map(deferring.has_its_own_ops, tensors)):
         return False
     large = (t for t in tensors if t.requires_grad and t.nbytes > LEAST_LAZY_BYTES)

@@ -15,7 +15,7 @@ import torch
 
 from memsaver.torch import frontier, lazy, private
 from memsaver.torch.autograd_graph import Edge
-from memsaver.torch.buffers import Buffer, has_storage
+from memsaver.torch.buffers import Buffer
 from memsaver.torch.gradients import BackwardPass
 from memsaver.torch.outputs import Outputs
 from memsaver.torch.planner import Planner
@@ -39,6 +39,7 @@ class Handover:
 
     def __post_init__(self) -> None:
         call, self._is_first = self.call, not self.number
+        self._buffer_of = call.mode.buffer_of
         self._outputs = Outputs(
             call, self.returned if self.may_attach else (), self.stored, self.sources
         )
@@ -62,9 +63,6 @@ class Handover:
             )
         self._expected = self._guess()
         self.planned = self._recorded_backward_pass()
-
-    def _buffer_of(self, tensor: torch.Tensor) -> Buffer | None:
-        return self.call.buffers.of(tensor) if has_storage(tensor) else None
 
     @property
     def _computed(self) -> list[Buffer]:

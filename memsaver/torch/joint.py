@@ -202,7 +202,7 @@ class Joiner:
                 self.graph.python_nodes.index(node),
                 lent,
                 tuple(g is not None for g in gradients),
-                self._makes_large_tensors(node, [*inputs[1:]]),
+                self._makes_large_tensors(node, inputs[1:]),
             )
             template = Template(python_backward, FIRST, *where, *map(Slot, range(1, len(inputs))))
             self._fixed.append(len(self.recording.ops))

@@ -17,8 +17,6 @@ from memsaver.torch import private
 from memsaver.torch.autograd_graph import Edge, edge_of
 from memsaver.torch.runs import Call
 
-HOOKS = (torch.Tensor.register_hook, torch.Tensor.retain_grad)
-
 
 def _recorded_edge(call: Call, tensor: torch.Tensor) -> Edge | None:
     edge = edge_of(tensor)

@@ -75,9 +75,7 @@ class Planner:
     most_input_elements: int = 0  # of a module's calls with gradients
     # Of its calls without, the largest input that needed no plan, by the names of the keywords.
     fitting_elements: dict[Hashable, int] = field(default_factory=dict)
-    lowered_parts: int = (
-        0  # how many parts would have passed the step's peak or budget without a plan
-    )
+    lowered_parts: int = 0  # how many would have passed the step's peak or budget with no plan
     correction: Correction = field(default_factory=Correction)
     backward_passes: Remembered = field(default_factory=Remembered)  # see `joint.py`
     # What the latest step did, as a guess at the next. See `handover.py`.
@@ -171,10 +169,8 @@ class Planner:
             if found and (is_step or _suits(found.plan, request)):
                 return found
             with collector.paused():
-                key, program = (
-                    program.key,
-                    rows.picked_early(program) if request.may_split else program,
-                )
+                key = program.key
+                program = rows.picked_early(program) if request.may_split else program
                 if self.correction.factor != 1:
                     request, leeway = self.correction.applied_to(request, leeway)
                 found = self._reused(program, request, leeway) or self._decided(

@@ -38,6 +38,10 @@ FAKE_LOG = logging.getLogger("torch._subclasses.fake_tensor")
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 
 
+def tensors_among(nest: Any) -> list[torch.Tensor]:
+    return [each for each in flatten(nest)[0] if isinstance(each, torch.Tensor)]
+
+
 def dispatch_modes() -> list[Any]:
     return _python_dispatch._get_current_dispatch_mode_stack()
 
