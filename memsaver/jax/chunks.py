@@ -100,7 +100,11 @@ class Body:
     that it is a part of. `first` is the start of the loop's first chunk.
     """
 
-    def __init__(self, extracted: Extracted, loop: Loop, chunk: Chunk, first: int) -> None:
+    take: Callable[..., Any] = staticmethod(_take)
+    put: Callable[..., Any] = staticmethod(_put)
+    indices: Callable[..., list[Any]] = staticmethod(_indices)
+
+    def __init__(self, extracted: Extracted, loop: Loop, chunk: Any, first: int) -> None:
         self._extracted, self._step, self._loop = extracted, extracted.program, loop
         self._chunk, self._first = chunk, first
         self._ops: list[Op] = []
@@ -130,7 +134,7 @@ class Body:
         if cudnn.is_reserve(self._step, value):  # it has no slices, and `_part` computes it again
             return self._parts[value, None]
         part = self._parts[value, cut] = self._new(value, cut)
-        take = functools.partial(_take, self._chunk, cut)
+        take = functools.partial(self.take, self._chunk, cut)
         return self._add_own(
             self._extracted.ops[node - 1], "dynamic_slice", take, [self._parts[value, None]], part
         )
@@ -148,15 +152,17 @@ class Body:
         sources = [labels for _, labels in stored_labels(self._extracted, op, operands, set())]
         parts = (*instruction.reads, *instruction.makes)
         pairs = zip((*sources, *rule.outputs), parts, strict=False)
-        labels, cut = next((labels, cut) for labels, (_, cut) in pairs if isinstance(cut, Cut))
+        labels, cut = next(
+            (labels, cut) for labels, (_, cut) in pairs if isinstance(cut, Cut) and all(cut.strips)
+        )
         made = [part for _, part in instruction.makes]
-        label = labels[cut.axis]
+        label = cut.label(labels)
         self._add(op, self._cuts(op.inputs, operands, label, cut), made, label)
         return [self._parts[part] for part in instruction.makes]
 
     def store(self, instruction: Store, total: int, part: int) -> int:
         node, value, cut = instruction
-        put, after = functools.partial(_put, self._chunk, cut), self._new_total(value, total)
+        put, after = functools.partial(self.put, self._chunk, cut), self._new_total(value, total)
         return self._add_own(
             self._extracted.ops[node - 1], "dynamic_update_slice", put, [total, part], after
         )
@@ -188,7 +194,7 @@ class Body:
         label: Hashable = None,
     ) -> None:
         """Add the op on chunks of its operands. `label` names the cut axis in the op's rule."""
-        inputs = [self._part(op, v, cut) for v, cut in zip(op.inputs, cuts, strict=True)]
+        inputs = self._operands(op, cuts, made)
         outputs = [self._new(v, cut) for v, cut in zip(op.outputs, made, strict=True)]
         # A term that is the same in every chunk must be added only once.
         once_in = [0] if op.kind == "scatter-add" and made[0] is Combine.SUM else []
@@ -203,16 +209,18 @@ class Body:
             outputs[slot] = self._once(op, outputs[slot]) if made[slot] else outputs[slot]
         self._parts.update(zip(zip(op.outputs, made, strict=True), outputs, strict=True))
 
+    def _operands(
+        self, op: Op, cuts: Sequence[Cut | None], made: Sequence[Cut | Combine | None]
+    ) -> list[int]:
+        return [self._part(op, v, cut) for v, cut in zip(op.inputs, cuts, strict=True)]
+
     def _on_chunks(
         self, op: Op, cuts: Sequence[Cut | None], made: Sequence[Cut | Combine | None], label: Any
     ) -> Op:
         """Return an op, which already has the body's values, changed to work on their shapes."""
         chunk, kinds, output = self._chunk, [self._types[value] for value in op.outputs], made[0]
-        inputs, outputs = (
-            [*map(self._piece, op.inputs, cuts)],
-            [*map(self._piece, op.outputs, made)],
-        )
-        sizes = [piece.shape[piece.axis] for piece in (*inputs, *outputs) if piece.axis is not None]
+        pieces = map(self._piece, (*op.inputs, *op.outputs), (*cuts, *made))
+        sizes = [piece.shape[piece.axis] for piece in pieces if piece.axis is not None]
         is_reduced = any(isinstance(each, Combine) and each is not Combine.SUM for each in made)
         if sizes and not any(sizes) and not is_reduced:  # the chunk lies outside the op's window
             if op.kind == "scatter-add" and output is Combine.SUM:
@@ -226,13 +234,21 @@ class Body:
             run = functools.partial(indexing.on_indexed_chunk, op, chunk, whole, cuts[0])
         elif isinstance(output, Cut) and op.kind in ("iota", "random_bits") and not any(cuts):
             whole = self._step.shape(self.origin[op.outputs[0]])
-            run = functools.partial(_by_position, op, chunk, whole, output, kinds[0])
+            indices = functools.partial(self.indices, chunk, whole, output)
+            run = functools.partial(_by_position, op, indices, whole, kinds[0])
         if run:
             return replace(op, inputs=(self._start, *op.inputs), run=run)
-        lead = chunk.lead(output, cuts[0]) if isinstance(output, Cut) and cuts and cuts[0] else 0
-        op = resized(op, inputs, outputs, lead)
+        op = self._resized(op, cuts, made)
         is_product = output is Combine.SUM and "preferred_element_type" in op.params
         return self._with_wide_term(op) if is_product else op
+
+    def _resized(
+        self, op: Op, cuts: Sequence[Cut | None], made: Sequence[Cut | Combine | None]
+    ) -> Op:
+        is_moved = isinstance(made[0], Cut) and cuts and cuts[0]
+        lead = self._chunk.lead(made[0], cuts[0]) if is_moved else 0
+        inputs = [*map(self._piece, op.inputs, cuts)]
+        return resized(op, inputs, [*map(self._piece, op.outputs, made)], lead)
 
     def _piece(self, value: int, cut: Cut | Combine | None) -> Piece:
         shape = self._types[value].shape
@@ -273,7 +289,7 @@ class Body:
             op = self._step.producer[value]
             cuts: list[Cut | None] = [None] * len(op.inputs)
             if cut and (rule := rule_of(self._step, op)):
-                cuts = self._cuts(op.inputs, rule.inputs, rule.outputs[0][cut.axis], cut)
+                cuts = self._cuts(op.inputs, rule.inputs, cut.label(rule.outputs[0]), cut)
             self._add(op, cuts, [cut])
         return self._parts[value, cut]
 
@@ -320,10 +336,10 @@ def _combined(combine: Combine, first: int, start: Any, total: Any, term: Any) -
 
 
 def _by_position(
-    op: Op, chunk: Chunk, whole: tuple[int, ...], cut: Cut, kind: Any, start: Any, *key: Any
+    op: Op, indices_at: Callable, whole: tuple[int, ...], kind: Any, start: Any, *key: Any
 ) -> list[Any]:
     """Compute a chunk of an `iota` or a random draw, whose values depend on their position."""
-    indices = _indices(chunk, whole, cut, start)
+    indices = indices_at(start)
     if op.kind == "iota":
         axis = op.params["dimension"]
         found = jax.lax.broadcast_in_dim(indices[axis].astype(kind.dtype), kind.shape, (axis,))

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Collection, Hashable
+from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from memsaver.jax import body_axes, cudnn, draws, indexing, primitives
 from memsaver.jax.program import Op, Program
 from memsaver.machine import signatures
 from memsaver.machine.signatures import Signature, numbered
+from memsaver.machine.sliding import Kernel, slid, slid_back_to_maxima, with_kernels
 from memsaver.machine.splittable import Combine, Grouped, Labels, Rule
 
 Shape = tuple[int, ...]
@@ -31,9 +33,9 @@ def rule_of(program: Program, op: Op) -> Rule | None:
     if op.run or op.has_effects or primitives.draws_unseen(op.kind, op.params):
         return None
     if op.kind in body_axes.KINDS:
-        return body_axes.rule_from_bodies(program, op, rule_of)
+        return _for_chunks_alone(body_axes.rule_from_bodies(program, op, rule_of))
     if op.kind in primitives.CUDNN_LSTM:
-        return cudnn.lstm_rule(program, op)
+        return _for_chunks_alone(cudnn.lstm_rule(program, op))
     is_attention = op.kind in primitives.CUDNN_ATTENTION
     if not (op.kind in SIGNATURES or is_attention):
         return None
@@ -44,9 +46,13 @@ def rule_of(program: Program, op: Op) -> Rule | None:
     if not all(map(program.is_array, op.inputs + op.outputs)) or 0 in map(math.prod, used):
         return None
     if is_attention:
-        return cudnn.attention_rule(op, inputs, outputs)
+        return _for_chunks_alone(cudnn.attention_rule(op, inputs, outputs))
     signature = SIGNATURES[op.kind](op, inputs, outputs)
     return signature.rule(inputs, outputs) if signature else None
+
+
+def _for_chunks_alone(rule: Rule | None) -> Rule | None:
+    return rule and replace(rule, in_tiles=False)
 
 
 def _along(touched: Callable[[Op, list[Shape]], Collection[int]]) -> Callable:
@@ -67,15 +73,18 @@ def _resized(op: Op, shapes: list[Shape]) -> set[int]:
 def _slice(op: Op, inputs: list[Shape], outputs: list[Shape]) -> Signature:
     starts, strides = op.params["start_indices"], op.params["strides"] or ()
     axes = {axis: [starts[axis]] for axis in _resized(op, inputs + outputs)}
-    strided = [axis for axis, stride in enumerate(strides) if stride != 1]
-    return signatures.parts_of(inputs[0], outputs, axes, uncut=strided)
+    kernels = {a: Kernel(n, starts[a], starts[a]) for a, n in enumerate(strides) if n != 1}
+    return with_kernels(
+        signatures.parts_of(inputs[0], outputs, axes), kernels, inputs[0], outputs[0]
+    )
 
 
 def _pad(op: Op, inputs: list[Shape], outputs: list[Shape]) -> Signature:
     paddings = list(enumerate(op.params["padding_config"]))
     starts = {axis: [padding[0]] for axis, padding in paddings if any(padding)}
-    gapped = [axis for axis, padding in paddings if padding[2]]
-    return signatures.parts_of(outputs[0], inputs[:1], starts, joins=True, uncut=gapped)
+    kernels = {a: Kernel.of(1, 1, low, gap=1 + holes) for a, (low, _, holes) in paddings if holes}
+    found = signatures.parts_of(outputs[0], inputs[:1], starts, joins=True)
+    return with_kernels(found, kernels, inputs[0], outputs[0])
 
 
 def _joined(op: Op, inputs: list[Shape], outputs: list[Shape]) -> Signature:
@@ -104,14 +113,20 @@ def _transformed(op: Op, shapes: list[Shape]) -> range:
     return range(len(shapes[0]) - len(op.params["fft_lengths"]), len(shapes[0]))
 
 
-def _windowed(op: Op, shapes: list[Shape]) -> set[int]:
-    names = ("window_dimensions", "window_strides", "base_dilation", "window_dilation")
-    sizes = [op.params[name] for name in names if name in op.params]
-    return {
-        axis
-        for axis, padding in enumerate(op.params["padding"])
-        if any(padding) or any(each[axis] != 1 for each in sizes)
+def _pooling(op: Op, inputs: list[Shape], outputs: list[Shape]) -> Signature:
+    names = ("window_dimensions", "window_strides", "padding", "window_dilation", "base_dilation")
+    (result,), axes = outputs, numbered(len(outputs[0]))
+    settings = zip(*(op.params.get(name, [1] * len(axes)) for name in names), strict=True)
+    kernels = {
+        axis: Kernel.of(size, stride, padding[0], dilation, gap)
+        for axis, (size, stride, padding, dilation, gap) in enumerate(settings)
+        if any(padding) or {size, stride, dilation, gap} != {1}
     }
+    if op.kind == "select_and_scatter_add":
+        read, given, made = slid_back_to_maxima(kernels, result, inputs[0], axes)
+        return Signature([given, read], [made])
+    read, made = slid(kernels, inputs[0], result, axes)
+    return Signature([read] * len(inputs), [made])
 
 
 def _elementwise(op: Op, inputs: list[Shape], outputs: list[Shape]) -> Signature | None:
@@ -179,18 +194,32 @@ def _convolution(op: Op, inputs: list[Shape], outputs: list[Shape]) -> Signature
     batch = "batch" if by_batch == 1 else None
     summed = "sum" if by_feature == 1 else None
 
-    def labels(spec: Shape, *first_two: Hashable) -> Labels:
-        return tuple(map(dict(zip(spec, first_two, strict=False)).get, range(len(spec))))
-
     images, kernel, result = op.params["dimension_numbers"]
-    operands = (
-        labels(images, batch or features, summed or features),
-        labels(kernel, features, summed),
+    roles: list[list[Hashable]] = [
+        [batch or features, summed or features],
+        [features, summed],
+        [batch, features],
+    ]
+    names = ("window_strides", "padding", "rhs_dilation", "lhs_dilation")
+    for at, (stride, (low, _), dilation, gap) in enumerate(
+        zip(*map(op.params.get, names), strict=True), start=2
+    ):
+        length, size, made = inputs[0][images[at]], inputs[1][kernel[at]], outputs[0][result[at]]
+        if size <= made:
+            read, slides = Kernel.of(size, stride, low, dilation, gap).labels(at, length, made)
+            found: Labels = read, None, slides
+        else:  # as in a weight's gradient, where the second operand is an image too
+            found = *Kernel.of(made, dilation, low, stride, gap).labels(at, length, size), None
+        for own, label in zip(roles, found, strict=True):
+            own.append(label)
+    *operands, output = (
+        tuple(label for _, label in sorted(zip(spec, own, strict=True), key=lambda pair: pair[0]))
+        for spec, own in zip((images, kernel, result), roles, strict=True)
     )
     # Integers may be convolved as floats. The whole sum then saturates, while adding partial sums
     # would wrap around, so an integer convolution is not split along the summed axis.
     combine = Combine.SUM if jnp.issubdtype(_dtypes(op)[-1], jnp.inexact) else None
-    return Signature(operands, (labels(result, batch, features),), combine)
+    return Signature(operands, [output], combine)
 
 
 def _draw(op: Op, inputs: list[Shape], outputs: list[Shape]) -> Signature | None:
@@ -204,7 +233,7 @@ SIGNATURES: dict[str, Callable[[Op, list[Shape], list[Shape]], Signature | None]
     **dict.fromkeys(primitives.RESHAPES, _reshape),
     **dict.fromkeys(primitives.REDUCTIONS, _reduction),
     **dict.fromkeys(primitives.CUMULATIVE, _along(lambda op, _: [op.params["axis"]])),
-    **dict.fromkeys(primitives.WINDOWS | {"select_and_scatter_add"}, _along(_windowed)),
+    **dict.fromkeys(primitives.WINDOWS | {"select_and_scatter_add"}, _pooling),
     **dict.fromkeys(("dynamic_slice", "dynamic_update_slice"), _along(_resized)),
     **dict.fromkeys(primitives.UPDATES - {"dynamic_update_slice"}, indexing.scatter_signature),
     **dict.fromkeys(("stack", "unstack"), _stack),

@@ -16,9 +16,10 @@ from memsaver.jax.chunks import Body, as_output, total_type
 from memsaver.jax.extract import CompileContext, Extracted, extract
 from memsaver.jax.program import Op, Program, barrier, zeros_after
 from memsaver.jax.stages import enforce
+from memsaver.jax.tiles import TileBody
 from memsaver.planning import DeviceSchedule
 from memsaver.planning.loop_bodies import cost_of_loop, plan_body
-from memsaver.search.chunk_loop import Loop, Stretch, stretches
+from memsaver.search.chunk_loop import Loop, Stretch
 from memsaver.search.split_loops import Layout
 from memsaver.search.splitting import Chunking
 
@@ -69,8 +70,11 @@ def _for_its_reserve(forward: Op, types: list[Any]) -> Op:
 
 def _loop_op(extracted: Extracted, loop: Loop, chunking: Chunking, rewrite_body: Rewrite) -> Op:
     program, chunk = extracted.program, min(chunking.chunk, loop.extent)
-    runs = stretches(loop.extent, loop.windows, chunk)
-    bodies = [Body(extracted, loop, run.chunk, runs[0].chunk.like) for run in runs]
+    runs = loop.stretches(chunk)
+    bodies = [
+        (TileBody if loop.tile_axes else Body)(extracted, loop, run.chunk, runs[0].chunk.like)
+        for run in runs
+    ]
     planned = (_planned(extracted, body, chunking, rewrite_body) for body in bodies)
     programs, plans = zip(*planned, strict=True)
     main = max(loop.axis_splits, key=lambda node: loop.splittable.graph.nodes[node].seconds)

@@ -3,10 +3,11 @@
 A backend's table maps each of its ops to one of these, and fills in the op's ranks and axes.
 """
 
+import itertools
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from memsaver.machine.splittable import Combine, Labels, Rule, Shifted, axis_named
+from memsaver.machine.splittable import Combine, Labels, Rule, Shifted, Sliding, axis_named
 
 Shape = Sequence[int]
 
@@ -32,15 +33,23 @@ class Signature:
     most_runs: int | None = None
     broadcasts: Collection[Hashable] = ()  # labels whose size may be 1 on some of the tensors
     hands_on: bool = False  # each output has the sizes of the input at the same index
+    in_tiles: bool = True
 
     def rule(self, inputs: Sequence[Shape], outputs: Sequence[Shape]) -> Rule:
         """Return the rule for tensors of these shapes. A broadcast or empty axis is never cut."""
         if self.reshapes:
             return Rule(reshapes=True)
 
+        # A tensor of length 1 under a kernel is not broadcast, so no tensor is cut there.
+        every = itertools.chain(*self.inputs, *self.outputs)
+        uncut = {
+            *self.uncut,
+            *(k.of for k in every if isinstance(k, Sliding) and k.length in (0, 1)),
+        }
+
         def if_cut(label: Hashable, size: int) -> Hashable:
             is_whole = size == (0 if isinstance(label, Shifted) else 1)
-            return None if is_whole or axis_named(label) in self.uncut else label
+            return None if is_whole or axis_named(label) in uncut else label
 
         def cut(labels: Labels, shape: Shape) -> Labels:
             return tuple(map(if_cut, labels, shape))
@@ -51,6 +60,7 @@ class Signature:
             tuple(map(cut, self.outputs, outputs)),
             self.combine,
             most_runs=self.most_runs,
+            in_tiles=self.in_tiles,
         )
 
 

@@ -6,9 +6,11 @@ A backend fills in a `Splittable`, and `search/splitting.py` chooses the loops f
 import enum
 import functools
 import hashlib
+import itertools
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 from memsaver.core.graph import Graph
@@ -18,6 +20,8 @@ Labels = tuple[Hashable | None, ...]
 """A label for each axis of a tensor. `None` is an axis that is never cut, or is broadcast."""
 
 _MOST_REAL_SIZE = 2**60  # a larger size has an unknown factor: see `Splittable`
+# A tile passes a slice or a pad only if the shorter tensor has this share of the longer.
+_LEAST_SHARE_OF_A_RANGE = 0.5
 
 
 @dataclass(frozen=True)
@@ -58,13 +62,34 @@ class Indexed:
     axis: int
 
 
+@dataclass(frozen=True)
+class Sliding:
+    """The label of an axis along which a kernel slides, as in a convolution. Only tiles cut it.
+
+    The op goes through positions, and this tensor has `scale` elements for each. The op reads
+    `before` and `after` more elements of an input than a position has. Wherever all of those exist,
+    the result does not depend on where the tensors start or end.
+    """
+
+    of: Hashable
+    length: int
+    scale: int = 1
+    before: int = 0
+    after: int = 0
+    is_counted: bool = False  # a sum has a term for each element, and reads nothing beside those
+
+
 def axis_named(label: Hashable) -> Hashable:
     """Return the label by which the axes that are cut together are recognized."""
-    return label.of if isinstance(label, Shifted | Repeated) else label
+    return label.of if isinstance(label, Shifted | Repeated | Sliding) else label
 
 
 def _times(label: Hashable) -> int:
     return label.times if isinstance(label, Repeated) else 1
+
+
+def _scale(label: Hashable) -> int:
+    return label.scale if isinstance(label, Sliding) else 1
 
 
 class Combine(enum.Enum):
@@ -87,7 +112,9 @@ class Rule:
     output a partial result to reduce with `combine`. With no `combine`, a label that an output
     lacks is cut only if nothing reads that output.
 
-    `Shifted`, `Repeated`, `Grouped` and `Indexed` are labels that make a different promise.
+    `Shifted`, `Repeated`, `Grouped`, `Indexed` and `Sliding` are labels that make a different
+    promise. `in_tiles` promises that the backend can run the op on a tile, and that a partial
+    result ignores the positions at which the inputs hold `combine`'s neutral element.
     """
 
     inputs: tuple[Labels, ...] = ()  # one for each of `Node.inputs`; `()` means always read whole
@@ -96,6 +123,7 @@ class Rule:
     reshapes: bool = False  # it reshapes its first input, row-major, and so needs no labels
     most_runs: int | None = None  # the most contiguous pieces of the output that a chunk may span
     launches: int = 1  # kernels that the op runs one after another, for a chunk of any size
+    in_tiles: bool = True
 
 
 class Window(NamedTuple):
@@ -125,6 +153,18 @@ class Window(NamedTuple):
         return Window((*sorted(unknown), *([known] if known else [])), length)
 
 
+class Strip(NamedTuple):
+    """One of the axes along which a tensor is cut into tiles.
+
+    As in `Cut`, it lies behind `groups` in `axis`. It reaches to the end of that axis, or to the
+    next strip in it.
+    """
+
+    axis: int
+    groups: int
+    step: Fraction  # its elements for each element of the tensor at which the region started
+
+
 class Cut(NamedTuple):
     """The axis along which a tensor is cut into chunks.
 
@@ -132,11 +172,35 @@ class Cut(NamedTuple):
     range of the middle one. `groups` is 1 unless a reshape has merged the cut axis with earlier
     ones. With a `window`, the middle axis has the window's length, and a chunk is the part of the
     loop's range that lies in the window, which may be empty.
+
+    In a loop over tiles, `strips` says it all. It has an entry for each axis of the tiles, which is
+    `None` if the tensor is broadcast along that axis.
     """
 
     axis: int
     groups: int = 1
     window: Window | None = None
+    strips: tuple[Strip | None, ...] = ()
+
+    @classmethod
+    def tiled(cls, strips: Sequence[Strip | None]) -> "Cut | None":
+        first = next(filter(None, strips), None)
+        return first and cls(first.axis, first.groups, None, tuple(strips))
+
+    def label(self, labels: Labels) -> Hashable:
+        """Return the label of the cut axis, or for tiles a tuple with that of each strip."""
+        if self.strips:
+            return tuple(strip and labels[strip.axis] for strip in self.strips)
+        return labels[self.axis]
+
+    def lengths(self, shape: Sequence[int]) -> list[int]:
+        """Return the length of each strip, or 0 for one that the tensor lacks."""
+
+        def length(own: Strip) -> int:
+            later = (s.groups for s in self.strips if s and s.axis == own.axis and s > own)
+            return min(later, default=shape[own.axis]) // own.groups
+
+        return [length(strip) if strip else 0 for strip in self.strips]
 
     @property
     def grouped_axis(self) -> int:
@@ -151,12 +215,24 @@ class Cut(NamedTuple):
 
 def matching_cut(label: Hashable, cut: Cut, labels: Labels, shape: Sequence[int]) -> Cut | None:
     """Return how an op cuts a tensor with these labels, if it cuts the axis `label` with `cut`."""
+    if cut.strips:
+        assert isinstance(label, tuple)
+        return Cut.tiled(
+            [_matching_strip(*pair, labels) for pair in zip(label, cut.strips, strict=True)]
+        )
     for axis, own in enumerate(labels):
         if axis_named(own) == axis_named(label):
             window = cut.window
             if window and isinstance(own, Shifted) and isinstance(label, Shifted):
                 window = window.moved(own.start, label.start, shape[axis])
             return Cut(axis, cut.groups * _times(own) // _times(label), window)
+    return None
+
+
+def _matching_strip(label: Hashable, strip: Strip | None, labels: Labels) -> Strip | None:
+    for axis, own in enumerate(labels):
+        if strip and axis_named(own) == axis_named(label):
+            return Strip(axis, strip.groups, strip.step * _scale(own) / _scale(label))
     return None
 
 
@@ -168,7 +244,7 @@ class AxisSplit(NamedTuple):
 
     inputs: tuple[Cut | None, ...]
     outputs: tuple[Cut | Combine | None, ...]
-    extent: int  # the node can run in any loop whose extent divides this; 0 with windows
+    extent: int  # the node can run in any loop whose extent divides this; 0 with windows or tiles
 
     @property
     def windows(self) -> set[Window]:
@@ -256,6 +332,17 @@ class Splittable:
         return found
 
     @functools.cached_property
+    def sliding_axes(self) -> dict[int, tuple[int, ...]]:
+        """The axes along which a kernel slides, for each value that has some."""
+        found = {}
+        for index, rule in self.rules.items():
+            node, labels = self.graph.nodes[index], (*rule.inputs, *rule.outputs)
+            for value, own in zip((*node.inputs, *node.outputs), labels, strict=False):
+                if axes := tuple(a for a, label in enumerate(own) if isinstance(label, Sliding)):
+                    found[value] = axes
+        return found
+
+    @functools.cached_property
     def layouts(self) -> dict[Hashable, Any]:
         """The cache of `layout_for`, which the planner, the backend and the report all call."""
         return {}
@@ -276,7 +363,11 @@ class Splittable:
     def _axis_split(self, node: int, slot: int, cut: Cut) -> AxisSplit | None:
         if (rule := self.rules.get(node)) is None:
             return None
-        if (key := (node, slot, cut)) not in self._axis_splits:
+        if (key := (node, slot, cut)) not in self._axis_splits and cut.strips:
+            is_usable = rule.in_tiles and None not in cut.strips
+            tiled = self._reshaped_tile if rule.reshapes else self._labelled_tile
+            self._axis_splits[key] = tiled(*key) if is_usable else None
+        elif key not in self._axis_splits:
             axis_split = self._reshaped(*key) if rule.reshapes else self._labelled(*key)
             if axis_split and cut.window:
                 is_usable = axis_split.extent % cut.window.length == 0
@@ -289,7 +380,7 @@ class Splittable:
     def _labelled(self, index: int, slot: int, cut: Cut) -> AxisSplit | None:
         node, rule = self.graph.nodes[index], self.rules[index]
         labels = (*rule.inputs, *rule.outputs)[slot]
-        if not labels or (label := labels[cut.axis]) is None:
+        if not labels or isinstance(label := labels[cut.axis], Sliding | None):
             return None
         shape = self.shapes[(*node.inputs, *node.outputs)[slot]]
         runs, size = math.prod(shape[: cut.axis]) * cut.groups, shape[cut.axis]
@@ -303,6 +394,10 @@ class Splittable:
             if cut.window or label.count % cut.groups:
                 return None
             size = label.count
+        return self._matched(index, label, cut, size // cut.groups)
+
+    def _matched(self, index: int, label: Hashable, cut: Cut, extent: int) -> AxisSplit | None:
+        node, rule = self.graph.nodes[index], self.rules[index]
 
         def part(value: int, labels: Labels) -> Cut | None:
             return matching_cut(label, cut, labels, self.shapes[value])
@@ -311,7 +406,58 @@ class Splittable:
         for value, made in zip(node.outputs, outputs, strict=True):
             if made is None and (self.readers[value] or value in self.results):
                 return None
-        return AxisSplit(tuple(map(part, node.inputs, rule.inputs)), outputs, size // cut.groups)
+        return AxisSplit(tuple(map(part, node.inputs, rule.inputs)), outputs, extent)
+
+    def _labelled_tile(self, index: int, slot: int, cut: Cut) -> AxisSplit | None:
+        rule = self.rules[index]
+        if not (labels := (*rule.inputs, *rule.outputs)[slot]):
+            return None
+        if not all(s and self._may_tile(rule, labels[s.axis], s) for s in cut.strips):
+            return None
+        found = self._matched(index, cut.label(labels), cut, 0)
+        # An output that lacks only some of the axes would have to be both stored and summed.
+        is_mixed = found and any(isinstance(c, Cut) and None in c.strips for c in found.outputs)
+        return None if is_mixed else found
+
+    def _may_tile(self, rule: Rule, label: Hashable, strip: Strip) -> bool:
+        if label is None or isinstance(label, Grouped | Indexed):
+            return False
+        inputs, outputs = (
+            {own for own in itertools.chain(*each) if axis_named(own) == axis_named(label)}
+            for each in (rule.inputs, rule.outputs)
+        )
+        if not isinstance(label, Shifted | Sliding):
+            return not any(isinstance(own, Repeated) for own in inputs | outputs)
+        if not inputs or strip.groups > 1 or strip.step.numerator > _MOST_REAL_SIZE:
+            return False
+        if isinstance(label, Sliding):
+            return True
+        ranges = [own for own in (*inputs, *outputs) if isinstance(own, Shifted)]
+        lengths = sorted(self.planned(own.length) for own in ranges)
+        return (
+            len(inputs) == len(outputs) == 1
+            and all(abs(own.start) <= _MOST_REAL_SIZE for own in ranges)
+            and lengths[0] >= _LEAST_SHARE_OF_A_RANGE * lengths[1]
+        )
+
+    def _reshaped_tile(self, index: int, slot: int, cut: Cut) -> AxisSplit | None:
+        node, strips = self.graph.nodes[index], list(filter(None, cut.strips))
+        carried = [self._reshaped(index, slot, Cut(s.axis, s.groups)) for s in strips]
+        ends = [each and (each.inputs if slot else each.outputs)[0] for each in carried]
+        moved = [Strip(e.axis, e.groups, Fraction(1)) for e in ends if isinstance(e, Cut)]
+        if len(set(moved)) < len(strips):
+            return None
+        shapes = self.shapes[node.inputs[0]], self.shapes[node.outputs[0]]
+        own, other = shapes[::-1] if slot else shapes
+        lengths = cut.lengths(own), Cut(0, strips=tuple(moved)).lengths(other)
+        for at, (strip, old, new) in enumerate(zip(strips, *lengths, strict=True)):
+            step = strip.step * new / old
+            # Unknown sizes may only be whole factors of both the length and the step.
+            if max(step.denominator, (step / new).numerator) > _MOST_REAL_SIZE:
+                return None
+            moved[at] = moved[at]._replace(step=step)
+        before, after = (cut, Cut.tiled(moved))[:: -1 if slot else 1]
+        return AxisSplit((before, *[None] * (len(node.inputs) - 1)), (after,), 0)
 
     def _reshaped(self, index: int, slot: int, cut: Cut) -> AxisSplit | None:
         """Carry a cut through a reshape, or return `None` if no axis on the other side matches.

@@ -13,6 +13,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from memsaver.machine.splittable import AxisSplit, Combine, Cut, Splittable, Window
 from memsaver.search.regions import made_as, uncut_seconds
+from memsaver.search.tiles import Tile, TileAxis, grids, tile_axes
 
 SUM_ITEM_BYTES = 4  # partial sums of a narrower dtype are accumulated in one of this size
 
@@ -30,15 +31,24 @@ class Slice(NamedTuple):
 
 
 class Run(NamedTuple):
-    """Run a node's op on the chunk."""
+    """Run a node's op on the chunk.
+
+    On a tile, it makes either cuts or partial results, and any other output is not wanted. For
+    partial results, the op must see `masked`'s neutral element wherever `Side.kept` leaves off.
+    """
 
     node: int
     reads: tuple[tuple[int, Cut | None], ...]
     makes: tuple[Part, ...]
 
+    @property
+    def masked(self) -> Combine | None:
+        is_tiled = any(cut and cut.strips for _, cut in self.reads)
+        return next((m for _, m in self.makes if is_tiled and isinstance(m, Combine)), None)
+
 
 class Store(NamedTuple):
-    """Write the chunk's part of an output into its total, in place."""
+    """Write the chunk's part of an output into its total, in place. A tile writes what it owns."""
 
     node: int
     value: int
@@ -149,7 +159,7 @@ class Chunk(NamedTuple):
 class Stretch(NamedTuple):
     """Chunks in a row whose tensors all have the same shapes. The first starts at `chunk.like`."""
 
-    chunk: Chunk
+    chunk: Chunk | Tile
     chunks: int
 
 
@@ -184,7 +194,22 @@ class Loop:
 
     def chunks(self, chunk: int) -> int:
         """Return the number of iterations, for chunks of this size."""
+        if self.tile_axes:
+            return self.tile(chunk).count
         return -(-self.splittable.planned(self.extent) // chunk)
+
+    @functools.cached_property
+    def tile_axes(self) -> list[TileAxis]:
+        """Empty unless the loop runs over tiles. A chunk size is then the longest side of one."""
+        return tile_axes(self.splittable, self.axis_splits, self.outputs)
+
+    def tile(self, side: int) -> Tile:
+        return Tile(grids(self.tile_axes, side, self.splittable.planned))
+
+    def stretches(self, chunk: int) -> list[Stretch]:
+        if self.tile_axes:
+            return [Stretch(self.tile(chunk), self.chunks(chunk))]
+        return stretches(self.extent, self.windows, chunk)
 
     def made_as(self, value: int) -> Cut | Combine | None:
         return made_as(self.splittable, self.axis_splits, value)
@@ -249,12 +274,23 @@ class Loop:
                     yield Slice(index, value, cut)
             makes = tuple(zip(node.outputs, axis_split.outputs, strict=True))
             present.update(makes)
-            yield Run(index, reads, makes)
+            for wanted in self._apart(makes) if self.tile_axes else [makes]:
+                yield Run(index, reads, wanted)
             for value, made in makes:
                 if value in outputs and isinstance(made, Cut):
                     yield Store(index, value, made)
                 elif value in outputs and isinstance(made, Combine):
                     yield Accumulate(index, value, made)
+
+    def _apart(self, makes: tuple[Part, ...]) -> list[tuple[Part, ...]]:
+        """Return an op's cuts and its partial results apart, as only the latter need masks."""
+        cuts = tuple((v, made if isinstance(made, Cut) else None) for v, made in makes)
+        sums = tuple((v, made if isinstance(made, Combine) else None) for v, made in makes)
+        if makes in (cuts, sums):
+            return [makes]
+        read = {v for v, _ in makes for r, _ in self.splittable.readers[v] if r in self.axis_splits}
+        is_read = any(made and (v in read or v in self.outputs) for v, made in cuts)
+        return [cuts] * is_read + [sums] * any(made and v in self.outputs for v, made in sums)
 
 
 def _with_frees(work: list[Slice | Run | Store | Accumulate]) -> list[Instruction]:

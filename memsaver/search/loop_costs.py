@@ -76,7 +76,7 @@ def body_graph(loop: Loop, chunk: int) -> Graph:
 
     It leaves out the loop's whole inputs, and the totals that the loop writes in place.
     """
-    body = _BodyEstimate(loop, chunk)
+    body = (_TileEstimate if loop.tile_axes else _BodyEstimate)(loop, chunk)
     Lowering(body, dict.fromkeys(loop.outputs, 0)).emit(*loop.instructions)
     return Graph(tuple(body.nodes), tuple(body.values))
 
@@ -91,15 +91,17 @@ class _BodyEstimate:
         self.values: list[Value] = []
 
     def slice(self, instruction: Slice) -> int:
-        size = self._part_of(self.splittable.whole_bytes(instruction.value), instruction.cut)
+        return self._copy((), instruction.value, instruction.cut)
+
+    def _copy(self, inputs: tuple[int, ...], value: int, cut: Cut, backward: bool = False) -> int:
+        size = self._part_of(self.splittable.whole_bytes(value), value, cut)
         self.values.append(Value(size))
-        self.nodes.append(
-            Node((), (len(self.values) - 1,), pass_seconds(self.splittable, 2 * size))
-        )
+        seconds = pass_seconds(self.splittable, 2 * size)
+        self.nodes.append(Node(inputs, (len(self.values) - 1,), seconds, backward=backward))
         return len(self.values) - 1
 
     def run(self, instruction: Run, inputs: Sequence[int | None]) -> Sequence[int]:
-        splittable, graph, share = self.splittable, self.splittable.graph, self.share
+        splittable, graph, share = self.splittable, self.splittable.graph, self._share(instruction)
         node, first, moved_bytes = graph.nodes[instruction.node], len(self.values), 0
         read = {v: own for v, own in zip(node.inputs, inputs, strict=True) if own is not None}
         for value, part in instruction.makes:
@@ -110,14 +112,14 @@ class _BodyEstimate:
                 self.values.append(Value(0, read[old.view_of]))
             else:
                 moved_bytes += old.bytes
-                self.values.append(Value(self._part_of(old.bytes, part)))
+                self.values.append(Value(self._part_of(old.bytes, value, part)))
         # What does not shrink with the chunk: whole operands, and the launch of a kernel.
         launch_seconds = pass_seconds(splittable, min(int(moved_bytes * share), LAUNCH_BYTES))
         fixed_seconds = self.loop.uncut_seconds[instruction.node] + launch_seconds
         touched_bytes = sum(map(splittable.whole_bytes, (*node.inputs, *node.outputs)))
         # Large scratch, such as a convolution's, may not shrink with the chunk. That of an op which
         # reads no chunk, such as a random draw, does shrink.
-        is_fixed = read and node.scratch_bytes > 2 * touched_bytes
+        is_fixed = read and not self.loop.tile_axes and node.scratch_bytes > 2 * touched_bytes
         is_cut = all(isinstance(part, Cut) for _, part in instruction.makes)
         self.nodes.append(
             Node(
@@ -138,7 +140,10 @@ class _BodyEstimate:
     def accumulate(self, instruction: Accumulate, total: int, term: int) -> int:
         return self._update(instruction, total, term, 1)
 
-    def _part_of(self, whole_bytes: int, cut: Cut | None) -> int:
+    def _share(self, instruction: Run) -> float:
+        return self.share
+
+    def _part_of(self, whole_bytes: int, value: int, cut: Cut | None) -> int:
         """Return the most bytes that one chunk has of a tensor."""
         if not (cut and cut.window):
             return int(whole_bytes * self.share)
@@ -158,6 +163,37 @@ class _BodyEstimate:
             )
         )
         return total
+
+
+class _TileEstimate(_BodyEstimate):
+    def __init__(self, loop: Loop, side: int) -> None:
+        super().__init__(loop, side)
+        self.tile = loop.tile(side)
+        self._masked: dict[int, int] = {}
+
+    def run(self, instruction: Run, inputs: Sequence[int | None]) -> Sequence[int]:
+        backward = self.splittable.graph.nodes[instruction.node].backward
+        if instruction.masked:
+            for (value, cut), own in zip(instruction.reads, inputs, strict=True):
+                if cut and own is not None and own not in self._masked:
+                    self._masked[own] = self._copy((own,), value, cut, backward)
+            inputs = [None if own is None else self._masked[own] for own in inputs]
+        made = super().run(instruction, inputs)
+        runs = self.loop.axis_splits[instruction.node].outputs
+        if runs != tuple(part for _, part in instruction.makes):  # it does a half of the op's work
+            self.nodes[-1] = replace(self.nodes[-1], seconds=self.nodes[-1].seconds / 2)
+        return made
+
+    def store(self, instruction: Store, total: int, part: int) -> int:
+        share = self.tile.share(self.splittable, instruction.value, instruction.cut)
+        return self._update(instruction, total, part, share)
+
+    def _share(self, instruction: Run) -> float:
+        parts = (*instruction.makes, *instruction.reads)
+        return next(self.tile.share(self.splittable, v, c) for v, c in parts if isinstance(c, Cut))
+
+    def _part_of(self, whole_bytes: int, value: int, cut: Cut | None) -> int:
+        return int(whole_bytes * self.tile.share(self.splittable, value, cut)) if cut else 0
 
 
 def wide_sums_bytes(loop: Loop) -> int:

@@ -6,7 +6,7 @@ cheaply.
 
 import math
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from memsaver.machine.costs import Kind, Work, estimate
@@ -28,12 +28,22 @@ _WORTH_OF_TIME = 2  # in a score, doubling a region's time costs as much as this
 
 
 @dataclass(frozen=True)
+class TileSeed:
+    """Where a region of tiles starts, as in `Seed`, and into how many stages it is fenced."""
+
+    value: int
+    axes: tuple[int, ...]
+    stages: int = 1
+
+
+@dataclass(frozen=True)
 class Region:
     """Nodes that can run together on chunks of one axis, which has `extent` units (see `Cut`)."""
 
-    seed: Seed
+    seed: Seed | TileSeed
     axis_splits: dict[int, AxisSplit]  # by node, in a topological order
     extent: int
+    fences: frozenset[int] = frozenset()  # values that are made whole, so that halos start anew
 
 
 class Regions:
@@ -60,7 +70,10 @@ class Regions:
 
     def add_the_best(self) -> None:
         """Add the best-scoring region of each component to `found`, unless all are useless."""
+        tiled = set(self.taken)
         for component in list(self._components()):
+            if any(self.graph.producer[value] in tiled for value in component):
+                continue
             scored = [(self._score(r, component), r) for r in self._candidates(component)]
             score, best = min(scored, key=self._preference, default=(math.inf, None))
             if best and score < math.inf:
@@ -80,24 +93,40 @@ class Regions:
         It extends to producers and to readers, as far as their rules can split that axis. If an op
         slices the seed along that axis, it also extends through slices, pads and concatenations.
         """
-        splittable, graph, value = self.splittable, self.graph, self.large[seed[0]]
-        axis_splits: dict[int, AxisSplit] = {}
+        splittable, value = self.splittable, self.large[seed[0]]
         extent, first, windows = 0, Cut(seed[1]), set[Window]()
         if (value, seed[1]) in splittable.sliced_axes:
             extent = splittable.shapes[value][seed[1]]
             first = Cut(seed[1], window=Window((), extent))
+
+        def admits(axis_split: AxisSplit) -> bool:
+            nonlocal extent
+            if splittable.planned(common := math.gcd(extent, axis_split.extent)) < 2:
+                return False
+            if first.window:
+                if len(windows | axis_split.windows) > _MOST_WINDOWS:
+                    return False
+                windows.update(axis_split.windows)
+            extent = common
+            return True
+
+        axis_splits = self.spread(value, first, admits)
+        return Region(seed, axis_splits, extent)
+
+    def spread(
+        self, value: int, first: Cut, admits: Callable[[AxisSplit], bool]
+    ) -> dict[int, AxisSplit]:
+        """Follow a cut of a value through large values, over the nodes that `admits` accepts."""
+        splittable, graph = self.splittable, self.graph
+        axis_splits: dict[int, AxisSplit] = {}
         pending = deque([(graph.producer[value], splittable.split_making(value, first))])
         while pending:
             index, axis_split = pending.popleft()
             if axis_split is None or index in axis_splits or index in self.taken:
                 continue
-            if splittable.planned(common := math.gcd(extent, axis_split.extent)) < 2:
+            if not admits(axis_split):
                 continue
-            if first.window:
-                if len(windows | axis_split.windows) > _MOST_WINDOWS:
-                    continue
-                windows |= axis_split.windows
-            axis_splits[index], extent, node = axis_split, common, graph.nodes[index]
+            axis_splits[index], node = axis_split, graph.nodes[index]
             for value, cut in zip(node.inputs, axis_split.inputs, strict=True):
                 if cut and value in self.number and graph.producer[value] not in axis_splits:
                     pending.append((graph.producer[value], splittable.split_making(value, cut)))
@@ -109,7 +138,7 @@ class Regions:
         for index in list(axis_splits):
             if self._is_better_outside(index, axis_splits):
                 del axis_splits[index]
-        return Region(seed, axis_splits, extent)
+        return axis_splits
 
     def _is_better_outside(self, index: int, axis_splits: Mapping[int, AxisSplit]) -> bool:
         """Return whether a cheap op should be left out of the region, to run on whole tensors.
@@ -187,6 +216,22 @@ class Regions:
             found += [self.grow((self.number[finest], axis)) for axis in axes]
         return [region for region in found if region.axis_splits]
 
+    def saving(self, region: Region) -> tuple[int, int] | None:
+        """Return the bytes that are never whole and those that are, or `None` if too many are."""
+        splittable, graph, axis_splits = self.splittable, self.graph, region.axis_splits
+        gone = in_place = handed_on = 0
+        for index, axis_split in axis_splits.items():
+            node = graph.nodes[index]
+            takes_no_room = any(len(splittable.readers[value]) == 1 for value in node.overwrites)
+            for value, made in zip(node.outputs, axis_split.outputs, strict=True):
+                if isinstance(made, Cut) and value in self.number:
+                    if is_needed_whole(splittable, axis_splits, value):
+                        handed_on += splittable.whole_bytes(value)
+                    else:
+                        gone += graph.values[value].bytes
+                        in_place += graph.values[value].bytes * takes_no_room
+        return (gone, handed_on) if gone - in_place > _LEAST_GAIN * handed_on else None
+
     def _score(self, region: Region, component: list[int]) -> float:
         """Return a rough cost in memory and time, by which to compare the axes of one component.
 
@@ -194,23 +239,14 @@ class Regions:
         """
         splittable, graph, axis_splits = self.splittable, self.graph, region.axis_splits
         total = sum(graph.values[value].bytes for value in component)
-        gone = in_place = handed_on = added_bytes = 0
+        if not (saving := self.saving(region)):
+            return math.inf
+        (gone, handed_on), added_bytes = saving, 0
         chunk_seconds = len(axis_splits) * launch_seconds(splittable)
         for index, axis_split in axis_splits.items():
-            node = graph.nodes[index]
-            takes_no_room = any(len(splittable.readers[value]) == 1 for value in node.overwrites)
-            for value, made in zip(node.outputs, axis_split.outputs, strict=True):
-                if isinstance(made, Combine):
-                    added_bytes += 3 * splittable.whole_bytes(value)
-                elif made and value in self.number:
-                    if is_needed_whole(splittable, axis_splits, value):
-                        handed_on += splittable.whole_bytes(value)
-                    else:
-                        gone += graph.values[value].bytes
-                        in_place += graph.values[value].bytes * takes_no_room
+            for value, made in zip(graph.nodes[index].outputs, axis_split.outputs, strict=True):
+                added_bytes += 3 * splittable.whole_bytes(value) * isinstance(made, Combine)
             chunk_seconds += uncut_seconds(splittable, index, axis_split)
-        if gone - in_place <= _LEAST_GAIN * handed_on:
-            return math.inf
         seconds = sum(graph.nodes[index].seconds for index in axis_splits)
         if (repeated := self._repeated_seconds(axis_splits)) > (_MOST_PASSES - 1) * seconds:
             return math.inf

@@ -51,6 +51,8 @@ def lay_out(regions: Regions, most_nodes: float = math.inf) -> Layout | None:
         Between two loops of one region, a small value is kept and a large one is recomputed.
         """
         home = splittable.graph.producer[value]
+        if value in members.fences:
+            return True
         return is_needed_whole(splittable, members.axis_splits[members.region_of[home]], value) or (
             value not in regions.number
             and any(levels[reader] != levels[home] for reader, _ in splittable.readers[value])
@@ -128,6 +130,7 @@ class _Members:
             for number, axis_splits in enumerate(self.axis_splits)
             for index in axis_splits
         }
+        self.fences = {value for region in regions.found for value in region.fences}
         self.followers = self._regions_after_another()
 
     def _edges(self, index: int) -> list[_Edge]:
@@ -137,7 +140,7 @@ class _Members:
         for slot, value in enumerate(node.inputs):
             rises = producer[value] in region_of
             if rises and axis_splits and (cut := axis_splits[index].inputs[slot]):
-                rises = made_as(self.splittable, axis_splits, value) != cut
+                rises = value in self.fences or made_as(self.splittable, axis_splits, value) != cut
             found.append((producer[value], rises))
         return found
 
@@ -219,7 +222,7 @@ class _Members:
         """Return each node's level, after moving each node to the last loop that it can run in.
 
         A node moves only to a level that its region already uses. Moving nodes late leaves few
-        loops.
+        loops. In a fenced region no node moves, as it would take its whole stage along.
         """
         edges = list(map(self._edges, self.graph.plain))
         earliest: list[int] = []
@@ -230,7 +233,9 @@ class _Members:
         ]
         latest = [math.inf] * len(earliest)
         for index in reversed(self.graph.plain):
-            if index in self.region_of:
+            if index in self.region_of and self.regions.found[self.region_of[index]].fences:
+                latest[index] = earliest[index]
+            elif index in self.region_of:
                 options = in_use[self.region_of[index]]
                 latest[index] = options[bisect.bisect_right(options, latest[index]) - 1]
             for before, rises in edges[index]:

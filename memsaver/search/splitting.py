@@ -9,7 +9,8 @@ that out, drop the nodes in `Layout.replaced`, and build each `Loop` with its `C
 
 - It runs `loop.instructions` (chunk_loop.py) for each start in `range(0, loop.extent,
   chunking.chunk)`. The last chunk may be shorter. If the loop has windows, the range covers
-  them all. `chunk_loop.stretches` lists the chunks.
+  them all. A loop with `tile_axes` runs them for each tile instead (tiles.py). `Loop.stretches`
+  lists the chunks or the tiles.
 - It comes after `loop.after`, and whatever came after `loop.stands_for` comes after it.
 - `planning/loop_bodies.py` schedules its body, and gives the cost of the loop as one op. The
   estimates here assume that this op is never recomputed.
@@ -26,9 +27,11 @@ from memsaver.machine.splittable import Cut, Splittable
 from memsaver.search.choose import Mode, choose_schedule, goal_for
 from memsaver.search.chunk_loop import Loop
 from memsaver.search.loop_costs import body_graph, outer_graph, wide_sums_bytes
-from memsaver.search.regions import Regions, Seed
+from memsaver.search.regions import Regions, Seed, TileSeed
 from memsaver.search.remembering import remembered
 from memsaver.search.split_loops import Layout, lay_out
+from memsaver.search.tile_regions import add_tiles, grow_tiles
+from memsaver.search.tiles import sides_to_try
 
 # Tuned on the benchmark models. docs/benchmarks.md shows what each part buys.
 
@@ -42,6 +45,12 @@ _RUNGS = (4.5, 36, 288)
 # threshold to share a loop. It is tried if the best split is over its budget, or else over this
 # share of the plain peak.
 _LOWER_RUNGS, _GOOD_SHARE = (2**17,), 1 / 8
+# For tiles there is a threshold for each resolution, as the halo doubles with each that is added.
+_TILE_RUNGS = (1.3, 2.6, 5.2, 10.4, 21, 288)
+_MOST_TILE_AXES, _STAGES = 3, (2, 3, 5, 8)
+# Tiles are tried if the best split is over its budget, or else over this share of the plain peak
+# while the batch is too small to be split further.
+_SHARE_FOR_TILES, _SMALL_BATCH = 1 / 24, 8
 _MOST_CHUNKS = 1024  # an axis is halved until it has about this many chunks, at most
 _MOST_NODES_PER_MEMBER = 4  # caps the nodes in all loop bodies, for each node in a region
 _LEAST_SHRINKING = 0.93  # chunks are halved again only if that cuts the scratch to this share
@@ -72,6 +81,7 @@ class Split:
     least_elements: int  # `layout_for` explains this and `seeds`
     seeds: tuple[Seed, ...]
     chunkings: tuple[Chunking, ...]  # one for each loop
+    tiles: tuple[TileSeed, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -142,30 +152,42 @@ def _best_outcome(
     )
     if not found:
         return None
-    least_elements, seeds, chunkings, peak_bytes, extra_seconds = found
-    split = Split(least_elements, tuple(map(tuple, seeds)), tuple(Chunking(*c) for c in chunkings))
+    least_elements, seeds, chunkings, tiles, peak_bytes, extra_seconds = found
+    split = Split(
+        least_elements,
+        tuple(map(tuple, seeds)),
+        tuple(Chunking(*each) for each in chunkings),
+        tuple(TileSeed(value, tuple(axes), stages) for value, axes, stages in tiles),
+    )
     return _Outcome(split, peak_bytes, extra_seconds)
 
 
-def layout_for(splittable: Splittable, least_elements: int, seeds: Sequence[Seed]) -> Layout:
+def layout_for(
+    splittable: Splittable,
+    least_elements: int,
+    seeds: Sequence[Seed],
+    tiles: Sequence[TileSeed] = (),
+) -> Layout:
     """Return the loops over chunks for the regions that `seeds` describe, one region for each seed.
 
     A value is large if it has at least `least_elements` elements and its producer can be split. A
     seed is a pair: an index into the list of large values, and an axis of that value. Its region is
-    found by following that axis through the neighbouring large values (`Regions.grow`).
+    found by following that axis through the neighbouring large values (`Regions.grow`). The regions
+    of `tiles` come first.
 
     Raises `ValueError` if the step has no such value or axis, as when the seeds come from a plan
     for another step. Results are cached on `splittable`.
     """
-    if (key := (least_elements, tuple(seeds))) in splittable.layouts:
+    if (key := (least_elements, tuple(seeds), tuple(tiles))) in splittable.layouts:
         return splittable.layouts[key]
     regions = Regions(splittable, least_elements)
-    for value, axis in seeds:
-        if not (
-            0 <= value < len(regions.large)
-            and 0 <= axis < len(splittable.shapes[regions.large[value]])
-        ):
+    for value, axes in [*((v, (axis,)) for v, axis in seeds), *((t.value, t.axes) for t in tiles)]:
+        rank = len(splittable.shapes[regions.large[value]]) if value < len(regions.large) else 0
+        if value < 0 or not axes or len(set(axes) & set(range(rank))) < len(axes):
             raise ValueError("it splits a tensor that the step does not have")
+    for tile_seed in tiles:
+        regions.add(grow_tiles(regions, tile_seed))
+    for value, axis in seeds:
         regions.add(regions.grow((value, axis)))
     layout = splittable.layouts[key] = lay_out(regions)
     assert layout
@@ -178,7 +200,7 @@ def loops_of(splittable: Splittable, split: Split) -> Layout:
     Raises `ValueError` if the split does not suit this step: a seed does not exist, or there is not
     exactly one valid chunking for each loop.
     """
-    layout = layout_for(splittable, split.least_elements, split.seeds)
+    layout = layout_for(splittable, split.least_elements, split.seeds, split.tiles)
     if len(layout.loops) != len(split.chunkings) or any(c.chunk < 1 for c in split.chunkings):
         raise ValueError("it splits the step into other loops")
     return layout
@@ -277,15 +299,48 @@ class _Search:
                     best = outcome
             if best and best.peak_bytes <= (self.budget_bytes or _GOOD_SHARE * self.plain_bytes):
                 break
+        if self._may_want_tiles(best):
+            best = self._with_tiles(best)
         return best if best and self._beats_no_split(best) else None
 
-    def _ladder(self, rungs: Sequence[float]) -> Iterator[tuple[int, Regions]]:
-        """Yield each threshold for a large tensor, in elements, with the regions that it gives.
+    def _may_want_tiles(self, best: _Outcome | None) -> bool:
+        splittable, peak_bytes = self.splittable, best.peak_bytes if best else self.plain_bytes
+        if not splittable.sliding_axes:
+            return False
+        if self.budget_bytes is not None:
+            return peak_bytes > self.budget_bytes
+        image = max(splittable.sliding_axes, key=splittable.elements.__getitem__)
+        is_few = splittable.planned(splittable.shapes[image][0]) <= _SMALL_BATCH
+        return is_few and peak_bytes > _SHARE_FOR_TILES * self.plain_bytes
 
-        The lowest threshold comes first: it may give one loop over the batch, which lets `_price`
-        reject the others early. A threshold is skipped if its regions cover no nodes, or the same
-        nodes as an earlier one.
+    def _with_tiles(self, rival: _Outcome | None) -> _Outcome | None:
+        """Return the best of `rival` and of the splits into tiles.
+
+        It varies the threshold, then the number of axes, and then the number of stages.
         """
+        tried: dict[tuple, _Outcome | None] = {}
+        found: list[tuple[_Outcome, int, int]] = []
+
+        def attempt(least: int, most_axes: int, stages: int) -> None:
+            regions = Regions(self.splittable, least)
+            add_tiles(regions, most_axes, stages)
+            key = tuple((*r.axis_splits.items(), r.fences) for r in regions.found)
+            if regions.found and key not in tried:
+                regions.add_the_best()
+                tried[key] = self._price(least, regions, found[0][0] if found else None)
+                found.extend((each, least, most_axes) for each in [tried[key]] if each)
+                found.sort(key=lambda entry: self._rank(entry[0]))
+
+        thresholds = self._thresholds(_TILE_RUNGS)
+        for least in thresholds:
+            attempt(least, _MOST_TILE_AXES, 1)
+        for most_axes in range(1, _MOST_TILE_AXES) if found else ():
+            attempt(found[0][1], most_axes, 1)
+        for stages in _STAGES:
+            attempt(*(found[0][1:] if found else (thresholds[0], _MOST_TILE_AXES)), stages)
+        return min(filter(None, (rival, *tried.values())), key=self._rank, default=None)
+
+    def _thresholds(self, rungs: Sequence[float]) -> list[int]:
         splittable, graph = self.splittable, self.splittable.graph
         sizes = {
             splittable.elements[value]
@@ -294,8 +349,17 @@ class _Search:
             if graph.values[value].bytes
         }
         top = max(sizes, default=0)
-        for least in sorted({min(s for s in sizes if s * rung >= top) for rung in rungs if top}):
-            regions = Regions(splittable, least)
+        return sorted({min(s for s in sizes if s * rung >= top) for rung in rungs if top})
+
+    def _ladder(self, rungs: Sequence[float]) -> Iterator[tuple[int, Regions]]:
+        """Yield each threshold for a large tensor, in elements, with the regions that it gives.
+
+        The lowest threshold comes first: it may give one loop over the batch, which lets `_price`
+        reject the others early. A threshold is skipped if its regions cover no nodes, or the same
+        nodes as an earlier one.
+        """
+        for least in self._thresholds(rungs):
+            regions = Regions(self.splittable, least)
             regions.add_the_best()
             if regions.taken and regions.taken not in self._tried:
                 self._tried.append(regions.taken)
@@ -347,8 +411,9 @@ class _Search:
         ):
             return None
         options = [self._options(loop) for loop in layout.loops]
-        seeds = tuple(region.seed for region in regions.found)
-        self.splittable.layouts[least, seeds] = layout
+        seeds = tuple(r.seed for r in regions.found if not isinstance(r.seed, TileSeed))
+        tiles = tuple(r.seed for r in regions.found if isinstance(r.seed, TileSeed))
+        self.splittable.layouts[least, seeds, tiles] = layout
 
         def fit(
             peak_bytes: int, around: list[int], seconds: float
@@ -366,7 +431,7 @@ class _Search:
                     _fastest(each, level - a) for a, each in zip(around, options, strict=True)
                 ]
                 held = max(a + o.scratch_bytes for a, o in zip(around, picked, strict=True))
-                split = Split(least, seeds, tuple(option.chunking for option in picked))
+                split = Split(least, seeds, tuple(option.chunking for option in picked), tiles)
                 extra = seconds + sum(option.seconds for option in picked)
                 found.append((self._outcome(split, max(held, peak_bytes), extra), picked))
             return min(found, key=lambda pair: self._rank(pair[0]))
@@ -407,10 +472,12 @@ class _Search:
 
     def _options(self, loop: Loop) -> list[_Option]:
         """Return options with ever smaller chunks, as long as they lower the loop's memory."""
-        extent = self.splittable.planned(loop.extent)
+        sizes = _chunk_sizes(extent := self.splittable.planned(loop.extent))
+        if loop.tile_axes:
+            sizes = [extent, *sides_to_try(loop.tile_axes, self.splittable.planned)]
         found: list[_Option] = []
         order = None
-        for chunk in _chunk_sizes(extent):
+        for chunk in sizes:
             body = body_graph(loop, chunk)
             order = order or low_peak_order(body)
             option = self._option(loop, Chunking(chunk), body, order)

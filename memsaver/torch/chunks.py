@@ -1,5 +1,6 @@
 """Builds the body of a loop over chunks, in which each op runs on a chunk of its operands."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,6 @@ from memsaver.machine.splittable import Combine, Cut, Indexed
 from memsaver.search.chunk_loop import (
     SUM_ITEM_BYTES,
     Accumulate,
-    Chunk,
     Loop,
     Lowering,
     Run,
@@ -22,7 +22,7 @@ from memsaver.torch.program import Builder, Op, Program, aten
 from memsaver.torch.templates import FIRST, SECOND, THIRD, Slot, Template
 from memsaver.torch.tensor_types import NO_TENSOR, TensorType
 
-_START = 0  # the body's first input, which is a number
+START = 0  # the body's first input, which is a number
 _NO_TERM = -1  # stands for the partial result of a chunk that has no part of the op's tensors
 
 
@@ -37,13 +37,23 @@ def total_type(program: Program, loop: Loop, value: int) -> TensorType:
     )
 
 
+def neutral(combine: Combine, dtype: torch.dtype) -> float:
+    """Return the number that leaves a reduction as it is."""
+    if combine is Combine.SUM:
+        return 0
+    lowest, highest = (False, True) if dtype == torch.bool else (-math.inf, math.inf)
+    if dtype != torch.bool and not dtype.is_floating_point:
+        lowest, highest = torch.iinfo(dtype).min, torch.iinfo(dtype).max
+    return lowest if combine is Combine.MAX else highest
+
+
 class Body:
     """The `Emitter` that builds the computation of one chunk as a `Program`.
 
     That takes the chunk's start, the loop's inputs, and the totals, which it writes in place.
     """
 
-    def __init__(self, outer: Program, loop: Loop, chunk: Chunk) -> None:
+    def __init__(self, outer: Program, loop: Loop, chunk: Any) -> None:
         self._outer, self._loop, self._chunk = outer, loop, chunk
         self._builder = builder = Builder()
         builder.new(NO_TENSOR)
@@ -72,7 +82,7 @@ class Body:
         kind, axis = builder.types[grouped], cut.grouped_axis
         part = kind._replace(shape=(*kind.shape[:axis], length, *kind.shape[axis + 1 :]))
         template = Template(window, FIRST, SECOND, axis, scale, offset, length)
-        return builder.add_known(template, (grouped, _START), Results((part,), FIRST, (0,)))[0]
+        return builder.add_known(template, (grouped, START), Results((part,), FIRST, (0,)))[0]
 
     def _range(self, shape: Sequence[int], cut: Cut) -> tuple[int, int, int]:
         """Return a scale, an offset and a length. A chunk begins at `start * scale + offset`."""
@@ -107,6 +117,13 @@ class Body:
             isinstance(labels[0][first.axis], Indexed) or op.kind.startswith(("tril", "triu"))
         ):
             return self._by_position(op, first, read, shapes)
+        return self._add(op, instruction, read, shapes)
+
+    def _add(
+        self, op: Op, instruction: Run, read: list[int], shapes: Sequence[tuple]
+    ) -> Sequence[int]:
+        """Add the op itself, on these values of the body."""
+        builder, outer = self._builder, self._outer
         template = self._resized(op, instruction, [builder.types[v].shape for v in read], shapes)
         for slot, value in enumerate(op.inputs if _expects_its_layout(op) else ()):
             # A group norm refuses a chunk whose layout is neither of the two that it knows.
@@ -119,7 +136,7 @@ class Body:
             if not builder.types[read[slot]].is_dense:
                 read[slot] = builder.one(aten.clone.default, read[slot])
         made = builder.add(template, *read)
-        if op.kind == "mean" and first and instruction.makes[0][1] is Combine.SUM:
+        if op.kind == "mean" and instruction.makes[0][1] is Combine.SUM:
             self._shares[made[0]] = (
                 builder.types[read[0]].elements / outer.types[op.inputs[0]].elements
             )
@@ -159,7 +176,7 @@ class Body:
         fn = triangle_part if op.kind.startswith(("tril", "triu")) else indexed_part
         template = Template(fn, FIRST, slots, _Inner(op.template), where)
         kind = TensorType.contiguous(shapes[0], types[0].dtype, types[0].device)
-        return self._builder.add_known(template, (_START, *read), Results((kind,), FIRST, (0,)))
+        return self._builder.add_known(template, (START, *read), Results((kind,), FIRST, (0,)))
 
     def store(self, instruction: Store, total: int, part: int) -> int:
         _, value, cut = instruction

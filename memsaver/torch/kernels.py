@@ -32,8 +32,10 @@ _KINDS = {
     **_each(Kind.REDUCTION, "native_batch_norm native_batch_norm_backward unpack_bits"),
     **_each(Kind.REDUCTION, "native_group_norm native_group_norm_backward"),
     **_each(Kind.SELECT, "where masked_fill"),
-    **_each(Kind.COPY, "cat stack embedding index_select constant_pad_nd slice_scatter"),
-    **_each(Kind.ELEMENTWISE, "_to_copy full empty nll_loss_backward accumulate store"),
+    **_each(
+        Kind.COPY, "cat stack embedding index_select constant_pad_nd slice_scatter masked_tile"
+    ),
+    **_each(Kind.ELEMENTWISE, "_to_copy full empty nll_loss_backward accumulate store store_owned"),
 }
 _LOOKUPS = ("embedding", "index_select", "gather", "index", "nll_loss_forward")
 # These first copy each large operand that is not contiguous.

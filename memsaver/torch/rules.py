@@ -1,62 +1,23 @@
 """The table of how each ATen op can be split. Most entries fill in a shared constructor."""
 
 import math
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Hashable
+from dataclasses import replace
 
 import torch
 
 from memsaver.core.graph import Graph
 from memsaver.machine import signatures
-from memsaver.machine.signatures import Shape, Signature, numbered
+from memsaver.machine.signatures import Signature, numbered
+from memsaver.machine.sliding import Kernel, with_kernels
 from memsaver.machine.splittable import Combine, Grouped, Indexed, Labels, Rule, Splittable
-from memsaver.torch import devices, kernels
+from memsaver.torch import devices, images, kernels
 from memsaver.torch.decompositions import ELEMENTWISE_LOSSES
+from memsaver.torch.operands import Operands
 from memsaver.torch.program import Op, Program
 from memsaver.torch.templates import Slot
 
-
-@dataclass(frozen=True)
-class Operands:
-    op: Op
-    inputs: Sequence[Shape]
-    outputs: Sequence[Shape]
-    dtype: torch.dtype  # of the first output
-
-    def __getitem__(self, name: str) -> object:
-        return self.op.template.get(name)
-
-    def number(self, name: str) -> int:
-        return int(self.op.template.get(name))
-
-    def shape(self, name: str) -> Shape:
-        return self.inputs[self.op.template.slots(name)[0]]
-
-    def axis(self, name: str = "dim", rank: int | None = None) -> int:
-        return self.number(name) % max(len(self.inputs[0]) if rank is None else rank, 1)
-
-    def axes(self, name: str = "dim") -> set[int]:
-        """Return the axes that an argument names. None, or an empty list, means all."""
-        rank, given = len(self.inputs[0]), self.op.template.get(name)
-        given = (given,) if isinstance(given, int) else given or range(rank)
-        return {axis % max(rank, 1) for axis in given}
-
-    def labelled(
-        self,
-        inputs: Mapping[str, Labels],
-        returns: Sequence[Labels],
-        combine: Combine | None = None,
-    ) -> Signature:
-        """Return a signature from the labels of named arguments and of the schema's results."""
-        found: list[Labels] = [()] * len(self.inputs)
-        for name, labels in inputs.items():
-            for slot in self.op.template.slots(name):
-                found[slot] = labels
-        made = [returns[at] if at < len(returns) else () for at in self.op.made_at]
-        return Signature(found, [*(found[slot] for slot in self.op.written), *made], combine)
-
-
-SIGNATURES: dict[str, Callable[[Operands], Signature | None]] = {}
+SIGNATURES: dict[str, Callable[[Operands], Signature | None]] = dict(images.SIGNATURES)
 
 
 def _rule_of(names: str) -> Callable[[Callable[[Operands], Signature | None]], Callable]:
@@ -158,10 +119,10 @@ def _permuted(given: Operands) -> Signature:
 @_rule_of("slice")
 def _sliced(given: Operands) -> Signature:
     axis = given.axis()
-    strided = [axis] if given["step"] != 1 else []
-    return signatures.parts_of(
-        given.inputs[0], given.outputs, {axis: [given.number("start")]}, uncut=strided
-    )
+    start, step = given.number("start"), given.number("step")
+    found = signatures.parts_of(given.inputs[0], given.outputs, {axis: [start]})
+    strided = {axis: Kernel(step, start, start)} if step != 1 else {}
+    return with_kernels(found, strided, given.inputs[0], given.outputs[0])
 
 
 @_rule_of("constant_pad_nd")
@@ -206,7 +167,7 @@ def _along_axes(given: Operands) -> Signature:
 
 @_rule_of("tril triu")
 def _triangle(given: Operands) -> Signature:
-    return _apart_from(given, ())
+    return replace(_apart_from(given, ()), in_tiles=False)
 
 
 @_rule_of("unpack_bits")
@@ -260,49 +221,21 @@ def _row_norm(given: Operands) -> Signature:
     return given.labelled(inputs, [rows] * (1 if is_backward else 3), Combine.SUM)
 
 
-def _examples(shape: Shape) -> Labels:
-    return (0, *[None] * (len(shape) - 1))
-
-
 @_rule_of("native_group_norm native_group_norm_backward")
 def _group_norm(given: Operands) -> Signature:
-    images, groups = _examples(given.shape("input")), (0, None)
-    inputs = {"input": images, "grad_out": images, "mean": groups, "rstd": groups}
+    each, groups = images.only_images(len(given.shape("input"))), (0, None)
+    inputs = {"input": each, "grad_out": each, "mean": groups, "rstd": groups}
     is_backward = given.op.kind.endswith("backward")
-    return given.labelled(
-        inputs, [images] if is_backward else [images, groups, groups], Combine.SUM
-    )
+    return given.labelled(inputs, [each] if is_backward else [each, groups, groups], Combine.SUM)
 
 
 @_rule_of("native_batch_norm native_batch_norm_backward")
 def _frozen_batch_norm(given: Operands) -> Signature | None:
     if given["training"] or given["train"]:
         return None
-    images = numbered(len(given.shape("input")), but=[1])
+    pixels = numbered(len(given.shape("input")), but=[1])
     combine = Combine.SUM if given.op.kind.endswith("backward") else None
-    return given.labelled({"input": images, "grad_out": images}, [images], combine)
-
-
-@_rule_of("convolution convolution_backward")
-def _convolution(given: Operands) -> Signature:
-    images = _examples(given.shape("input"))
-    return given.labelled({"input": images, "grad_output": images}, [images], Combine.SUM)
-
-
-_POOLS = (
-    "avg_pool{}d max_pool{}d_with_indices adaptive_max_pool{}d _adaptive_avg_pool{}d "
-    "reflection_pad{}d replication_pad{}d upsample_nearest{}d _upsample_nearest_exact{}d"
-)
-_RESIZES = "upsample_linear1d upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d"
-_ON_EACH_IMAGE = [
-    *(name.format(n) for name in _POOLS.split() for n in (1, 2, 3)),
-    *_RESIZES.split(),
-]
-
-
-@_rule_of(" ".join(f"{name} {name}_backward" for name in _ON_EACH_IMAGE))
-def _on_each_image(given: Operands) -> Signature:
-    return _apart_from(given, range(1, len(given.inputs[0])))
+    return given.labelled({"input": pixels, "grad_out": pixels}, [pixels], combine)
 
 
 @_rule_of("nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward")
@@ -314,7 +247,8 @@ def _picked_loss(given: Operands) -> Signature | None:
     labels = (rows[0], *rows[2:])
     each = () if given["reduction"] else labels
     inputs = {"self": rows, "target": labels, "grad_output": each}
-    return given.labelled(inputs, [rows] if is_backward else [each], Combine.SUM)
+    found = given.labelled(inputs, [rows] if is_backward else [each], Combine.SUM)
+    return replace(found, in_tiles=is_backward or not given["reduction"])  # a zero is a label too
 
 
 @_rule_of("embedding")
@@ -391,6 +325,5 @@ def _attention(given: Operands) -> Signature | None:
         ("query", "grad_out", "grad_out_", "out", "logsumexp"), queries
     )
     inputs |= {"key": keys, "value": keys, mask_name: queries[4 - len(mask) :]}
-    return given.labelled(
-        inputs, [queries, keys, keys] if is_backward else [queries] * 2, Combine.SUM
-    )
+    returns = [queries, keys, keys] if is_backward else [queries] * 2
+    return replace(given.labelled(inputs, returns, Combine.SUM), in_tiles=False)

@@ -1,6 +1,5 @@
 """Applies a split: rewrites a program so that each loop over chunks is one op."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,15 +11,16 @@ from memsaver.core.order import topological_order
 from memsaver.machine.splittable import Combine, Cut
 from memsaver.planning import DeviceSchedule
 from memsaver.planning.loop_bodies import cost_of_loop, plan_body
-from memsaver.search.chunk_loop import Loop, Stretch, stretches
+from memsaver.search.chunk_loop import Loop, Stretch
 from memsaver.search.split_loops import Layout
 from memsaver.search.splitting import Chunking
-from memsaver.torch.chunks import Body, total_type
+from memsaver.torch.chunks import Body, neutral, total_type
 from memsaver.torch.extract import extract
 from memsaver.torch.program import Op, Program
 from memsaver.torch.running import Runnable
 from memsaver.torch.templates import Slot, Template
 from memsaver.torch.tensor_types import TensorType
+from memsaver.torch.tiles import TileBody
 
 MakeRunnable = Callable[[Program, Graph, Schedule | None], Runnable]
 
@@ -54,8 +54,8 @@ class LoopBuilder:
 
     def _loop_op(self, program: Program, loop: Loop, chunking: Chunking) -> Op:
         chunk = min(chunking.chunk, loop.extent)
-        runs = stretches(loop.extent, loop.windows, chunk)
-        bodies = [Body(program, loop, run.chunk) for run in runs]
+        runs = loop.stretches(chunk)
+        bodies = [(TileBody if loop.tile_axes else Body)(program, loop, run.chunk) for run in runs]
         plans = [self._planned(body.program, chunking) for body in bodies]
         run = ChunkLoop(
             runs,
@@ -112,12 +112,6 @@ def chunks(loop: ChunkLoop, *inputs: torch.Tensor) -> list[torch.Tensor]:
 
 
 def _first_total(kind: TensorType, made: Cut | Combine | None) -> torch.Tensor:
-    total, dtype = kind.empty(), kind.dtype
-    if made is Combine.SUM:
-        return total.zero_()
-    if isinstance(made, Combine):
-        lowest, highest = (False, True) if dtype == torch.bool else (-math.inf, math.inf)
-        if dtype != torch.bool and not dtype.is_floating_point:
-            lowest, highest = torch.iinfo(dtype).min, torch.iinfo(dtype).max
-        total.fill_(lowest if made is Combine.MAX else highest)
-    return total
+    return (
+        kind.empty().fill_(neutral(made, kind.dtype)) if isinstance(made, Combine) else kind.empty()
+    )

@@ -16,7 +16,8 @@ from memsaver.tf.analysis.shapes import SHAPE_ELEMENTS, Shape
 from memsaver.tf.graph import edit, rules
 from memsaver.tf.graph.backward import makes_gradient
 from memsaver.tf.splitting.arithmetic import Arithmetic
-from memsaver.tf.splitting.signatures import SIGNATURES, NoRule, Operands
+from memsaver.tf.splitting.operands import NoRule, Operands
+from memsaver.tf.splitting.signatures import SIGNATURES
 from memsaver.tf.splitting.sizes import Dims, Measured, Sizes
 
 # The dtypes that TensorFlow has the kernels to slice, store and combine.

@@ -45,6 +45,16 @@ def sum_dtype(dtype: tf.DType) -> tf.DType:
     return tf.float32 if dtype.is_floating and dtype.size < SUM_ITEM_BYTES else dtype
 
 
+def neutral(made: Cut | Combine | None, dtype: tf.DType) -> float:
+    if dtype.is_bool:
+        return made is Combine.MIN
+    if made is Combine.MAX:
+        return -math.inf if dtype.is_floating else dtype.min
+    if made is Combine.MIN:
+        return math.inf if dtype.is_floating else dtype.max
+    return 0
+
+
 @dataclass
 class Chunk:
     """The `Emitter` that builds, in the current graph, the ops that a loop runs on one chunk.
@@ -78,17 +88,23 @@ class Chunk:
         return self.sliced(self.whole(value), self._shapes[value], cut)
 
     def run(self, instruction: Run, inputs: Sequence[tf.Tensor | None]) -> Sequence[tf.Tensor]:
-        index = instruction.node
-        op, node = self.extracted.ops[index], self.analysis.splittable.graph.nodes[index]
-        axis_split = self.loop.axis_splits[index]
-        call = _Call(self, index, op, axis_split, node.inputs, node.outputs, inputs)
-        if arranged := self.einsums.get(index):
+        call = self.call(instruction.node, inputs)
+        if arranged := self.einsums.get(call.index):
             return self._einsum(call, arranged)
         if isinstance(label := call.label, Shifted):
             return self._on_ranges(call)
         if isinstance(label, Indexed):
             return self._on_indexed_axis(call, label.axis)
-        return _MAKERS.get(op.type, Chunk._copy)(self, call)
+        return self.made(call)
+
+    def call(self, index: int, inputs: Sequence[tf.Tensor | None]) -> "Call":
+        op, node = self.extracted.ops[index], self.analysis.splittable.graph.nodes[index]
+        return Call(
+            self, index, op, self.loop.axis_splits[index], node.inputs, node.outputs, inputs
+        )
+
+    def made(self, call: "Call") -> Sequence[tf.Tensor]:
+        return _MAKERS.get(call.op.type, Chunk._copy)(self, call)
 
     # The kernels of `store` and `accumulate` work in place, as nothing else refers to the total.
     def store(self, instruction: Store, total: tf.Tensor, part: tf.Tensor) -> tf.Tensor:
@@ -174,7 +190,7 @@ class Chunk:
         op, inputs = tensor.op, list(map(self.whole, self._producer(value).inputs))
         key = (op.type, op.device, attributes(op), tensor.value_index, *map(id, inputs))
         if key not in self._constants:
-            self._constants[key] = _copied(op, inputs).outputs[tensor.value_index]
+            self._constants[key] = copied(op, inputs).outputs[tensor.value_index]
         return self._constants[key]
 
     def _is_small_constant(self, value: int) -> bool:
@@ -198,7 +214,7 @@ class Chunk:
         graph = self.analysis.splittable.graph
         return graph.nodes[graph.producer[value]]
 
-    def _positions(self, call: "_Call", axis: int) -> tf.Tensor:
+    def _positions(self, call: "Call", axis: int) -> tf.Tensor:
         """Return the chunk's indices along an axis of the whole output, shaped to broadcast."""
         size = call.dims[axis]
         indices = tf.range(self.sizes[size])
@@ -206,13 +222,13 @@ class Chunk:
             indices = self.sliced(indices, (size,), call.cut._replace(axis=0))
         return tf.reshape(indices, [-1, *[1] * (len(call.dims) - axis - 1)])
 
-    def _copy(self, call: "_Call") -> Sequence[tf.Tensor]:
+    def _copy(self, call: "Call") -> Sequence[tf.Tensor]:
         if (slot := SHAPE_INPUT.get(call.op.type)) is not None:
             return self._with_sizes(call, slot, call.dims, call.cut)
-        return _copied(call.op, list(map(call.read, range(len(call.inputs))))).outputs
+        return copied(call.op, list(map(call.read, range(len(call.inputs))))).outputs
 
     def _with_sizes(
-        self, call: "_Call", slot: int, dims: Dims, cut: Cut | None
+        self, call: "Call", slot: int, dims: Dims, cut: Cut | None
     ) -> Sequence[tf.Tensor]:
         """Copy the op, with the chunk's shape as the input at `slot`.
 
@@ -225,16 +241,16 @@ class Chunk:
             self.shape(dims, cut, dtype) if s == slot else call.read(s) for s in range(len(types))
         ]
         attrs = {types[slot]: {"type": dtype.as_datatype_enum}} if types[slot] else {}
-        return _copied(op, inputs, **attrs).outputs
+        return copied(op, inputs, **attrs).outputs
 
-    def _einsum(self, call: "_Call", arranged: Arrangement) -> Sequence[tf.Tensor]:
+    def _einsum(self, call: "Call", arranged: Arrangement) -> Sequence[tf.Tensor]:
         operands = [
             self.capture(call.inputs[slot], order) if order else call.read(slot)
             for slot, order in arranged.operands
         ]
-        return _copied(call.op, operands, equation={"s": arranged.equation.encode()}).outputs
+        return copied(call.op, operands, equation={"s": arranged.equation.encode()}).outputs
 
-    def _product(self, call: "_Call") -> Sequence[tf.Tensor]:
+    def _product(self, call: "Call") -> Sequence[tf.Tensor]:
         """Build a `MatMul`, with its operands swapped and its result transposed if that is faster.
 
         Eigen packs a transposed right operand about four times as slowly as an untransposed left
@@ -254,9 +270,9 @@ class Chunk:
         if not is_large or rows >= min(map(planned, self._shapes[whole])):
             return self._copy(call)
         flags = {"transpose_a": {"b": False}, "transpose_b": {"b": not op.get_attr("transpose_a")}}
-        return [tf.transpose(_copied(op, [call.read(1), call.read(0)], **flags).outputs[0])]
+        return [tf.transpose(copied(op, [call.read(1), call.read(0)], **flags).outputs[0])]
 
-    def _on_ranges(self, call: "_Call") -> Sequence[tf.Tensor]:
+    def _on_ranges(self, call: "Call") -> Sequence[tf.Tensor]:
         """Build a slice, a pad, a split or a concatenation along the cut axis."""
         op, tensors = call.op, call.cut_tensors
         if op.type == "ConcatV2":
@@ -293,9 +309,9 @@ class Chunk:
             attrs = {k: {"i": op.get_attr(k) & ~(1 << entry)} for k in ("begin_mask", "end_mask")}
             if op.type == "StridedSliceGrad":
                 inputs[0] = self.shape(dims, cut, op.inputs[0].dtype)
-        return _copied(op, inputs, **attrs).outputs
+        return copied(op, inputs, **attrs).outputs
 
-    def _on_indexed_axis(self, call: "_Call", axis: int) -> Sequence[tf.Tensor]:
+    def _on_indexed_axis(self, call: "Call", axis: int) -> Sequence[tf.Tensor]:
         """Build a `GatherNd` or a `ScatterNd` on a chunk of an axis that it indexes.
 
         The chunk gets one more row, of zeros, which serves the indices of the other chunks.
@@ -325,18 +341,18 @@ class Chunk:
         table = tf.scatter_nd(indices, call.read(1), roomy)
         return [tf.slice(table, [0] * len(dims), vector(shape))]
 
-    def _hand_on(self, call: "_Call") -> Sequence[tf.Tensor]:
+    def _hand_on(self, call: "Call") -> Sequence[tf.Tensor]:
         return [call.read(slot) for slot in range(len(call.inputs))]
 
-    def _reshape(self, call: "_Call") -> Sequence[tf.Tensor]:
+    def _reshape(self, call: "Call") -> Sequence[tf.Tensor]:
         return [tf.reshape(call.read(0), self.shape(call.dims, call.cut))]
 
-    def _tile(self, call: "_Call") -> Sequence[tf.Tensor]:
+    def _tile(self, call: "Call") -> Sequence[tf.Tensor]:
         multiples = tuple(self.analysis.values[call.inputs[1]].flat)
         spreads = call.axis_split.inputs[0] is None
         return self._with_sizes(call, 1, multiples, call.cut if spreads else None)
 
-    def _sum(self, call: "_Call") -> Sequence[tf.Tensor]:
+    def _sum(self, call: "Call") -> Sequence[tf.Tensor]:
         """Build a `Sum`. In the gradient of a broadcast, the run's sizes decide the axes to sum."""
         if call.index not in self.analysis.unbroadcasts:
             return self._copy(call)
@@ -349,7 +365,7 @@ class Chunk:
         total = tf.reduce_sum(call.read(0), axes, keepdims=True)
         return [tf.reshape(total, self.shape(call.dims, call.cut))]
 
-    def _mean(self, call: "_Call") -> Sequence[tf.Tensor]:
+    def _mean(self, call: "Call") -> Sequence[tf.Tensor]:
         (mean,) = self._copy(call)
         if call.cut:
             return [mean]
@@ -362,14 +378,14 @@ class Chunk:
         share = tf.cast(self.size, dtype) / tf.cast(self.sizes[self.spans.extent], dtype)
         return [tf.cast(mean, dtype) * share]
 
-    def _running_sum(self, call: "_Call") -> Sequence[tf.Tensor]:
+    def _running_sum(self, call: "Call") -> Sequence[tf.Tensor]:
         axis = self.analysis.values[call.inputs[1]].item() % len(call.dims)
         if not call.cut or call.cut.axis != axis:
             return self._copy(call)
         ones, counts = call.read(0), self._positions(call, axis)
         return [ones * tf.cast(counts + int(not call.op.get_attr("exclusive")), ones.dtype)]
 
-    def _band(self, call: "_Call") -> Sequence[tf.Tensor]:
+    def _band(self, call: "Call") -> Sequence[tf.Tensor]:
         rank = len(call.dims)
         if not call.cut or call.cut.axis < rank - 2:
             return self._copy(call)
@@ -386,7 +402,7 @@ class Chunk:
             )
         return [part]
 
-    def _draw(self, call: "_Call") -> Sequence[tf.Tensor]:
+    def _draw(self, call: "Call") -> Sequence[tf.Tensor]:
         """Draw the chunk's part of a random tensor, with the numbers that the whole op would give.
 
         The chunk consists of contiguous pieces ("runs") of the whole tensor. Each starts at a known
@@ -421,7 +437,7 @@ class Chunk:
             inputs = [drawn, key, _moved(first_counter, offset // per_count), algorithm]
             graph = tf.compat.v1.get_default_graph()
             inputs = inputs if is_unrolled else list(map(graph.capture, inputs))
-            values = _copied(op, inputs, Tshape={"type": tf.int32.as_datatype_enum}).outputs[0]
+            values = copied(op, inputs, Tshape={"type": tf.int32.as_datatype_enum}).outputs[0]
             if is_aligned:
                 return values
             # This is `offset % per_count` in int32, so that it stays on the host.
@@ -445,7 +461,7 @@ class Chunk:
 
 
 @dataclass(frozen=True)
-class _Call:
+class Call:
     """One node of a loop, with how its inputs and outputs are cut."""
 
     chunk: Chunk
@@ -487,7 +503,7 @@ class _Call:
         return made if isinstance(made := self.axis_split.outputs[0], Cut) else None
 
 
-_MAKERS: dict[str, Callable[[Chunk, _Call], Sequence[tf.Tensor]]] = {
+_MAKERS: dict[str, Callable[[Chunk, Call], Sequence[tf.Tensor]]] = {
     **dict.fromkeys(("Identity", "IdentityN"), Chunk._hand_on),
     **dict.fromkeys(("Reshape", "ExpandDims", "Squeeze"), Chunk._reshape),
     "MatMul": Chunk._product,
@@ -516,7 +532,7 @@ def _moved(counter: tf.Tensor, counts: tf.Tensor) -> tf.Tensor:
     return tf.bitcast(tf.concat([moved, high + carry], 0), tf.uint64)
 
 
-def _copied(op: tf.Operation, inputs: Sequence[tf.Tensor], **attrs: dict) -> tf.Operation:
+def copied(op: tf.Operation, inputs: Sequence[tf.Tensor], **attrs: dict) -> tf.Operation:
     graph, node_def = tf.compat.v1.get_default_graph(), op.node_def
     node_def.attr[edit.ORIGIN].s = node_def.attr[edit.ORIGIN].s or op.name.encode()
     node_def.name = graph.unique_name(op.name)

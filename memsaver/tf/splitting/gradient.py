@@ -12,9 +12,9 @@ from memsaver.tf.analysis.extract import Extracted
 from memsaver.tf.graph import splice
 from memsaver.tf.private import op_facts, op_gradients
 from memsaver.tf.splitting.analysis import SplitAnalysis
-from memsaver.tf.splitting.chunks import Chunk
 from memsaver.tf.splitting.size_tensors import SizeTensors
 from memsaver.tf.splitting.spans import Spans
+from memsaver.tf.splitting.tiles import emitter_of
 
 _Lookup = Callable[[tf.Tensor], tf.Tensor | None]
 
@@ -71,10 +71,11 @@ class WholeGradient:
         values = dict(zip(self.values, inputs, strict=False))
         unknowns = dict(zip(self.unknowns, inputs[len(values) :], strict=True))
         sizes = SizeTensors(self.analysis.sizes, unknowns.__getitem__)
-        first, *_, end = self.spans.edges(sizes)
+        spans = self.spans.as_one()
+        first, *_, end = spans.edges(sizes)
         start, size = tf.convert_to_tensor(first, tf.int32), end - first
-        shared = loop, self.analysis, self.extracted, self.spans, sizes
-        chunk = Chunk(*shared, lambda value, _: values[value], start, size, 1, first)
+        shared = loop, self.analysis, self.extracted, spans, sizes
+        chunk = emitter_of(loop)(*shared, lambda value, _: values[value], start, size, 1, first)
         whole = {id(tensors[value]): tensor for value, tensor in values.items()}
 
         def counterpart(tensor: tf.Tensor) -> tf.Tensor:

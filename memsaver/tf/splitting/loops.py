@@ -5,7 +5,6 @@ time and its memory.
 """
 
 import itertools
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -30,13 +29,13 @@ from memsaver.tf.private import graph_edits, libraries, op_facts, op_gradients
 from memsaver.tf.private.op_facts import FuncGraph
 from memsaver.tf.splitting import formulas, stores
 from memsaver.tf.splitting.analysis import SplitAnalysis
-from memsaver.tf.splitting.chunks import Chunk, sum_dtype
+from memsaver.tf.splitting.chunks import neutral, sum_dtype
 from memsaver.tf.splitting.einsums import Order, arrangements
 from memsaver.tf.splitting.formulas import Size
 from memsaver.tf.splitting.gradient import WholeGradient
 from memsaver.tf.splitting.size_tensors import SizeTensors
 from memsaver.tf.splitting.sizes import Dims, is_known
-from memsaver.tf.splitting.spans import Spans
+from memsaver.tf.splitting.tiles import emitter_of, spans_of
 
 AttrValue = tf.compat.v1.AttrValue
 
@@ -60,11 +59,12 @@ class LoopBuilder:
         self.extracted, self.origin = extracted, origin
         self.compiled = extracted.target.compiled
         self.shapes, self.planned = analysis.dims, analysis.sizes.planned
-        self.chunk = min(chunking.chunk, self.planned(loop.extent))
-        self.spans = spans = Spans(loop, analysis, self.chunk)
+        self.size = min(chunking.chunk, self.planned(loop.extent))
+        self.spans = spans = spans_of(loop, analysis, self.size)
+        self.chunk = 1 if loop.tile_axes else self.size  # how far the counter moves
         divides = self.chunk == 1 or (is_known(spans.extent) and spans.extent % self.chunk == 0)
         self.is_even = divides and spans.chunk == self.chunk and not loop.windows
-        self.einsums = arrangements(loop, extracted, self.chunk)
+        self.einsums = {} if loop.tile_axes else arrangements(loop, extracted, self.chunk)
         self.turned = {
             loop.splittable.graph.nodes[index].outputs[0]: arranged.result
             for index, arranged in self.einsums.items()
@@ -92,7 +92,7 @@ class LoopBuilder:
             *(tensors[value] for value in values),
             *(outer_sizes[p] for p in gradient.unknowns),
         ]
-        cost = cost_of_loop(self.loop, self.chunk, planned)
+        cost = cost_of_loop(self.loop, self.size, planned)
         attrs = {
             "f": AttrValue(func={"name": libraries.register(self.wrapper)}),
             "Tin": edit.types_attr(inputs),
@@ -148,7 +148,7 @@ class LoopBuilder:
         sizes = SizeTensors(self.analysis.sizes, _arguments_into(self.unknowns), derives=False)
         own_size = self.chunk if self.is_even else size
         self.like = _argument(tf.int32, ()) if self.compiled and loop.windows else start
-        chunk = Chunk(
+        chunk = emitter_of(loop)(
             loop,
             self.analysis,
             self.extracted,
@@ -312,7 +312,7 @@ class LoopBuilder:
         layouts = [self._result(value) for value in self.loop.outputs]
         shapes = [sizes.vector(dims) for dims, _ in layouts]
         fillers = [
-            tf.constant(_neutral(self.loop.made_as(value), dtype), dtype)
+            tf.constant(neutral(self.loop.made_as(value), dtype), dtype)
             for value, (_, dtype) in zip(self.loop.outputs, layouts, strict=True)
         ]
         if self.compiled and fillers:
@@ -378,13 +378,3 @@ def _argument(dtype: tf.DType, shape: Any) -> tf.Tensor:
 
 def _arguments_into(made: dict[int, tf.Tensor]) -> Callable[[int], tf.Tensor]:
     return lambda prime: made.setdefault(prime, _argument(tf.int32, ()))
-
-
-def _neutral(made: Cut | Combine | None, dtype: tf.DType) -> float:
-    if dtype.is_bool:
-        return made is Combine.MIN
-    if made is Combine.MAX:
-        return -math.inf if dtype.is_floating else dtype.min
-    if made is Combine.MIN:
-        return math.inf if dtype.is_floating else dtype.max
-    return 0

@@ -6,17 +6,18 @@ An op that is not listed here is never split.
 import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import tensorflow as tf
 
 from memsaver.machine import signatures
 from memsaver.machine.signatures import Signature, numbered
-from memsaver.machine.splittable import Combine, Indexed, Labels, Repeated, Shifted
+from memsaver.machine.splittable import Combine, Indexed, Labels, Shifted
 from memsaver.tf.private.op_facts import attribute, captured_constants
-from memsaver.tf.splitting.arithmetic import Stretched
-from memsaver.tf.splitting.sizes import Dims, Sizes, all_known, is_known
+from memsaver.tf.splitting import images
+from memsaver.tf.splitting.operands import NoRule, Operands, require
+from memsaver.tf.splitting.sizes import Dims, is_known
 
 # How many uniform values one increment of the Philox counter yields (random_distributions.h).
 VALUES_PER_COUNT = {tf.float16: 4, tf.bfloat16: 4, tf.float32: 4, tf.float64: 2}
@@ -26,51 +27,7 @@ _MOST_DRAWS = 256  # the most contiguous pieces of a random tensor that one chun
 _EXACT_COUNTS = {tf.int32: 2**31, tf.int64: 2**63, tf.float32: 2**24, tf.float64: 2**53}
 
 
-class NoRule(Exception):
-    """Raised when an op cannot be split, or what its rule depends on is not known for sure."""
-
-
-@dataclass(frozen=True)
-class Operands:
-    """What is known of an op's inputs, whatever the step is called with."""
-
-    op: tf.Operation
-    all_dims: Sequence[Dims | None]
-    values: Sequence[np.ndarray | None]
-    unknowns: Sizes
-    stretched: Stretched  # set only for the `Sum` in the gradient of a broadcast
-
-    def dims(self, slot: int) -> Dims:
-        if (dims := self.all_dims[slot]) is None:
-            raise NoRule
-        return dims
-
-    def rank(self, slot: int) -> int:
-        return len(self.dims(slot))
-
-    def ranks(self) -> list[int]:
-        return list(map(self.rank, range(len(self.all_dims))))
-
-    def axes(self, slot: int) -> tuple[int, ...]:
-        return tuple(range(len(self.dims(slot))))
-
-    def sizes(self, slot: int) -> list[int]:
-        """Return a small integer input's elements, which may be symbolic, or raise `NoRule`."""
-        if (value := self.values[slot]) is None:
-            raise NoRule
-        return list(value.flat)
-
-    def numbers(self, slot: int) -> list[int]:
-        if (value := self.values[slot]) is None or not all_known(value):
-            raise NoRule
-        return list(value.flat)
-
-    def axis(self, slot: int, rank: int) -> int:
-        (axis,) = self.numbers(slot)
-        return axis % rank
-
-
-SIGNATURES: dict[str, Callable[[Operands], Signature]] = {}
+SIGNATURES: dict[str, Callable[[Operands], Signature]] = dict(images.SIGNATURES)
 
 # For each of these ops, the index of the input that gives its output's shape.
 SHAPE_INPUT = {
@@ -115,20 +72,15 @@ def _elementwise(given: Operands) -> Signature:
     # `==` on shapes that do not match gives a scalar, where other ops fail.
     if not attribute(op, "incompatible_shape_error", True):
         for a, b in zip(given.dims(0)[::-1], given.dims(1)[::-1], strict=False):
-            _require(given.unknowns.broadcast(a, b) is not None)
+            require(given.unknowns.broadcast(a, b) is not None)
             given.unknowns.check_broadcast(a, b)
     takes_one_shape = op.type.endswith("Grad") or op.type in ("AddN", "ClipByValue")
     return signatures.elementwise(given.ranks(), broadcasts=not takes_one_shape)
 
 
-def _require(condition: object) -> None:
-    if not condition:
-        raise NoRule
-
-
 @_rule_of("Bitcast")
 def _bitcast(given: Operands) -> Signature:
-    _require(given.op.inputs[0].dtype.size == given.op.outputs[0].dtype.size)
+    require(given.op.inputs[0].dtype.size == given.op.outputs[0].dtype.size)
     return _elementwise(given)
 
 
@@ -171,7 +123,7 @@ def _squares(given: Operands) -> Signature:
 @_rule_of("Sum Mean Max Min Any All Prod ArgMax ArgMin")
 def _reduction(given: Operands) -> Signature:
     op, axes = given.op, given.axes(0)
-    _require(axes)
+    require(axes)
     reduced = {axis % len(axes) for axis in given.numbers(1)}
     combine = {
         "Sum": Combine.SUM,
@@ -185,7 +137,7 @@ def _reduction(given: Operands) -> Signature:
     found = signatures.reduction(len(axes), reduced, combine, keeps_axes=keeps)
     sizes = dict(found.sizes)
     for axis, (own, broadcast) in given.stretched.items():
-        _require(axis in axes and given.unknowns.equate(given.dims(0)[axis], broadcast))
+        require(axis in axes and given.unknowns.equate(given.dims(0)[axis], broadcast))
         sizes[axis] = own
     return replace(found, sizes=sizes, broadcasts=given.stretched)
 
@@ -229,7 +181,7 @@ def _product(given: Operands) -> Signature:
 
 @_rule_of("Transpose")
 def _transpose(given: Operands) -> Signature:
-    _require(given.rank(0) == len(permutation := given.numbers(1)))
+    require(given.rank(0) == len(permutation := given.numbers(1)))
     return signatures.transpose(permutation)
 
 
@@ -240,7 +192,7 @@ def _reshape(given: Operands) -> Signature:
         dims.insert(given.axis(1, len(dims) + 1), 1)
     elif op.type == "Squeeze":
         named = {axis % len(dims) for axis in op.get_attr("squeeze_dims")}
-        _require(named or all(map(is_known, dims)))
+        require(named or all(map(is_known, dims)))
         named = named or {axis for axis, size in enumerate(dims) if size == 1}
         dims = [size for axis, size in enumerate(dims) if axis not in named]
     else:
@@ -278,15 +230,15 @@ def _fill(given: Operands) -> Signature:
 
 @_rule_of("StatelessRandomUniformV2")
 def _draw(given: Operands) -> Signature:
-    _require(given.numbers(3) in ([_PHILOX], [_AUTO_SELECT]) and given.dims(2) == (2,))
-    _require(given.op.outputs[0].dtype in VALUES_PER_COUNT)
-    return replace(signatures.broadcast(given.sizes(0)), most_runs=_MOST_DRAWS)
+    require(given.numbers(3) in ([_PHILOX], [_AUTO_SELECT]) and given.dims(2) == (2,))
+    require(given.op.outputs[0].dtype in VALUES_PER_COUNT)
+    return replace(signatures.broadcast(given.sizes(0)), most_runs=_MOST_DRAWS, in_tiles=False)
 
 
 @_rule_of("MatrixBandPart")
 def _band(given: Operands) -> Signature:
-    _require(given.numbers(1) and given.numbers(2))
-    return signatures.along([given.rank(0)])
+    require(given.numbers(1) and given.numbers(2))
+    return replace(signatures.along([given.rank(0)]), in_tiles=False)
 
 
 @_rule_of("Cumsum")
@@ -299,7 +251,7 @@ def _running_sum(given: Operands) -> Signature:
     axis = given.axis(1, len(axes))
     counts = given.unknowns.planned(given.dims(0)[axis]) < _EXACT_COUNTS.get(op.outputs[0].dtype, 0)
     counts = counts and not op.get_attr("reverse") and _is_all_ones(op.inputs[0])
-    return signatures.along([len(axes)], [] if counts else [axis])
+    return replace(signatures.along([len(axes)], [] if counts else [axis]), in_tiles=not counts)
 
 
 def _is_all_ones(tensor: tf.Tensor) -> bool:
@@ -323,12 +275,12 @@ def _split(given: Operands) -> Signature:
     data, slot = (1, 0) if given.op.type == "Split" else (0, 2)
     whole, count = given.dims(data), len(given.op.outputs)
     axis = given.axis(slot, len(whole))
-    _require(given.op.type == "SplitV" or whole[axis] % count == 0)
+    require(given.op.type == "SplitV" or whole[axis] % count == 0)
     sizes = [whole[axis] // count] * count if given.op.type == "Split" else given.sizes(1)
     rest = given.unknowns.total(whole[axis], *(-size for size in sizes if size != -1))
     sizes = [rest if size == -1 else size for size in sizes]
     *starts, size = _running_totals(given, sizes)
-    _require(given.unknowns.equate(size, whole[axis]))
+    require(given.unknowns.equate(size, whole[axis]))
     found = signatures.parts_of(whole, [_with_size(whole, axis, n) for n in sizes], {axis: starts})
     return replace(found, inputs=[*[()] * data, *found.inputs])
 
@@ -353,14 +305,13 @@ def _unstack(given: Operands) -> Signature:
     return signatures.unstack(given.rank(0), axis, len(given.op.outputs))
 
 
-@_rule_of("Pad PadV2 MirrorPad")
+@_rule_of("Pad PadV2")
 def _pad(given: Operands) -> Signature:
     margins, part = given.sizes(1), given.dims(0)
     before, after = margins[::2], margins[1::2]
     whole = list(map(given.unknowns.total, before, part, after))
     starts = {axis: [before[axis]] for axis in given.axes(0) if before[axis] or after[axis]}
-    mirrored = starts if given.op.type == "MirrorPad" else ()
-    return signatures.parts_of(whole, [part], starts, joins=True, uncut=mirrored)
+    return signatures.parts_of(whole, [part], starts, joins=True)
 
 
 @_rule_of("Roll")
@@ -427,7 +378,7 @@ def _strided_slice(given: Operands) -> Signature:
             if strides[index] == 1:
                 start, length = given.unknowns.sliced(size, first, last)
             else:
-                _require(all(is_known(each or 0) for each in (size, first, last)))
+                require(all(is_known(each or 0) for each in (size, first, last)))
                 start, length = 0, len(range(size)[first : last : strides[index]])
                 strided.append(name)
             whole.append(Shifted(name, 0, size))
@@ -441,7 +392,7 @@ def _strided_slice(given: Operands) -> Signature:
 
 @_rule_of("GatherV2")
 def _gather(given: Operands) -> Signature:
-    _require((shared := given.op.get_attr("batch_dims")) >= 0)
+    require((shared := given.op.get_attr("batch_dims")) >= 0)
     return signatures.gather(given.rank(0), given.rank(1), given.axis(2, given.rank(0)), shared)
 
 
@@ -451,7 +402,7 @@ def _by_coordinates(given: Operands) -> Signature:
     is_gather = given.op.type == "GatherNd"
     table = given.dims(0) if is_gather else given.sizes(2)
     *rows, depth = given.dims(1 if is_gather else 0)
-    _require(0 < depth <= len(table))
+    require(0 < depth <= len(table))
     dtype = given.op.outputs[0].dtype
     combine = None if dtype.is_bool or "float8" in dtype.name else Combine.SUM  # as they cannot add
     in_table = (*map(Indexed, range(depth)), *range(depth, len(table)))
@@ -470,7 +421,7 @@ def _by_coordinates(given: Operands) -> Signature:
 @_rule_of("FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3")
 def _frozen_norm(given: Operands) -> Signature:
     """Label a batch normalization with given statistics, which treats each element alone."""
-    _require(not given.op.get_attr("is_training"))
+    require(not given.op.get_attr("is_training"))
     channels = (_channels(given),)
     reserve = [()] * (len(given.op.outputs) - 5)
     return Signature([given.axes(0), *[channels] * 4], [given.axes(0), *[channels] * 4, *reserve])
@@ -478,7 +429,7 @@ def _frozen_norm(given: Operands) -> Signature:
 
 @_rule_of("FusedBatchNormGrad FusedBatchNormGradV2 FusedBatchNormGradV3")
 def _frozen_norm_gradient(given: Operands) -> Signature:
-    _require(not given.op.get_attr("is_training"))
+    require(not given.op.get_attr("is_training"))
     axes, channels = given.axes(0), (_channels(given),)
     unused = [(None,) * tensor.shape.rank for tensor in given.op.outputs[3:]]
     return Signature(
@@ -504,60 +455,3 @@ def _one_hot(given: Operands) -> Signature:
     axis = given.op.get_attr("axis") % (len(axes) + 1)
     output = (*axes[:axis], "class", *axes[axis:])
     return Signature([axes], [output], None, ["class"], {"class": depth})
-
-
-def _images(given: Operands, slot: int) -> Labels:
-    return (0, *[None] * (given.rank(slot) - 1))
-
-
-def _pools_no_batch(given: Operands) -> None:
-    attrs = given.op.node_def.attr
-    _require(all(attrs[name].list.i[0] == 1 for name in ("ksize", "strides") if name in attrs))
-
-
-@_rule_of(
-    "Conv2D Conv3D DepthwiseConv2dNative MaxPool MaxPool3D AvgPool AvgPool3D ResizeBilinear "
-    "ResizeBicubic ResizeNearestNeighbor ResizeNearestNeighborGrad DepthToSpace SpaceToDepth"
-)
-def _on_each_image(given: Operands) -> Signature:
-    _pools_no_batch(given)
-    return Signature([_images(given, 0)], [_images(given, 0)])
-
-
-@_rule_of("SpaceToBatchND BatchToSpaceND")
-def _around_a_dilated_convolution(given: Operands) -> Signature:
-    """Label an op that makes an image of each position in a block, or the op that undoes that."""
-    times, (count, *others) = math.prod(given.numbers(1)), given.dims(0)
-    images, blocks = (0, *[None] * len(others)), (Repeated(0, times), *[None] * len(others))
-    if given.op.type == "SpaceToBatchND":
-        return Signature([images], [blocks], sizes={blocks[0]: count * times})
-    _require(count % times == 0)
-    return Signature([blocks], [images], sizes={0: count // times})
-
-
-@_rule_of("MaxPoolGrad MaxPool3DGrad ResizeBicubicGrad ResizeBilinearGrad")
-def _gradient_like_an_input(given: Operands) -> Signature:
-    _pools_no_batch(given)
-    like = 1 if given.op.type.startswith("Resize") else 0
-    inputs = [_images(given, slot) for slot in range(len(given.all_dims))]
-    inputs[like] = given.axes(like)
-    return Signature(inputs, [given.axes(like)], uncut=given.axes(like)[1:])
-
-
-@_rule_of(
-    "Conv2DBackpropInput Conv3DBackpropInputV2 DepthwiseConv2dNativeBackpropInput AvgPoolGrad "
-    "AvgPool3DGrad"
-)
-def _gradient_of_a_shape(given: Operands) -> Signature:
-    _pools_no_batch(given)
-    last, dims = len(given.all_dims) - 1, given.sizes(0)
-    _require(len(dims) == given.rank(last))
-    inputs = [*[()] * last, _images(given, last)]
-    return Signature(inputs, [given.axes(last)], None, given.axes(last)[1:], dict(enumerate(dims)))
-
-
-@_rule_of("Conv2DBackpropFilter Conv3DBackpropFilterV2 DepthwiseConv2dNativeBackpropFilter")
-def _filter_gradient(given: Operands) -> Signature:
-    sizes: dict[Hashable, int] = {("filter", a): size for a, size in enumerate(given.numbers(1))}
-    inputs = [_images(given, 0), (), _images(given, 2)]
-    return Signature(inputs, [tuple(sizes)], Combine.SUM, sizes, sizes)

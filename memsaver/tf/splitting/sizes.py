@@ -95,6 +95,12 @@ class Sizes:
             return unknown[0]
         return self.resolved(self.derive(formulas.total, known, *sorted(unknown)))
 
+    def strided(self, size: int, extra: int, stride: int) -> int:
+        """Return `(size + extra) // stride`. Equal expressions give the same unknown."""
+        if (size := self.resolved(size)) % stride == 0:
+            return self.total(size // stride, extra // stride)
+        return self.resolved(self.derive(formulas.rounded_down, self.total(size, extra), stride))
+
     def may_be_negative(self, size: int) -> bool:
         derived = (self.unknown[prime] for prime in self.factors(size)[1])
         return size < 0 or any(
@@ -238,4 +244,10 @@ class Sizes:
                 and self.planned(one) in (self.planned(other), 1 if common == 1 else None)
             ):
                 return {one: other}
+        # A skip connection asks that a size equal twice its own half, which is a newer unknown.
+        for one, other in ((a, b), (b, a)) if common == 1 else ():
+            known, primes = self.factors(other)
+            is_multiple = one in self.unknown and known > 1 and len(primes) == 1
+            if is_multiple and self.sources(other) == self.sources(one):
+                return {one: other} if self.planned(one) == self.planned(other) else {}
         return {}

@@ -63,6 +63,10 @@ class Spans:
             cut.window,
         )
 
+    def as_one(self) -> "Spans":
+        """Return the spans under which one chunk, from the first edge to the last, is the whole."""
+        return self
+
     def edges(self, sizes: SizeTensors) -> list[Size]:
         """Return, in order, where the loop starts, where a window starts or ends, and its end."""
         if not self._loop.windows:

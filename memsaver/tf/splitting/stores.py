@@ -35,11 +35,19 @@ def stored_in_place(
 def _concatenated(
     result: tf.Tensor, begin: tf.Tensor, end: tf.Tensor, strides: tf.Tensor, part: tf.Tensor
 ) -> tf.Tensor:
-    """Do what `stored_in_place` does by concatenation, for a part that is a range of axis -2."""
-    along = tf.constant([0, 1, 0][-result.shape.rank :])
-    before = tf.slice(result, 0 * along, along * (begin + 1) - 1)
-    after = tf.slice(result, along * end, 0 * along - 1)
-    return tf.reshape(tf.concat([before, part, after], -2), tf.shape(result))
+    """Do what `stored_in_place` does by concatenation, for a part that is whole on the last axis.
+
+    Of three or more axes, it is whole on the first too.
+    """
+    rank = result.shape.rank
+    for axis in range(rank > 2, rank - 1):
+        # The part is whole on the axes before this one by now.
+        along = tf.constant([int(each == axis) for each in range(rank)])
+        later = tf.constant([int(each > axis) for each in range(rank)])
+        corner, sizes = later * begin, later * (end - begin + 1) - 1
+        before = tf.slice(result, corner, sizes + along * (begin + 1))
+        part = tf.concat([before, part, tf.slice(result, corner + along * end, sizes)], axis)
+    return tf.reshape(part, tf.shape(result))
 
 
 def is_run_by_tensorflow(device: str) -> tf.Tensor:

@@ -1,0 +1,106 @@
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tests.helpers.passes import normal
+from tests.helpers.splits import assert_same, forced
+from tests.helpers.tiers import slow_except
+from tests.helpers.tile_cases import CHANNELS, KINDS, random_stack, random_tiles
+
+
+def convolved(x, weight):
+    return tf.nn.convolution(x, weight, padding="SAME")
+
+
+def applied(layer, x, weight):
+    kind, sizes, strides, dilations, befores, afters, variant = layer
+    rank, spatial, padding = len(sizes), range(1, len(sizes) + 1), ["SAME", "VALID"][variant % 2]
+    margins = [(0, 0), *zip(befores, afters, strict=True), (0, 0)]
+    lengths = [x.shape[axis] or tf.shape(x)[axis] for axis in spatial]
+    match kind:
+        case "convolution" if rank == 2 and variant > 7:
+            return tf.nn.conv2d(x, weight, list(strides), margins)
+        case "convolution":
+            return tf.nn.convolution(x, weight, strides, padding)
+        case "depthwise" if rank == 2:
+            return tf.nn.depthwise_conv2d(x, weight[..., :1], [1, *[strides[0]] * 2, 1], padding)
+        case "grouped" | "depthwise":  # with no stride, a CPU has the gradient of a dilated one
+            return tf.nn.convolution(x, weight, 1, padding, dilations=dilations)
+        case "transposed":
+            pairs = zip(lengths, strides, sizes, strict=True)
+            made = [n * stride + variant % 2 * max(size - stride, 0) for n, stride, size in pairs]
+            return tf.nn.conv_transpose(x, weight, [len(x), *made, CHANNELS], strides, padding)
+        case "max":
+            return tf.nn.max_pool(x, list(sizes), list(strides), padding)
+        case "average":
+            return tf.nn.avg_pool(x, list(sizes), list(strides), padding)
+        case "pad":
+            return tf.pad(x, margins, constant_values=0.5)
+        case "mirror":
+            return tf.pad(x, margins, ["REFLECT", "SYMMETRIC"][variant % 2])
+        case "crop":
+            return x[(slice(None), *map(slice, befores, [-1 - after for after in afters]))]
+        case "nearest" | "linear" if rank == 2:
+            method = "nearest" if kind == "nearest" else ["bilinear", "bicubic"][variant % 2]
+            made = [
+                n // 2 if variant > 9 else n * 2**d for n, d in zip(lengths, dilations, strict=True)
+            ]
+            return tf.image.resize(x, made, method)
+        case "nearest" | "linear":
+            return tf.repeat(x, 2, 1 + variant % rank)
+        case "shuffle" if rank == 2:
+            return tf.nn.space_to_depth(tf.sin(tf.nn.depth_to_space(x, 2)), 2)
+        case "skip":
+            return tf.concat([x[..., :2], convolved(x, weight)[..., 2:]], -1) + x
+        case "norm":
+            mean, variance = tf.nn.moments(x, list(spatial), keepdims=True)
+            return (x - mean) * tf.math.rsqrt(variance + 1e-3)
+        case "excite":
+            return x * tf.sigmoid(tf.reduce_mean(x, list(spatial), keepdims=True))
+    return tf.tensordot(x, tf.reshape(weight, [-1, CHANNELS])[:CHANNELS], 1)
+
+
+def step_of(stack):
+    shapes = [(3,) * len(stack.sides), *(layer.sizes for layer in stack.layers)]
+    weights = [
+        tf.Variable(normal(*shape, CHANNELS, CHANNELS, seed=at, scale=(4 * np.prod(shape)) ** -0.5))
+        for at, shape in enumerate(shapes)
+    ]
+
+    def step(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            h = convolved(x, weights[0])
+            for layer, weight in zip(stack.layers, weights[1:], strict=True):
+                h = applied(layer, h, weight)
+                h = h + tf.sin(h) / 2
+            flat = tf.reshape(h, [stack.batch, -1, CHANNELS])
+            found = {
+                "image": lambda: h,
+                "mean": lambda: tf.reduce_mean(flat, 1),
+                "max": lambda: tf.reduce_max(flat, 1),
+                "gram": lambda: tf.matmul(flat, flat, transpose_a=True) / np.prod(stack.sides),
+            }[stack.ending]()
+            loss = tf.reduce_sum(tf.sin(found))
+        return found, tape.gradient(loss, [x, *weights])
+
+    return step
+
+
+def assert_close(found, expected):
+    """Each tensor is scaled up first, as the gradient of a mean is small."""
+    for new, old in zip(*map(tf.nest.flatten, (found, expected)), strict=True):
+        scale = 1 if old is None else min(np.abs(old).max(), 1) or 1
+        assert_same(*(each if each is None else each / scale for each in (new, old)), 2e-3)
+
+
+@pytest.mark.parametrize("seed", slow_except(range(192), *range(len(KINDS))))
+def test_random_tiles_give_the_whole_step(seed):
+    """A third of the steps are traced for any size, and run on two more. A fifth are compiled."""
+    stack, is_unknown, xla = random_stack(seed), seed % 3 == 1, seed % 5 == 4
+    step, x = step_of(stack), normal(stack.batch, *stack.sides, CHANNELS)
+    unknown = range(1, 1 + len(stack.sides)) if is_unknown else ()
+    tiled = forced(step, lambda found, _: random_tiles(found, seed), [x], xla=xla, unknown=unknown)
+    others = [[side + 13 for side in stack.sides], [28] * len(stack.sides)] if is_unknown else []
+    for each in (x, *(normal(stack.batch, *sides, CHANNELS) for sides in others)):
+        assert_close(tiled(each), step(each))

@@ -1,0 +1,90 @@
+import pytest
+import torch
+from torch.nn import functional
+
+from memsaver.search.splitting import loops_of
+from tests.helpers.tiers import slow_except
+from tests.helpers.tile_cases import CHANNELS, KINDS, random_stack, random_tiles
+from tests.helpers.torch_chunks import Case
+
+
+def applied(layer, x, weight):
+    kind, sizes, strides, dilations, befores, afters, variant = layer
+    rank, spatial = len(sizes), tuple(range(2, x.dim()))
+    margins = [n for pair in zip(befores[::-1], afters[::-1], strict=True) for n in pair]
+    halves = [min(before, size // 2) for before, size in zip(befores, sizes, strict=True)]
+
+    def named(stem):
+        return getattr(functional, stem.format(rank))
+
+    match kind:
+        case "convolution" | "grouped" | "depthwise":
+            groups = {"convolution": 1, "grouped": 2, "depthwise": CHANNELS}[kind]
+            filters, bias = weight[:, : CHANNELS // groups], weight.flatten()[:CHANNELS]
+            return named("conv{}d")(x, filters, bias, strides, befores, dilations, groups)
+        case "transposed":
+            extra, bias = [variant % stride for stride in strides], weight.flatten()[:CHANNELS]
+            return named("conv_transpose{}d")(
+                x, weight, bias, strides, befores, extra, 1, dilations
+            )
+        case "max":
+            dilations = dilations if variant > 7 else 1
+            found, where = named("max_pool{}d")(
+                x, sizes, strides, halves, dilations, bool(variant % 2), return_indices=True
+            )
+            return found if variant % 3 else found + where % 7
+        case "average":
+            return named("avg_pool{}d")(x, sizes, strides, halves, variant % 2 > 0, variant % 3 > 0)
+        case "pad":
+            return functional.pad(x, margins, value=0.5)
+        case "mirror":
+            return functional.pad(x, margins, "reflect" if variant % 2 else "replicate")
+        case "crop":
+            ranges = map(slice, befores, [-1 - after for after in afters], strides)
+            return x[(..., *ranges)]
+        case "nearest":
+            mode = "nearest" if variant % 2 else "nearest-exact"
+            return functional.interpolate(x, scale_factor=2 if variant < 9 else 0.5, mode=mode)
+        case "linear":
+            mode = {1: "linear", 2: "bilinear" if variant % 2 else "bicubic", 3: "trilinear"}[rank]
+            factor = {0: 4 if rank < 3 else 2, 1: 0.5}.get(variant % 5, 2)
+            return functional.interpolate(x, [int(n * factor) for n in x.shape[2:]], mode=mode)
+        case "shuffle" if rank == 2:
+            return functional.pixel_unshuffle(functional.pixel_shuffle(x, 2).sin(), 2)
+        case "skip":
+            wide = named("conv{}d")(x, weight, padding="same")
+            return torch.cat([x[:, :2], wide[:, 2:]], 1) + x
+        case "norm":
+            centred = x - x.mean(spatial, keepdim=True)
+            return centred * (centred.square().mean(spatial, keepdim=True) + 1e-3).rsqrt()
+        case "excite":
+            return x * x.mean(spatial, keepdim=True).sigmoid()
+    matrix = weight.flatten(2)[..., 0]
+    rows = functional.layer_norm(x.movedim(1, -1), [CHANNELS], matrix[0], matrix[1])
+    return functional.linear(rows, matrix, matrix[2]).movedim(-1, 1)
+
+
+def case_of(stack):
+    torch.manual_seed(0)
+    x = torch.randn(stack.batch, CHANNELS, *stack.sides, dtype=torch.float64, requires_grad=True)
+    shapes = [(3,) * len(stack.sides), *(layer.sizes for layer in stack.layers)]
+    weights = [(torch.randn(CHANNELS, CHANNELS, *s).double() / 3).requires_grad_() for s in shapes]
+
+    def forward():
+        h = getattr(functional, f"conv{len(stack.sides)}d")(x, weights[0], padding=1)
+        for layer, weight in zip(stack.layers, weights[1:], strict=True):
+            h = applied(layer, h, weight)
+            h = h + h.sin() / 2
+        flat = h.flatten(2)
+        endings = {"image": lambda: h, "mean": lambda: flat.mean(2), "max": lambda: flat.amax(2)}
+        return endings.get(stack.ending, lambda: flat @ flat.transpose(1, 2))()
+
+    return Case(forward, [x, *weights], 1e-9)
+
+
+@pytest.mark.parametrize("seed", slow_except(range(240), *range(len(KINDS))))
+def test_random_tiles_give_the_whole_step(seed):
+    case = case_of(random_stack(seed))
+    splittable = case.splittable()
+    split = random_tiles(splittable, seed)
+    case.check((loops_of(splittable, split), split.chunkings))
