@@ -16,6 +16,7 @@ from memsaver.core.loops import LoopChoice
 from memsaver.records import summary
 from memsaver.records.migrations import FORMAT_VERSION, migrate
 from memsaver.records.record import Part, Record
+from memsaver.search.regions import TileSeed
 from memsaver.search.splitting import Chunking, Split
 
 FORMAT = "memsaver-plan"
@@ -30,7 +31,8 @@ STORED_KEYS: dict[type, str] = {
     "summary edition splits ways_out",
     Part: "fingerprint order",
     LoopChoice: "budget_bytes only_marked",
-    Split: "least_elements seeds chunkings",
+    Split: "least_elements seeds chunkings tiles",
+    TileSeed: "value axes stages",
     Chunking: "chunk body_bytes body_overhead",
     summary.Summary: "device resident_bytes results_bytes lower_bound_bytes peak_at held_before "
     "held_after made_by recomputed kept before after settings chunked stays_whole",

@@ -53,6 +53,7 @@ _MOST_TILE_AXES, _STAGES = 3, (2, 3, 5, 8)
 _SHARE_FOR_TILES, _SMALL_BATCH = 1 / 24, 8
 _MOST_CHUNKS = 1024  # an axis is halved until it has about this many chunks, at most
 _MOST_NODES_PER_MEMBER = 4  # caps the nodes in all loop bodies, for each node in a region
+_MOST_NODES_PER_TILED_MEMBER = 12  # more, as each norm over an image takes up to four loops
 _LEAST_SHRINKING = 0.93  # chunks are halved again only if that cuts the scratch to this share
 # Recomputation inside a loop is tried only if its body has this many nodes, and takes this share of
 # the step's time.
@@ -309,9 +310,8 @@ class _Search:
             return False
         if self.budget_bytes is not None:
             return peak_bytes > self.budget_bytes
-        image = max(splittable.sliding_axes, key=splittable.elements.__getitem__)
-        is_few = splittable.planned(splittable.shapes[image][0]) <= _SMALL_BATCH
-        return is_few and peak_bytes > _SHARE_FOR_TILES * self.plain_bytes
+        batch = min(splittable.planned(splittable.shapes[v][0]) for v in splittable.sliding_axes)
+        return batch <= _SMALL_BATCH and peak_bytes > _SHARE_FOR_TILES * self.plain_bytes
 
     def _with_tiles(self, rival: _Outcome | None) -> _Outcome | None:
         """Return the best of `rival` and of the splits into tiles.
@@ -397,7 +397,9 @@ class _Search:
         Returns `None` if the regions give no usable loops, or are sure to be too slow or to lose to
         `rival`.
         """
-        layout = lay_out(regions, _MOST_NODES_PER_MEMBER * len(regions.taken) + 256)
+        tiles = tuple(r.seed for r in regions.found if isinstance(r.seed, TileSeed))
+        most_nodes = _MOST_NODES_PER_TILED_MEMBER if tiles else _MOST_NODES_PER_MEMBER
+        layout = lay_out(regions, most_nodes * len(regions.taken) + 256)
         if not layout or not layout.loops:
             return None
         outer, places = outer_graph(self.splittable, layout)
@@ -412,7 +414,6 @@ class _Search:
             return None
         options = [self._options(loop) for loop in layout.loops]
         seeds = tuple(r.seed for r in regions.found if not isinstance(r.seed, TileSeed))
-        tiles = tuple(r.seed for r in regions.found if isinstance(r.seed, TileSeed))
         self.splittable.layouts[least, seeds, tiles] = layout
 
         def fit(

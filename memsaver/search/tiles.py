@@ -98,6 +98,7 @@ def _halos(
                     (math.ceil(before * pace) * read.scale + read.before) / strip.step,
                     (math.ceil(after * pace) * read.scale + read.after) / strip.step,
                 )
+                halo = widest(halo, none) if read.is_counted else halo
                 halos[value, cut] = widest(halo, halos.get((value, cut), halo))
     return halos
 

@@ -3,7 +3,7 @@ import pytest
 import tensorflow as tf
 
 from tests.helpers.passes import normal
-from tests.helpers.splits import assert_same, forced
+from tests.helpers.splits import assert_same, forced, signature
 from tests.helpers.tiers import slow_except
 from tests.helpers.tile_cases import CHANNELS, KINDS, random_stack, random_tiles
 
@@ -29,7 +29,7 @@ def applied(layer, x, weight):
         case "transposed":
             pairs = zip(lengths, strides, sizes, strict=True)
             made = [n * stride + variant % 2 * max(size - stride, 0) for n, stride, size in pairs]
-            return tf.nn.conv_transpose(x, weight, [len(x), *made, CHANNELS], strides, padding)
+            return tf.nn.conv_transpose(x, weight, [x.shape[0], *made, CHANNELS], strides, padding)
         case "max":
             return tf.nn.max_pool(x, list(sizes), list(strides), padding)
         case "average":
@@ -97,10 +97,13 @@ def assert_close(found, expected):
 @pytest.mark.parametrize("seed", slow_except(range(192), *range(len(KINDS))))
 def test_random_tiles_give_the_whole_step(seed):
     """A third of the steps are traced for any size, and run on two more. A fifth are compiled."""
-    stack, is_unknown, xla = random_stack(seed), seed % 3 == 1, seed % 5 == 4
+    stack, is_unknown = random_stack(seed), seed % 3 == 1
+    # XLA lacks the gradients of most resizes.
+    xla = seed % 5 == 4 and not {"nearest", "linear"} & {layer.kind for layer in stack.layers}
     step, x = step_of(stack), normal(stack.batch, *stack.sides, CHANNELS)
     unknown = range(1, 1 + len(stack.sides)) if is_unknown else ()
     tiled = forced(step, lambda found, _: random_tiles(found, seed), [x], xla=xla, unknown=unknown)
     others = [[side + 13 for side in stack.sides], [28] * len(stack.sides)] if is_unknown else []
+    plain = tf.function(step, autograph=False, input_signature=signature([x], unknown))
     for each in (x, *(normal(stack.batch, *sides, CHANNELS) for sides in others)):
-        assert_close(tiled(each), step(each))
+        assert_close(tiled(each), plain(each))
