@@ -30,7 +30,7 @@ from memsaver.search.loop_costs import body_graph, outer_graph, wide_sums_bytes
 from memsaver.search.regions import Regions, Seed, TileSeed
 from memsaver.search.remembering import remembered
 from memsaver.search.split_loops import Layout, lay_out
-from memsaver.search.tile_regions import add_tiles, grow_tiles
+from memsaver.search.tile_regions import SMALL_BATCH, add_tiles, grow_tiles
 from memsaver.search.tiles import sides_to_try
 
 # Tuned on the benchmark models. docs/benchmarks.md shows what each part buys.
@@ -50,7 +50,7 @@ _TILE_RUNGS = (1.3, 2.6, 5.2, 10.4, 21, 288)
 _MOST_TILE_AXES, _STAGES = 3, (2, 3, 5, 8)
 # Tiles are tried if the best split is over its budget, or else over this share of the plain peak
 # while the batch is too small to be split further.
-_SHARE_FOR_TILES, _SMALL_BATCH = 1 / 24, 8
+_SHARE_FOR_TILES = 1 / 24
 _MOST_CHUNKS = 1024  # an axis is halved until it has about this many chunks, at most
 _MOST_NODES_PER_MEMBER = 4  # caps the nodes in all loop bodies, for each node in a region
 _MOST_NODES_PER_TILED_MEMBER = 12  # more, as each norm over an image takes up to four loops
@@ -311,7 +311,7 @@ class _Search:
         if self.budget_bytes is not None:
             return peak_bytes > self.budget_bytes
         batch = min(splittable.planned(splittable.shapes[v][0]) for v in splittable.sliding_axes)
-        return batch <= _SMALL_BATCH and peak_bytes > _SHARE_FOR_TILES * self.plain_bytes
+        return batch <= SMALL_BATCH and peak_bytes > _SHARE_FOR_TILES * self.plain_bytes
 
     def _with_tiles(self, rival: _Outcome | None) -> _Outcome | None:
         """Return the best of `rival` and of the splits into tiles.

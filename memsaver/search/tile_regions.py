@@ -12,6 +12,7 @@ from memsaver.search.regions import Region, Regions, TileSeed, made_as
 # An axis is tiled only while it has this many units. Beyond a stride that leaves fewer, the tensors
 # stay whole.
 LEAST_UNITS = 8
+SMALL_BATCH = 8  # with more images than this, cutting between them does what tiles would
 
 
 def add_tiles(regions: Regions, most_axes: int, stages: int) -> None:

@@ -7,8 +7,10 @@ from dataclasses import dataclass, replace
 from memsaver.core.graph import Schedule
 from memsaver.machine.splittable import Splittable
 from memsaver.planning import DeviceSchedule, Plan, Transformations
+from memsaver.search.chunk_loop import Loop
 from memsaver.search.splitting import Split, loops_of
 from memsaver.torch.extract import Extracted, extract, graph_of
+from memsaver.torch.norms import with_open_norms
 from memsaver.torch.program import Program
 from memsaver.torch.rules import rules_of, splittable_of
 from memsaver.torch.running import Runnable
@@ -80,8 +82,11 @@ class Reusable:
     def applied_to(self, program: Program) -> Runnable | None:
         """Return the program under this plan, or `None` if its sizes need other loops."""
         if self.split and self.splittable:
-            shapes = [kind.shape for kind in program.types]
-            resized = replace(self.splittable, rules=rules_of(program), shapes=shapes)
+            opened = with_open_norms(program).program
+            if len(opened.ops) + 1 != len(self.splittable.graph.nodes):
+                return None
+            shapes = [kind.shape for kind in opened.types]
+            resized = replace(self.splittable, rules=rules_of(opened), shapes=shapes)
             vars(resized)["elements"] = self.splittable.elements  # so the same tensors are large
             try:
                 before, now = loops_of(self.splittable, self.split), loops_of(resized, self.split)
@@ -90,8 +95,7 @@ class Reusable:
             pairs = list(zip(before.loops, now.loops, self.split.chunkings, strict=True))
             if any(old.axis_splits.keys() != new.axis_splits.keys() for old, new, _ in pairs):
                 return None
-            # No chunk gets a larger share of its axis than it was planned with.
-            sizes = [replace(c, chunk=c.chunk * new.extent // old.extent) for old, new, c in pairs]
+            sizes = [replace(c, chunk=_resized(old, new, c.chunk)) for old, new, c in pairs]
             if not all(chunking.chunk for chunking in sizes):
                 return None
             program = self.loop_builder.with_loops(program, now, sizes)
@@ -99,3 +103,16 @@ class Reusable:
             return None
         graph = graph_of(program, self.loop_builder.device)
         return self.loop_builder.make_runnable(program, graph, self.schedule)
+
+
+def _resized(old: Loop, new: Loop, chunk: int) -> int:
+    """Return a chunk size for other sizes, with no larger share of its axis, or no larger tile."""
+    if not old.tile_axes:
+        return chunk * new.extent // old.extent
+    most = old.tile(chunk).grids
+    fitting = (
+        side
+        for side in range(chunk, 0, -1)
+        if all(a.size <= b.size for a, b in zip(new.tile(side).grids, most, strict=True))
+    )
+    return next(fitting, 0)

@@ -30,7 +30,9 @@ _KINDS = {
     **_each(Kind.REDUCTION, "sum mean amax amin max min argmax var_mean var linalg_vector_norm"),
     **_each(Kind.REDUCTION, "native_layer_norm native_layer_norm_backward _softmax_backward_data"),
     **_each(Kind.REDUCTION, "native_batch_norm native_batch_norm_backward unpack_bits"),
-    **_each(Kind.REDUCTION, "native_group_norm native_group_norm_backward"),
+    **_each(
+        Kind.REDUCTION, "native_group_norm native_group_norm_backward image_sums on_each_pixel"
+    ),
     **_each(Kind.SELECT, "where masked_fill"),
     **_each(
         Kind.COPY, "cat stack embedding index_select constant_pad_nd slice_scatter masked_tile"
@@ -141,6 +143,10 @@ def _scratch_bytes(
         return found + outputs[0].elements
     if kind == "unpack_bits":
         return 4 * inputs[0].elements + outputs[0].bytes * bool(outputs[0].shape[-1] % 8)
+    if kind == "image_sums":  # a float64 copy of each operand
+        return 8 * sum(t.elements for t in inputs)
+    if kind == "on_each_pixel":  # 16 bits are computed in float32
+        return 4 * len(inputs[::4]) * outputs[0].elements * (outputs[0].dtype.itemsize < 4)
     if kind == "logsumexp":
         return inputs[0].bytes
     if kind.startswith("recurrent_segment"):

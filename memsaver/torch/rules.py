@@ -13,6 +13,8 @@ from memsaver.machine.sliding import Kernel, with_kernels
 from memsaver.machine.splittable import Combine, Grouped, Indexed, Labels, Rule, Splittable
 from memsaver.torch import devices, images, kernels
 from memsaver.torch.decompositions import ELEMENTWISE_LOSSES
+from memsaver.torch.extract import graph_of
+from memsaver.torch.norms import with_open_norms
 from memsaver.torch.operands import Operands
 from memsaver.torch.program import Op, Program
 from memsaver.torch.templates import Slot
@@ -58,12 +60,15 @@ def rules_of(program: Program) -> dict[int, Rule]:
 
 
 def splittable_of(program: Program, graph: Graph, device: str) -> Splittable:
+    opened = with_open_norms(program)
+    is_opened, program = opened.program is not program, opened.program
     return Splittable(
-        graph,
+        graph_of(program, device) if is_opened else graph,
         rules := rules_of(program),
         [kind.shape for kind in program.types],
         [kind.dtype.itemsize for kind in program.types],
         devices.target_of(device),
+        origins=opened.origins if is_opened else (),
         comparisons={
             node: [(op.inputs[0], op.inputs[1])]
             for node in rules
@@ -81,7 +86,7 @@ def compares_floats(program: Program, op: Op) -> bool:
     "_to_copy copy contiguous masked_fill elu elu_backward gelu hardshrink hardshrink_backward "
     "hardsigmoid hardsigmoid_backward hardswish hardswish_backward hardtanh hardtanh_backward "
     "leaky_relu leaky_relu_backward mish mish_backward softplus softplus_backward softshrink "
-    "softshrink_backward floor_divide isinf _prelu_kernel complex polar"
+    "softshrink_backward floor_divide isinf _prelu_kernel complex polar on_each_pixel"
 )
 def _elementwise(given: Operands) -> Signature | None:
     if not given.inputs:
@@ -227,6 +232,13 @@ def _group_norm(given: Operands) -> Signature:
     inputs = {"input": each, "grad_out": each, "mean": groups, "rstd": groups}
     is_backward = given.op.kind.endswith("backward")
     return given.labelled(inputs, [each] if is_backward else [each, groups, groups], Combine.SUM)
+
+
+@_rule_of("image_sums")
+def _image_sums(given: Operands) -> Signature:
+    rank = len(given.inputs[0])
+    found = signatures.reduction(rank, range(2, rank), Combine.SUM, keeps_axes=True)
+    return replace(found, inputs=[*found.inputs] * len(given.inputs), outputs=[*found.outputs] * 2)
 
 
 @_rule_of("native_batch_norm native_batch_norm_backward")

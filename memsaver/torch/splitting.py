@@ -16,6 +16,7 @@ from memsaver.search.split_loops import Layout
 from memsaver.search.splitting import Chunking
 from memsaver.torch.chunks import Body, neutral, total_type
 from memsaver.torch.extract import extract
+from memsaver.torch.norms import with_open_norms
 from memsaver.torch.program import Op, Program
 from memsaver.torch.running import Runnable
 from memsaver.torch.templates import Slot, Template
@@ -37,9 +38,8 @@ class LoopBuilder:
         self, program: Program, layout: Layout, chunkings: Sequence[Chunking]
     ) -> Program:
         # Each loop takes the place of the op that made the last of its outputs.
-        ops = {
-            node: op for node, op in enumerate(program.ops, start=1) if node not in layout.replaced
-        }
+        opened = with_open_norms(program)
+        program, ops = opened.program, opened.ops_beside(layout.replaced)
         types = list(program.types)
         for loop, chunking in zip(layout.loops, chunkings, strict=True):
             home = max(map(loop.splittable.graph.producer.__getitem__, loop.outputs))

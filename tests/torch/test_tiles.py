@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch import nn
 from torch.nn import functional
 
 from memsaver.search.splitting import loops_of
@@ -88,3 +89,37 @@ def test_random_tiles_give_the_whole_step(seed):
     splittable = case.splittable()
     split = random_tiles(splittable, seed)
     case.check((loops_of(splittable, split), split.chunkings))
+
+
+NORMS = {
+    "batch": lambda: nn.BatchNorm2d(4),
+    "bare batch": lambda: nn.BatchNorm2d(4, affine=False, track_running_stats=False),
+    "frozen batch": lambda: nn.BatchNorm2d(4).eval(),
+    "group": lambda: nn.GroupNorm(2, 4),
+    "bare group": lambda: nn.GroupNorm(1, 4, affine=False),
+    "instance": lambda: nn.InstanceNorm2d(4, affine=True, track_running_stats=True),
+}
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("norm", slow_except(NORMS, "batch", "group"))
+def test_a_fused_norm_runs_on_tiles_with_the_statistics_of_the_whole(norm, layout):
+    """The image's mean is far from 0, which a variance from float32 sums would not survive."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(3, 4, 1), NORMS[norm](), nn.Tanh(), nn.Conv2d(4, 4, 3))
+    for weight in model[1].parameters():
+        nn.init.normal_(weight)
+    x = (torch.randn(2, 3, 131, 140) + 100 * (norm != "frozen batch")).to(memory_format=layout)
+    buffers = [buffer.clone() for buffer in model.buffers()]
+
+    def forward():
+        own = dict(zip(dict(model.named_buffers()), map(torch.clone, buffers), strict=True))
+        return torch.func.functional_call(model, own, x).square().mean((2, 3)), *own.values()
+
+    case = Case(forward, list(model.parameters())[2:], 1e-3)
+    splittable = case.splittable()
+    split = random_tiles(splittable, 0)
+    layout = loops_of(splittable, split)
+    made_whole = [v for loop in layout.loops for v in loop.outputs if splittable.elements[v] > 999]
+    assert made_whole == []
+    case.check((layout, split.chunkings))

@@ -12,6 +12,7 @@ from memsaver.tf.graph.backward import makes_gradient
 from memsaver.tf.graph.functions import Function
 from memsaver.tf.graph.replace import Replacement, replace
 from memsaver.tf.graph.state import new_block_number, state_of
+from memsaver.tf.passes import depthwise
 from memsaver.tf.private import graph_edits, libraries, op_facts, op_gradients
 from memsaver.tf.private.op_facts import FuncGraph
 
@@ -24,11 +25,11 @@ def inline_calls(graph: FuncGraph) -> int:
 
     Loop bodies and the branches of conditionals stay as they are. So do calls that must remain
     intact, such as one with a custom gradient, one marked `_noinline`, or a compiled function in a
-    step that is not compiled.
+    step that is not compiled, unless that is only a depthwise convolution.
     """
     compiled = op_facts.was_traced_for_xla(graph)
     can_open: dict[str, bool] = {}
-    count = 0
+    count, uncompiled = 0, list[tf.Operation]()
     candidates = list(functions.live_ops(graph, graph.outputs))
     while candidates:  # one round for each level of nesting
         calls = sorted(
@@ -43,17 +44,25 @@ def inline_calls(graph: FuncGraph) -> int:
             if can_open[name] and _call_can_be_opened(call):
                 first = op_facts.op_count(graph)
                 replacements[call] = _inline(call, functions.function_named(name, graph))
-                candidates += op_facts.ops_since(graph, first)
+                candidates += (copies := op_facts.ops_since(graph, first))
+                uncompiled += copies if not compiled and _must_compile(name, graph) else []
         replace(graph, replacements)
         count += len(replacements)
+    depthwise.use_depthwise_kernels(graph, uncompiled)
     return count
+
+
+def _must_compile(name: str, graph: tf.Graph) -> bool:
+    attrs = libraries.library_function(graph, name).cached_definition.attr
+    return any(key in attrs and attrs[key].b for key in ("_XlaMustCompile", "_XlaCompile"))
 
 
 def _function_can_be_opened(name: str, graph: tf.Graph, compiled: bool) -> bool:
     attrs = libraries.library_function(graph, name).cached_definition.attr
-    flags = {key for key in attrs if attrs[key].b}
-    must_compile = bool(flags & {"_XlaMustCompile", "_XlaCompile"})  # implies `_noinline`
-    if not compiled if must_compile else "_noinline" in flags:
+    if _must_compile(name, graph):  # which implies `_noinline`
+        if not (compiled or depthwise.is_only_depthwise(functions.function_named(name, graph).ops)):
+            return False
+    elif "_noinline" in attrs and attrs["_noinline"].b:
         return False
     if any(key in attrs for key in _SEALING):
         return False
