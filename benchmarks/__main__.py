@@ -12,6 +12,7 @@ JOBS = {  # each is the module of that name in runners/, with "_" for "-"
     "programs": "the default's saving and predictions on twenty everyday programs",
     "torch-compare": "PyTorch: peak, time, exactness and the longest sequence, on a GPU or a CPU",
     "torch-finetune": "PyTorch: fine-tune a pretrained model plain, by TRL and with memsaver",
+    "torch-largest": "PyTorch: the largest image and volume that train within a limit",
     "jax-gpu": "peak, time and largest sizes on a GPU, or compiled for an H100",
     "tf-compare": "methods side by side, or a sweep of budgets",
     "plot": "draw the sweeps that tf-compare saved",

@@ -32,7 +32,7 @@ STORED_KEYS: dict[type, str] = {
     Part: "fingerprint order",
     LoopChoice: "budget_bytes only_marked",
     Split: "least_elements seeds chunkings tiles",
-    TileSeed: "value axes stages",
+    TileSeed: "value axes stages by_resolution",
     Chunking: "chunk body_bytes body_overhead",
     summary.Summary: "device resident_bytes results_bytes lower_bound_bytes peak_at held_before "
     "held_after made_by recomputed kept before after settings chunked stays_whole",

@@ -29,11 +29,12 @@ _WORTH_OF_TIME = 2  # in a score, doubling a region's time costs as much as this
 
 @dataclass(frozen=True)
 class TileSeed:
-    """Where a region of tiles starts, as in `Seed`, and into how many stages it is fenced."""
+    """Where a region of tiles starts, as in `Seed`, and how it is fenced."""
 
     value: int
     axes: tuple[int, ...]
-    stages: int = 1
+    stages: int = 1  # of about equal time
+    by_resolution: bool = False  # each resolution is a stage of its own too
 
 
 @dataclass(frozen=True)

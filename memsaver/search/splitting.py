@@ -16,13 +16,16 @@ that out, drop the nodes in `Layout.replaced`, and build each `Loop` with its `C
   estimates here assume that this op is never recomputed.
 """
 
+import functools
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass, replace
+from typing import NamedTuple
 
 from memsaver.core.graph import Graph, Schedule
 from memsaver.core.order import low_peak_order
-from memsaver.core.simulator import lower_bound_bytes, simulate
+from memsaver.core.simulator import Timeline, lower_bound_bytes, simulate
 from memsaver.machine.splittable import Cut, Splittable
 from memsaver.search.choose import Mode, choose_schedule, goal_for
 from memsaver.search.chunk_loop import Loop
@@ -48,9 +51,9 @@ _LOWER_RUNGS, _GOOD_SHARE = (2**17,), 1 / 8
 # For tiles there is a threshold for each resolution, as the halo doubles with each that is added.
 _TILE_RUNGS = (1.3, 2.6, 5.2, 10.4, 21, 288)
 _MOST_TILE_AXES, _STAGES = 3, (2, 3, 5, 8)
-# Tiles are tried if the best split is over its budget, or else over this share of the plain peak
-# while the batch is too small to be split further.
-_SHARE_FOR_TILES = 1 / 24
+# With a small batch, tiles are tried unless the best split is under this share of the plain peak,
+# or meets its budget within this overhead. With a larger one, only if nothing else meets a budget.
+_SHARE_FOR_TILES, _OVERHEAD_FOR_TILES = 1 / 24, 0.1
 _MOST_CHUNKS = 1024  # an axis is halved until it has about this many chunks, at most
 _MOST_NODES_PER_MEMBER = 4  # caps the nodes in all loop bodies, for each node in a region
 _MOST_NODES_PER_TILED_MEMBER = 12  # more, as each norm over an image takes up to four loops
@@ -90,6 +93,13 @@ class _Option:
     chunking: Chunking
     scratch_bytes: int
     seconds: float
+
+
+class _Tiling(NamedTuple):
+    least_elements: int
+    most_axes: int
+    stages: int
+    by_resolution: bool
 
 
 @dataclass(frozen=True)
@@ -158,7 +168,7 @@ def _best_outcome(
         least_elements,
         tuple(map(tuple, seeds)),
         tuple(Chunking(*each) for each in chunkings),
-        tuple(TileSeed(value, tuple(axes), stages) for value, axes, stages in tiles),
+        tuple(TileSeed(value, tuple(axes), *fencing) for value, axes, *fencing in tiles),
     )
     return _Outcome(split, peak_bytes, extra_seconds)
 
@@ -305,40 +315,51 @@ class _Search:
         return best if best and self._beats_no_split(best) else None
 
     def _may_want_tiles(self, best: _Outcome | None) -> bool:
+        """Return whether tiles, which take long to search for, may do better than this."""
         splittable, peak_bytes = self.splittable, best.peak_bytes if best else self.plain_bytes
-        if not splittable.sliding_axes:
+        batches = [splittable.planned(splittable.shapes[v][0]) for v in splittable.sliding_axes]
+        if not batches:
             return False
-        if self.budget_bytes is not None:
-            return peak_bytes > self.budget_bytes
-        batch = min(splittable.planned(splittable.shapes[v][0]) for v in splittable.sliding_axes)
-        return batch <= SMALL_BATCH and peak_bytes > _SHARE_FOR_TILES * self.plain_bytes
+        is_few = min(batches) <= SMALL_BATCH
+        if self.budget_bytes is None:
+            return is_few and peak_bytes > _SHARE_FOR_TILES * self.plain_bytes
+        if best and peak_bytes <= self.budget_bytes:
+            return is_few and best.extra_seconds > _OVERHEAD_FOR_TILES * self.graph.seconds
+        return is_few or self._unsplit.peak_bytes > self.budget_bytes
+
+    @functools.cached_property
+    def _unsplit(self) -> Timeline:
+        limits = self.budget_bytes, self.max_overhead
+        return simulate(self.graph, choose_schedule(self.graph, self.mode, *limits, rough=True))
 
     def _with_tiles(self, rival: _Outcome | None) -> _Outcome | None:
         """Return the best of `rival` and of the splits into tiles.
 
-        It varies the threshold, then the number of axes, and then the number of stages.
+        It varies the threshold and the fences between resolutions, then the number of axes, and
+        then the number of stages.
         """
         tried: dict[tuple, _Outcome | None] = {}
-        found: list[tuple[_Outcome, int, int]] = []
+        thresholds, best = self._thresholds(_TILE_RUNGS), None
+        chosen = _Tiling(thresholds[0], _MOST_TILE_AXES, 1, False)
 
-        def attempt(least: int, most_axes: int, stages: int) -> None:
-            regions = Regions(self.splittable, least)
-            add_tiles(regions, most_axes, stages)
-            key = tuple((*r.axis_splits.items(), r.fences) for r in regions.found)
+        def attempt(tiling: _Tiling) -> None:
+            nonlocal best, chosen
+            regions = Regions(self.splittable, tiling.least_elements)
+            add_tiles(regions, tiling.most_axes, tiling.stages, tiling.by_resolution)
+            key = tuple((*region.axis_splits.items(), region.fences) for region in regions.found)
             if regions.found and key not in tried:
                 regions.add_the_best()
-                tried[key] = self._price(least, regions, found[0][0] if found else None)
-                found.extend((each, least, most_axes) for each in [tried[key]] if each)
-                found.sort(key=lambda entry: self._rank(entry[0]))
+                found = tried[key] = self._price(tiling.least_elements, regions, best)
+                if found and (best is None or self._rank(found) < self._rank(best)):
+                    best, chosen = found, tiling
 
-        thresholds = self._thresholds(_TILE_RUNGS)
-        for least in thresholds:
-            attempt(least, _MOST_TILE_AXES, 1)
-        for most_axes in range(1, _MOST_TILE_AXES) if found else ():
-            attempt(found[0][1], most_axes, 1)
+        for least, by_resolution in itertools.product(thresholds, (False, True)):
+            attempt(_Tiling(least, _MOST_TILE_AXES, 1, by_resolution))
+        for most_axes in range(1, _MOST_TILE_AXES) if best else ():
+            attempt(chosen._replace(most_axes=most_axes))
         for stages in _STAGES:
-            attempt(*(found[0][1:] if found else (thresholds[0], _MOST_TILE_AXES)), stages)
-        return min(filter(None, (rival, *tried.values())), key=self._rank, default=None)
+            attempt(chosen._replace(stages=stages))
+        return min(filter(None, (rival, best)), key=self._rank, default=None)
 
     def _thresholds(self, rungs: Sequence[float]) -> list[int]:
         splittable, graph = self.splittable, self.splittable.graph
@@ -387,9 +408,7 @@ class _Search:
 
         if beats(lower_bound_bytes(graph), 0.0):
             return True
-        limits = self.budget_bytes, self.max_overhead
-        unsplit = simulate(graph, choose_schedule(graph, self.mode, *limits, rough=True))
-        return beats(unsplit.peak_bytes, unsplit.seconds - graph.seconds)
+        return beats(self._unsplit.peak_bytes, self._unsplit.seconds - graph.seconds)
 
     def _price(self, least: int, regions: Regions, rival: _Outcome | None) -> _Outcome | None:
         """Choose the best chunk sizes for these regions, and return the outcome.

@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Mapping
-from dataclasses import replace
 from fractions import Fraction
 
 from memsaver.machine.splittable import AxisSplit, Cut, Splittable, Strip
@@ -15,7 +14,7 @@ LEAST_UNITS = 8
 SMALL_BATCH = 8  # with more images than this, cutting between them does what tiles would
 
 
-def add_tiles(regions: Regions, most_axes: int, stages: int) -> None:
+def add_tiles(regions: Regions, most_axes: int, stages: int, by_resolution: bool) -> None:
     """Add each useful region of tiles, starting from the largest values that a kernel makes."""
     splittable, seen = regions.splittable, set[int]()
     starts = [value for value in regions.large if value in splittable.sliding_axes]
@@ -27,7 +26,8 @@ def add_tiles(regions: Regions, most_axes: int, stages: int) -> None:
         # The longest axes, and between nearly equal ones the outer, whose tiles are contiguous.
         axes = sorted(sorted(axes, key=lambda a: -sizes[a] * 0.8**a)[:most_axes])
         if axes:
-            region = grow_tiles(regions, TileSeed(regions.number[value], tuple(axes), stages))
+            seed = TileSeed(regions.number[value], tuple(axes), stages, by_resolution)
+            region = grow_tiles(regions, seed)
             seen.update(region.axis_splits)
             if regions.saving(region):
                 regions.add(region)
@@ -53,13 +53,37 @@ def grow_tiles(regions: Regions, seed: TileSeed) -> Region:
     first = Cut.tiled([Strip(axis, 1, Fraction(1)) for axis in seed.axes])
     assert first
     axis_splits = regions.spread(value, first, admits)
-    region = Region(seed, axis_splits, max(sizes, key=splittable.planned))
-    return replace(region, fences=_fences(splittable, axis_splits, seed.stages))
+    fences = _between_stages(splittable, axis_splits, seed.stages)
+    fences |= _between_resolutions(splittable, axis_splits) if seed.by_resolution else set()
+    return Region(seed, axis_splits, max(sizes, key=splittable.planned), frozenset(fences))
 
 
-def _fences(
+def _between_resolutions(splittable: Splittable, axis_splits: Mapping[int, AxisSplit]) -> set[int]:
+    """Return the coarser tensor at each change of resolution, if that is also the smaller one.
+
+    A halo is widest in the fine tensors when it has to serve the coarse ones too.
+    """
+    graph, found = splittable.graph, set[int]()
+    for index, axis_split in axis_splits.items():
+        node, made = graph.nodes[index], axis_split.outputs[0]
+        if splittable.rules[index].reshapes or not isinstance(made, Cut):
+            continue
+        for value, cut in zip(node.inputs, axis_split.inputs, strict=True):
+            if cut and graph.nodes[graph.producer[value]].backward == node.backward:
+                ends = [(_pixels(cut), value), (_pixels(made), node.outputs[0])]
+                (few, coarse), (many, fine) = sorted(ends)
+                if 0 < few < many and splittable.elements[coarse] < splittable.elements[fine]:
+                    found.add(coarse)
+    return {value for value in found if graph.producer[value] in axis_splits}
+
+
+def _pixels(cut: Cut) -> Fraction | int:
+    return math.prod(strip.step if strip else 0 for strip in cut.strips)
+
+
+def _between_stages(
     splittable: Splittable, axis_splits: Mapping[int, AxisSplit], stages: int
-) -> frozenset[int]:
+) -> set[int]:
     """Return values that divide each pass into stages of about equal time, in few bytes.
 
     A loop then recomputes only its own stage, and needs a halo for that alone.
@@ -84,4 +108,4 @@ def _fences(
                 if values and distance < 0.5
             ]
             found.update(min(costs, default=(0, []))[1])
-    return frozenset(found)
+    return found

@@ -62,7 +62,7 @@ def random_tiles(splittable, seed):
     top = max(splittable.elements[value] for value in splittable.sliding_axes)
     regions = Regions(splittable, top // draw.choice([1, 5, 100, 100]))
     regions.saving = lambda region: region.axis_splits
-    add_tiles(regions, draw.randint(1, 3), draw.choice([1, 1, 2, 20]))
+    add_tiles(regions, draw.randint(1, 3), draw.choice([1, 1, 2, 20]), seed % 4 == 3)
     least, tiles = min(map(splittable.elements.__getitem__, regions.large)), regions.found
     seeds = tuple(region.seed for region in tiles)
     loops = layout_for(splittable, least, (), seeds).loops

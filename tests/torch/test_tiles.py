@@ -101,22 +101,24 @@ NORMS = {
 }
 
 
-@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("is_wide", [False, True], ids=["float32", "float64, channels last"])
 @pytest.mark.parametrize("norm", slow_except(NORMS, "batch", "group"))
-def test_a_fused_norm_runs_on_tiles_with_the_statistics_of_the_whole(norm, layout):
+def test_a_fused_norm_runs_on_tiles_with_the_statistics_of_the_whole(norm, is_wide):
     """The image's mean is far from 0, which a variance from float32 sums would not survive."""
     torch.manual_seed(0)
     model = nn.Sequential(nn.Conv2d(3, 4, 1), NORMS[norm](), nn.Tanh(), nn.Conv2d(4, 4, 3))
     for weight in model[1].parameters():
         nn.init.normal_(weight)
-    x = (torch.randn(2, 3, 131, 140) + 100 * (norm != "frozen batch")).to(memory_format=layout)
+    x = torch.randn(2, 3, 131, 140) + 100 * (norm != "frozen batch")
+    if is_wide:
+        model, x = model.double(), x.to(torch.float64, memory_format=torch.channels_last)
     buffers = [buffer.clone() for buffer in model.buffers()]
 
     def forward():
         own = dict(zip(dict(model.named_buffers()), map(torch.clone, buffers), strict=True))
         return torch.func.functional_call(model, own, x).square().mean((2, 3)), *own.values()
 
-    case = Case(forward, list(model.parameters())[2:], 1e-3)
+    case = Case(forward, list(model.parameters())[2:], 1e-8 if is_wide else 1e-3)
     splittable = case.splittable()
     split = random_tiles(splittable, 0)
     layout = loops_of(splittable, split)

@@ -1,0 +1,116 @@
+"""The largest image and the largest volume on which a U-Net trains within one memory limit.
+
+    python -m benchmarks torch-largest image volume --limit 256MiB
+
+The limit covers the image, its labels and the step's peak. The methods are plain, checkpointing by
+blocks, and memsaver with the rest of the limit as its budget. Each row has run at its size, and
+says its time for each pixel against plain's. A name that ends in "-norm" has instance norms.
+It runs on a GPU if there is one.
+"""
+
+import functools
+import time
+from collections.abc import Callable
+
+import torch
+
+import memsaver
+from benchmarks.common import options, results
+from benchmarks.common.results import Result, Row
+from benchmarks.models.torch_unet import STRIDE, UNet, inputs_of, loss_of
+from memsaver.core.units import format_bytes, parse_bytes
+from memsaver.torch.supervisor import Meter
+
+# The number of axes, whether it has norms, and the channels at full resolution.
+MODELS = {
+    "image": (2, False, 16),
+    "image-norm": (2, True, 16),
+    "volume": (3, False, 8),
+    "volume-norm": (3, True, 8),
+}
+_DEVICE, _METERED = ("cuda", "GPU:0") if torch.cuda.is_available() else ("cpu", "CPU:0")
+_TOLERANCE = 0.1  # of the pixels
+
+
+class Trial:
+    """One method on one size."""
+
+    def __init__(self, name: str, method: str, side: int, limit_bytes: int) -> None:
+        torch.manual_seed(0)
+        with torch.device(_DEVICE):
+            self.model, self.inputs = UNet(*MODELS[name]), inputs_of(MODELS[name][0], side)
+        self.model.by_blocks, self.is_ours = method == "blocks", method == "memsaver"
+        self.room_bytes = limit_bytes - sum(each.nbytes for each in self.inputs.values())
+        self.plain = self.loss = functools.partial(loss_of, self.model)
+        if self.is_ours:
+            self.loss = memsaver.torch.compile(self.plain, budget=max(self.room_bytes, 1))
+
+    def seconds(self) -> float:
+        self.model.zero_grad()
+        began = time.perf_counter()
+        self.loss(**self.inputs).backward()
+        if _DEVICE == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter() - began
+
+    def peak_bytes(self) -> int:
+        self.model.zero_grad()
+        if _DEVICE == "cuda":
+            torch.cuda.reset_peak_memory_stats()
+        with (meter := Meter(_METERED)).piece():
+            self.seconds()
+        return meter.peak_bytes
+
+    def fits(self) -> bool:
+        """Return whether the step fits. For memsaver its plan tells, and `measured` runs it."""
+        try:
+            if self.is_ours:
+                memsaver.plan(self.plain, *self.inputs.values(), budget=max(self.room_bytes, 1))
+            return self.is_ours or self.peak_bytes() <= self.room_bytes
+        except (memsaver.BudgetError, torch.OutOfMemoryError):
+            return False
+
+
+def largest_side(fits: Callable[[int], bool], rank: int) -> int:
+    """Return the largest side that fits, to within a tenth of the pixels."""
+    low, high = 0, 8 * STRIDE
+    while fits(high):
+        low, high = high, 2 * high
+    while high - low > STRIDE and high**rank > (1 + _TOLERANCE) * low**rank:
+        middle = (low + high) // 2 // STRIDE * STRIDE
+        low, high = (middle, high) if fits(middle) else (low, middle)
+    return low
+
+
+def measured(name: str, method: str, limit_bytes: int) -> Row:
+    trial_at = functools.partial(Trial, name, method, limit_bytes=limit_bytes)
+    row = Row(method, largest=largest_side(lambda side: trial_at(side).fits(), MODELS[name][0]))
+    if row.largest:
+        trial = trial_at(row.largest)
+        row.first_call_seconds = trial.seconds()
+        row.set_times([trial.seconds() for _ in range(1 if row.first_call_seconds > 5 else 5)])
+        row.peak_bytes, row.resident_bytes = trial.peak_bytes(), limit_bytes - trial.room_bytes
+    return row
+
+
+def main(argv: list[str]) -> None:
+    parser = options.new_parser(__name__, __doc__)
+    parser.add_argument("models", nargs="+", choices=MODELS)
+    parser.add_argument("--limit", type=parse_bytes, default="256MiB", metavar="SIZE")
+    options.add_json(parser)
+    args = parser.parse_args(argv)
+    machine = results.describe_machine(torch.cuda.get_device_name() if _DEVICE == "cuda" else None)
+    route = (
+        f"Run on {results.device_in_words(machine)}. The largest side within "
+        f"{format_bytes(args.limit)}, by PyTorch's allocator. The time is for each pixel."
+    )
+    found = []
+    for name in args.models:
+        rank = MODELS[name][0]
+        plain, *_ = rows = [measured(name, m, args.limit) for m in ("plain", "blocks", "memsaver")]
+        for row in rows:
+            if plain.seconds and row.seconds:
+                row.time_ratio = row.seconds / plain.seconds / (row.largest / plain.largest) ** rank
+        found.append(Result(name, {"batch": 1, "axes": rank}, False, route, machine, rows))
+        results.save(found, args.json)
+        print(results.table(found[-1]), flush=True)
