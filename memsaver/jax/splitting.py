@@ -13,6 +13,7 @@ from memsaver.core.graph import Reason
 from memsaver.core.order import topological_order
 from memsaver.jax import cudnn
 from memsaver.jax.chunks import Body, as_output, total_type
+from memsaver.jax.convolutions import with_fast_convolutions
 from memsaver.jax.extract import CompileContext, Extracted, extract
 from memsaver.jax.program import Op, Program, barrier, zeros_after
 from memsaver.jax.stages import enforce
@@ -105,7 +106,8 @@ def _planned(
     )
     extracted = extract(rewrite(program, context), context)
     planned = plan_body(extracted.step, chunking)
-    return enforce(extracted, planned), planned
+    program = enforce(extracted, planned)
+    return program if context.target.is_gpu else with_fast_convolutions(program), planned
 
 
 def _run(

@@ -226,7 +226,7 @@ def on_each_pixel(
     offset: Tensor,
     scale: Tensor | None,
     gradient: Tensor | None,
-    layout: Sequence[int],
+    layout: list[int],
     dtype: torch.dtype,
 ) -> Tensor:
     found = torch.empty_permuted(image.shape, layout, dtype=mean.dtype, device=image.device)

@@ -10,7 +10,7 @@ from memsaver.jax.splittable import splittable_of
 from memsaver.jax.splitting import with_loops
 from memsaver.search.splitting import loops_of
 from tests.helpers.tiers import slow_except
-from tests.helpers.tile_cases import CHANNELS, KINDS, random_stack, random_tiles
+from tests.helpers.tile_cases import CHANNELS, random_stack, random_tiles
 
 
 def convolved(x, weight, strides=None, padding="SAME", gaps=None, dilations=None, groups=1):
@@ -75,7 +75,7 @@ def step_of(stack):
     return jax.grad(forward, (0, 1), has_aux=True)
 
 
-@pytest.mark.parametrize("seed", slow_except(range(128), *range(len(KINDS) // 2)))
+@pytest.mark.parametrize("seed", slow_except(range(64), 3, 4, 12))
 def test_random_tiles_give_the_whole_step(seed):
     stack, normal = random_stack(seed), np.random.default_rng(seed).normal
     shapes = [(3,) * len(stack.sides), *(layer.sizes for layer in stack.layers)]

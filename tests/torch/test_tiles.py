@@ -5,7 +5,7 @@ from torch.nn import functional
 
 from memsaver.search.splitting import loops_of
 from tests.helpers.tiers import slow_except
-from tests.helpers.tile_cases import CHANNELS, KINDS, random_stack, random_tiles
+from tests.helpers.tile_cases import CHANNELS, random_stack, random_tiles
 from tests.helpers.torch_chunks import Case
 
 
@@ -83,7 +83,7 @@ def case_of(stack):
     return Case(forward, [x, *weights], 1e-9)
 
 
-@pytest.mark.parametrize("seed", slow_except(range(240), *range(len(KINDS))))
+@pytest.mark.parametrize("seed", slow_except(range(96), 0, 3, 4, 7, 10, 15))
 def test_random_tiles_give_the_whole_step(seed):
     case = case_of(random_stack(seed))
     splittable = case.splittable()

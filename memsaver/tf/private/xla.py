@@ -5,6 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops  # registers the barrier too
+from tensorflow.compiler.xla import xla_data_pb2
 from tensorflow.compiler.xla.service import hlo_pb2
 from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function import function_type_utils
@@ -15,6 +16,29 @@ from memsaver.tf.private.op_facts import FuncGraph, attribute, has_attribute
 
 BARRIER = "XlaOptimizationBarrier"
 dynamic_update_slice = gen_xla_ops.xla_dynamic_update_slice
+
+
+def convolution(images: tf.Tensor, filters: tf.Tensor, **settings: Any) -> tf.Tensor:
+    """Convolve images that have their channels last. `settings` are those of XLA's own op."""
+    last = images.shape.rank - 1
+    axes = xla_data_pb2.ConvolutionDimensionNumbers(
+        input_feature_dimension=last,
+        input_spatial_dimensions=range(1, last),
+        output_feature_dimension=last,
+        output_spatial_dimensions=range(1, last),
+        kernel_input_feature_dimension=last - 1,
+        kernel_output_feature_dimension=last,
+        kernel_spatial_dimensions=range(last - 1),
+    )
+    return gen_xla_ops.xla_conv_v2(
+        images,
+        filters,
+        **settings,
+        feature_group_count=1,
+        dimension_numbers=axes.SerializeToString(),
+        precision_config="",
+        preferred_element_type=images.dtype,
+    )
 
 
 def is_compiled_by_xla() -> bool:

@@ -27,7 +27,7 @@ from memsaver.tf.passes import barriers
 from memsaver.tf.passes.rewrite import rewrite
 from memsaver.tf.private import graph_edits, libraries, op_facts, op_gradients
 from memsaver.tf.private.op_facts import FuncGraph
-from memsaver.tf.splitting import formulas, stores
+from memsaver.tf.splitting import convolutions, formulas, stores
 from memsaver.tf.splitting.analysis import SplitAnalysis
 from memsaver.tf.splitting.chunks import neutral, sum_dtype
 from memsaver.tf.splitting.einsums import Order, arrangements
@@ -84,6 +84,8 @@ class LoopBuilder:
             updated = self._fill_body()
             planned = self._plan_body(updated)
             self._make_convertible(updated)
+            if self.compiled and not self.extracted.target.is_gpu:
+                convolutions.use_fast_gradients(self.body)
         values = list(dict.fromkeys(value for value, _ in self.values))
         with self.wrapper.as_default(), tf.device(self.origin.device):
             gradient = self._fill_wrapper(values)

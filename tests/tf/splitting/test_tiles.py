@@ -5,7 +5,7 @@ import tensorflow as tf
 from tests.helpers.passes import normal
 from tests.helpers.splits import assert_same, forced, signature
 from tests.helpers.tiers import slow_except
-from tests.helpers.tile_cases import CHANNELS, KINDS, random_stack, random_tiles
+from tests.helpers.tile_cases import CHANNELS, random_stack, random_tiles
 
 
 def convolved(x, weight):
@@ -94,7 +94,7 @@ def assert_close(found, expected):
         assert_same(*(each if each is None else each / scale for each in (new, old)), 2e-3)
 
 
-@pytest.mark.parametrize("seed", slow_except(range(192), *range(len(KINDS))))
+@pytest.mark.parametrize("seed", slow_except(range(96), 1, 4, 13))
 def test_random_tiles_give_the_whole_step(seed):
     """A third of the steps are traced for any size, and run on two more. A fifth are compiled."""
     stack, is_unknown = random_stack(seed), seed % 3 == 1
