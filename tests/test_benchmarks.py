@@ -246,3 +246,12 @@ def test_on_pytorch_ten_other_architectures_equal_plain_in_less_memory(tmp_path)
     assert len(found) == 10
     for plain, planned in (result.rows for result in found):
         assert planned.peak_bytes < plain.peak_bytes / 2 and planned.gradient_error < 1e-3
+
+
+@pytest.mark.slow
+def test_on_pytorch_a_far_larger_image_trains_within_the_limit(tmp_path):
+    pytest.importorskip("torch")
+    main(["torch-largest", "image", "--limit", "16MiB", "--json", str(tmp_path / "found.json")])
+    plain, blocks, ours = results.load(tmp_path / "found.json")[0].rows
+    assert plain.largest < blocks.largest < ours.largest / 2
+    assert ours.peak_bytes + ours.resident_bytes <= 16 * 2**20

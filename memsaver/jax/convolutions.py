@@ -5,6 +5,7 @@ convolution otherwise runs as plain nested loops, about twenty times slower.
 """
 
 import functools
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -27,10 +28,10 @@ def _channels_last(op: Op, images: Any, kernel: Any) -> list[Any]:
     usual = (0, last, *range(1, last))
     wanted = lax.ConvDimensionNumbers(usual, (last, last - 1, *range(last - 1)), usual)
 
-    def moved(array: Any, old: tuple[int, ...], new: tuple[int, ...]) -> Any:
+    def moved(array: Any, old: Sequence[int], new: Sequence[int]) -> Any:
         return lax.transpose(array, [old[role] for role in np.argsort(new)])
 
-    params = op.params | {"dimension_numbers": wanted}
+    params: dict[str, Any] = op.params | {"dimension_numbers": wanted}
     if sharding := params.get("out_sharding"):
         spec = [*sharding.spec, *[None] * images.ndim]
         axes = (spec[given.out_spec[role]] for role in np.argsort(usual))

@@ -8,7 +8,7 @@ import functools
 import hashlib
 import itertools
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -276,6 +276,9 @@ class Splittable:
     # For each node that tests floats for equality, the pairs of values that it compares. Chunks of
     # different sizes may round differently, and such a test would notice.
     comparisons: Mapping[int, Sequence[tuple[int, int]]] = field(default_factory=dict)
+    # Returns a node's scratch for other shapes of its inputs and outputs, or `None` if that simply
+    # shrinks with them. A framework may take another kernel for a small tile.
+    scratch_for: Callable[[int, Sequence[tuple[int, ...]]], int | None] | None = None
 
     def origin(self, node: int) -> int:
         return self.origins[node] if self.origins else node

@@ -182,6 +182,14 @@ class _TileEstimate(_BodyEstimate):
         runs = self.loop.axis_splits[instruction.node].outputs
         if runs != tuple(part for _, part in instruction.makes):  # it does a half of the op's work
             self.nodes[-1] = replace(self.nodes[-1], seconds=self.nodes[-1].seconds / 2)
+        if scratch_for := self.splittable.scratch_for:
+            shapes = [
+                self.tile.shape(whole, cut) if isinstance(cut, Cut) else whole
+                for value, cut in (*instruction.reads, *instruction.makes)
+                for whole in [self.splittable.shapes[value]]
+            ]
+            if (scratch_bytes := scratch_for(instruction.node, shapes)) is not None:
+                self.nodes[-1] = replace(self.nodes[-1], scratch_bytes=scratch_bytes)
         return made
 
     def store(self, instruction: Store, total: int, part: int) -> int:

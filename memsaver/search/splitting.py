@@ -54,6 +54,7 @@ _MOST_TILE_AXES, _STAGES = 3, (2, 3, 5, 8)
 # With a small batch, tiles are tried unless the best split is under this share of the plain peak,
 # or meets its budget within this overhead. With a larger one, only if nothing else meets a budget.
 _SHARE_FOR_TILES, _OVERHEAD_FOR_TILES = 1 / 24, 0.1
+_MOST_TILE_TIMES = 3  # of the whole's time; below it, smaller tiles are tried in any case
 _MOST_CHUNKS = 1024  # an axis is halved until it has about this many chunks, at most
 _MOST_NODES_PER_MEMBER = 4  # caps the nodes in all loop bodies, for each node in a region
 _MOST_NODES_PER_TILED_MEMBER = 12  # more, as each norm over an image takes up to four loops
@@ -502,6 +503,8 @@ class _Search:
             order = order or low_peak_order(body)
             option = self._option(loop, Chunking(chunk), body, order)
             if found and option.scratch_bytes > _LEAST_SHRINKING * found[-1].scratch_bytes:
+                if loop.tile_axes and option.seconds < _MOST_TILE_TIMES * loop.seconds:
+                    continue  # another kernel has taken over, and needs more for now
                 break
             found.append(option)
             spare_seconds = self.most_extra_seconds + self.graph.paging_seconds(self.plain_bytes)

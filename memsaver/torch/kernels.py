@@ -134,7 +134,7 @@ def _operations(op: Op, inputs: Sequence[TensorType], outputs: Sequence[TensorTy
 def _scratch_bytes(
     op: Op, inputs: Sequence[TensorType], outputs: Sequence[TensorType], target: Target
 ) -> int:
-    kind, named = op.kind, functools.partial(_named, op, inputs)
+    kind, named = op.kind, functools.partial(_named, op, [t.densely() for t in inputs])
     copied = [t for t in inputs if not t.is_contiguous] if kind in _NEED_CONTIGUOUS else []
     if kind in ("mm", "addmm"):
         copied = [t for t in inputs[-2:] if not _suits_blas(t)]
@@ -148,7 +148,7 @@ def _scratch_bytes(
     if kind == "on_each_pixel":  # 16 bits are computed in float32
         return 4 * len(inputs[::4]) * outputs[0].elements * (outputs[0].dtype.itemsize < 4)
     if kind == "logsumexp":
-        return inputs[0].bytes
+        return inputs[0].densely().bytes
     if kind.startswith("recurrent_segment"):
         gates, output = _GATES.get(op.template.args[0], 1), inputs[0].shape[0] * inputs[1].bytes
         return _KEPT_PER_GATE * gates * output * (2 if "backward" in kind else 1)
@@ -160,10 +160,10 @@ def _scratch_bytes(
         return found
     if kind == "native_batch_norm_backward":  # makes the input's gradient, and drops a first one
         return named("input").bytes
-    if kind == "convolution":  # oneDNN works on copies in a layout of its own
-        return max(outputs[0].bytes, named("input").bytes + named("weight").bytes)
-    if kind == "convolution_backward":
-        return sum(named(name).bytes for name in ("grad_output", "input", "weight"))
+    if kind in ("convolution", "convolution_backward"):
+        result = named("grad_output") if kind.endswith("backward") else outputs[0]
+        found = sum(t.densely().bytes for t in inputs if not t.is_dense)
+        return found + _convolution_scratch_bytes(op, named("input"), named("weight"), result)
     if torch.Tag.pointwise in op.template.facts.tags and kind not in ("where", "masked_fill"):
         # `TensorIterator` casts each operand to the common dtype first.
         common = max(
@@ -172,6 +172,24 @@ def _scratch_bytes(
         cast = (t for t in inputs if common and t.dtype != common.dtype and t.shape)
         return sum(t.elements * common.dtype.itemsize for t in cast if common)
     return found
+
+
+def _convolution_scratch_bytes(
+    op: Op, images: TensorType, weight: TensorType, result: TensorType
+) -> int:
+    """oneDNN works on copies in a layout of its own. ATen's kernels copy each patch of the input.
+
+    They run in float64, on a small image, and in 16 bits if the processor lacks those.
+    """
+    names = "stride", "padding", "dilation", "transposed", "output_padding", "groups"
+    settings, is_backward = map(op.template.get, names), op.kind.endswith("backward")
+    if not private.convolves_by_patches(images.shape, weight.shape, images.dtype, *settings):
+        operands = images.bytes + weight.bytes
+        return operands + result.bytes if is_backward else max(result.bytes, operands)
+    coarse = images if op.template.get("transposed") else result
+    patches = coarse.elements // coarse.shape[1] * math.prod(weight.shape[1:])
+    is_pointwise = math.prod(weight.shape[2:]) == 1 and images.shape[2:] == result.shape[2:]
+    return patches * (is_backward or not is_pointwise) * images.dtype.itemsize
 
 
 def _suits_blas(matrix: TensorType) -> bool:

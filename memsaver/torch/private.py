@@ -42,6 +42,18 @@ def tensors_among(nest: Any) -> list[torch.Tensor]:
     return [each for each in flatten(nest)[0] if isinstance(each, torch.Tensor)]
 
 
+def convolves_by_patches(
+    images: Sequence[int], weight: Sequence[int], dtype: torch.dtype, *settings: Any
+) -> bool:
+    """Return whether a CPU would take one of ATen's own kernels for a convolution, not a library's.
+
+    `settings` are the op's arguments from `stride` to `groups`.
+    """
+    with without_dispatch_modes():
+        operands = (torch.empty((), dtype=dtype, device="cpu").expand(s) for s in (images, weight))
+        return _C._select_conv_backend(*operands, None, *settings, None).name.startswith("Slow")
+
+
 def dispatch_modes() -> list[Any]:
     return _python_dispatch._get_current_dispatch_mode_stack()
 

@@ -1,14 +1,16 @@
 """The table of how each ATen op can be split. Most entries fill in a shared constructor."""
 
+import functools
 import math
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import replace
 
 import torch
 
 from memsaver.core.graph import Graph
 from memsaver.machine import signatures
-from memsaver.machine.signatures import Signature, numbered
+from memsaver.machine.costs import Target
+from memsaver.machine.signatures import Shape, Signature, numbered
 from memsaver.machine.sliding import Kernel, with_kernels
 from memsaver.machine.splittable import Combine, Grouped, Indexed, Labels, Rule, Splittable
 from memsaver.torch import devices, images, kernels
@@ -18,6 +20,7 @@ from memsaver.torch.norms import with_open_norms
 from memsaver.torch.operands import Operands
 from memsaver.torch.program import Op, Program
 from memsaver.torch.templates import Slot
+from memsaver.torch.tensor_types import TensorType
 
 SIGNATURES: dict[str, Callable[[Operands], Signature | None]] = dict(images.SIGNATURES)
 
@@ -68,6 +71,7 @@ def splittable_of(program: Program, graph: Graph, device: str) -> Splittable:
         [kind.shape for kind in program.types],
         [kind.dtype.itemsize for kind in program.types],
         devices.target_of(device),
+        scratch_for=functools.partial(_scratch_for, program, devices.target_of(device)),
         origins=opened.origins if is_opened else (),
         comparisons={
             node: [(op.inputs[0], op.inputs[1])]
@@ -75,6 +79,19 @@ def splittable_of(program: Program, graph: Graph, device: str) -> Splittable:
             if compares_floats(program, op := program.ops[node - 1])
         },
     )
+
+
+def _scratch_for(
+    program: Program, target: Target, node: int, shapes: Sequence[Shape]
+) -> int | None:
+    if not (op := program.ops[node - 1]).kind.startswith("convolution"):
+        return None
+    kinds = map(program.types.__getitem__, (*op.inputs, *op.outputs))
+    types = [
+        TensorType.contiguous(s, k.dtype, k.device) for s, k in zip(shapes, kinds, strict=True)
+    ]
+    count = len(op.inputs)
+    return kernels.cost_of(op, types[:count], types[count:], target).scratch_bytes
 
 
 def compares_floats(program: Program, op: Op) -> bool:

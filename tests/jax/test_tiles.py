@@ -1,14 +1,18 @@
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
 
+import memsaver
 from memsaver.jax.extract import CompileContext, extract
 from memsaver.jax.program import flatten
 from memsaver.jax.splittable import splittable_of
 from memsaver.jax.splitting import with_loops
 from memsaver.search.splitting import loops_of
+from tests.helpers.jax_steps import assert_same_in_less, normal, plain_jit
 from tests.helpers.tiers import slow_except
 from tests.helpers.tile_cases import CHANNELS, random_stack, random_tiles
 
@@ -77,10 +81,10 @@ def step_of(stack):
 
 @pytest.mark.parametrize("seed", slow_except(range(64), 3, 4, 12))
 def test_random_tiles_give_the_whole_step(seed):
-    stack, normal = random_stack(seed), np.random.default_rng(seed).normal
+    stack, draw = random_stack(seed), np.random.default_rng(seed).normal
     shapes = [(3,) * len(stack.sides), *(layer.sizes for layer in stack.layers)]
-    weights = [normal(size=(*shape, CHANNELS, CHANNELS)) / 3 for shape in shapes]
-    step, x = step_of(stack), normal(size=(stack.batch, *stack.sides, CHANNELS))
+    weights = [draw(size=(*shape, CHANNELS, CHANNELS)) / 3 for shape in shapes]
+    step, x = step_of(stack), draw(size=(stack.batch, *stack.sides, CHANNELS))
     with jax.enable_x64():
         extracted = extract(flatten(jax.make_jaxpr(step)(x, weights)), CompileContext())
         split = random_tiles(splittable := splittable_of(extracted), seed)
@@ -88,3 +92,17 @@ def test_random_tiles_give_the_whole_step(seed):
         found, expected = jax.jit(program.__call__)(x, *weights), jax.jit(step)(x, weights)
     for new, old in zip(found, jax.tree.leaves(expected), strict=True):
         np.testing.assert_allclose(new, old, atol=1e-9 * max(np.abs(old).max(), 1))
+
+
+def test_one_image_runs_in_tiles_whose_convolutions_have_the_fast_layout():
+    @jax.grad
+    def step(weights, x):
+        for weight in weights:
+            x = jnp.tanh(convolved(x, weight))
+        return jnp.mean(x**2)
+
+    args = [normal(3, 3, 4, 4, seed=seed) / 6 for seed in range(4)], normal(1, 701, 640, 4)
+    planned = memsaver.jax.jit(step, checkpoints="memory")
+    assert_same_in_less(planned, plain_jit(step), args, 1 / 12, 1e-3)
+    compiled = planned.lower(*args).compile().as_text()
+    assert set(re.findall(r"dim_labels=([\w>-]+)", compiled)) == {"b01f_01io->b01f"}

@@ -3,10 +3,12 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+import memsaver
 from memsaver.search.splitting import loops_of
 from tests.helpers.tiers import slow_except
 from tests.helpers.tile_cases import CHANNELS, random_stack, random_tiles
 from tests.helpers.torch_chunks import Case
+from tests.helpers.torch_steps import after_a_step, assert_equal, step_peak
 
 
 def applied(layer, x, weight):
@@ -125,3 +127,36 @@ def test_a_fused_norm_runs_on_tiles_with_the_statistics_of_the_whole(norm, is_wi
     made_whole = [v for loop in layout.loops for v in loop.outputs if splittable.elements[v] > 999]
     assert made_whole == []
     case.check((layout, split.chunkings))
+
+
+@pytest.mark.filterwarnings("error:A step took")
+def test_one_image_trains_in_less_than_one_of_its_activations_also_at_a_smaller_size():
+    torch.manual_seed(0)
+    layers = [
+        nn.Conv2d(1, 16, 3, bias=False),
+        nn.BatchNorm2d(16),
+        nn.SiLU(),
+        nn.Conv2d(16, 16, 3, padding=1),
+    ]
+    model = nn.Sequential(*layers, nn.SiLU(), nn.MaxPool2d(2), nn.Conv2d(16, 2, 3))
+    model[1].momentum = 1.0  # so that both runs leave the same statistics
+
+    def plain(x):
+        return model(x).square().mean()
+
+    activation_bytes = 16 * 4 * 400 * 330
+    planned = memsaver.torch.compile(plain, budget=activation_bytes)
+    for height, width in ((400, 330), (371, 302)):
+        x = torch.randn(1, 1, height, width)
+        # The last entry counts the batches.
+        assert_equal(after_a_step(model, planned, x)[:-1], after_a_step(model, plain, x)[:-1], 1e-3)
+        assert step_peak(model, planned, x) <= activation_bytes
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_patches_of_a_small_or_wide_convolution_are_predicted(dtype):
+    """ATen's own kernel runs both, and copies a volume 27 times."""
+    model, x = nn.Conv3d(8, 8, 3, padding=1, dtype=dtype), torch.ones(1, 8, 24, 24, 24, dtype=dtype)
+    predicted = memsaver.plan(lambda x: model(x).square().mean(), x, split=False).baseline_bytes
+    measured = step_peak(model, lambda x: model(x).square().mean(), x)
+    assert predicted == pytest.approx(measured, rel=0.1)

@@ -12,6 +12,7 @@ from tests.helpers.tiers import slow_except
 pytestmark = pytest.mark.filterwarnings("ignore:(?s).*tf.lite.Interpreter is deprecated")
 
 HEAD = normal(16, 2048, seed=1) / 4
+FILTERS = [normal(3, 3, *channels) / 9 for channels in ((1, 16), (16, 16), (16, 1))]
 
 
 def stored_and_combined(x):
@@ -33,6 +34,14 @@ def attention(x):
 def two_passes(x):
     h = tf.tanh(x @ HEAD)
     return [tf.reduce_sum(tf.exp(h - tf.reduce_max(h)), -1)]
+
+
+def image(x):
+    """Cut into tiles along two axes."""
+    h = tf.reshape(tf.tile(x[:2048], [8, 1]), [1, 512, 512, 1])
+    for filters in FILTERS:
+        h = tf.tanh(tf.nn.conv2d(h, filters, 1, "SAME"))
+    return [h]
 
 
 def interpreted(model, x):
@@ -86,3 +95,11 @@ def test_a_frozen_function_converts():
     assert_close(
         [interpreter.get_tensor(interpreter.get_output_details()[0]["index"])], two_passes(x)
     )
+
+
+@pytest.mark.slow
+def test_a_tiled_function_converts(tmp_path):
+    x, module = normal(2048, 16), module_of(image, 2048)
+    module.forward(x)
+    assert planning.splits_of(memsaver.plan_of(module.forward))[0].tiles
+    assert_close(interpreted(converted(module, "function", tmp_path), x), image(x))

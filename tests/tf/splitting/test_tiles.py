@@ -2,8 +2,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+import memsaver
 from tests.helpers.passes import normal
 from tests.helpers.splits import assert_same, forced, signature
+from tests.helpers.steps import peak
 from tests.helpers.tiers import slow_except
 from tests.helpers.tile_cases import CHANNELS, random_stack, random_tiles
 
@@ -107,3 +109,54 @@ def test_random_tiles_give_the_whole_step(seed):
     plain = tf.function(step, autograph=False, input_signature=signature([x], unknown))
     for each in (x, *(normal(stack.batch, *sides, CHANNELS) for sides in others)):
         assert_close(tiled(each), plain(each))
+
+
+FILTERS = [normal(3, 3, 8, 8, seed=seed, scale=0.15) for seed in range(3)]
+
+
+def skipping(x):
+    """A U-Net of one level. It runs only on sides that are even."""
+    skip = tf.tanh(convolved(tf.tile(x, [1, 1, 1, 8]), FILTERS[0]))
+    low = tf.tanh(tf.nn.conv2d(skip, FILTERS[1], 2, "SAME"))
+    sides = tf.shape(low)[1] * 2, tf.shape(low)[2] * 2
+    high = tf.nn.conv2d_transpose(low, FILTERS[2], [1, *sides, 8], 2)
+    return tf.reduce_mean(tf.sin(tf.concat([high, skip], -1)), -1)
+
+
+def gradient_of_skipping(x):
+    with tf.GradientTape() as tape:
+        tape.watch(FILTERS)
+        loss = tf.reduce_mean(skipping(x) ** 2)
+    return tape.gradient(loss, FILTERS)
+
+
+def test_a_skip_connection_of_unknown_size_is_tiled_and_still_checked():
+    spec = [tf.TensorSpec((1, None, None, 1))]
+    planned = memsaver.function(gradient_of_skipping, checkpoints="memory", input_signature=spec)
+    plain, x = tf.function(gradient_of_skipping, input_signature=spec), normal(1, 512, 420, 1)
+    for each in (x, x[:, :130, :6]):
+        assert_close(planned(each), plain(each))
+    assert peak(planned, x) < peak(plain, x) / 10
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        planned(x[:, 1:])
+
+
+def test_a_saved_plan_holds_its_tiles(tmp_path):
+    x, path = normal(1, 512, 420, 1), tmp_path / "plan.json"
+    memsaver.plan(gradient_of_skipping, x, checkpoints="memory").save(path)
+    planned = memsaver.function(gradient_of_skipping, checkpoints=memsaver.Plan.load(path))
+    plain = tf.function(gradient_of_skipping)
+    assert_close(planned(x), plain(x))
+    assert peak(planned, x) < peak(plain, x) / 10
+
+
+@pytest.mark.slow
+def test_a_tape_outside_differentiates_a_tiled_step():
+    x = normal(1, 90, 64, 1)
+    tiled, gradients = forced(skipping, lambda found, _: random_tiles(found, 0), [x]), []
+    for step in (tiled, skipping):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            loss = tf.reduce_sum(step(x) ** 2)
+        gradients.append(tape.gradient(loss, x))
+    assert_close(*gradients)
