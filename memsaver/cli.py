@@ -20,10 +20,6 @@ _CONTINUATIONS = {
     "--length": "k",
     "--input-shape": r"[\d,x)\]]+(:\w+)?",
 }
-# Matches a Python keyword argument in an error message, to be reworded as a command-line option.
-_KEYWORDS = re.compile(
-    r'(?<![(\w])(budget|input_shape|max_overhead|checkpoints|device)=["\']([^"\']*)["\']'
-)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -40,11 +36,12 @@ def main(argv: Sequence[str] | None = None) -> int:
             from memsaver import commands
 
             answer = getattr(commands, command.replace("-", "_"))(**options)
+        text = _text_of(answer, as_json)  # first, so that a saved plan has the report's advice
         if save:
             getattr(answer, "plan", answer).save(save)
         if plot:
             answer.plot().savefig(plot, dpi=150)
-        _show(answer, as_json)
+        _show(text, as_json)
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # as under `| head`
@@ -177,15 +174,22 @@ def _quiet_tensorflow(quiet: bool) -> Iterator[None]:
             os.dup2(real.fileno(), 2)
 
 
-def _show(answer: Any, as_json: bool) -> None:
+def _text_of(answer: Any, as_json: bool) -> str:
+    from memsaver import planning
+
     if as_json:
-        print(json.dumps(_as_data(answer), indent=2))
-    elif sys.stdout.isatty():
+        return json.dumps(_as_data(answer), indent=2)
+    is_a_plan = isinstance(answer, planning.Plan)
+    return planning.report_with_flags(answer) if is_a_plan else answer.report()
+
+
+def _show(text: str, as_json: bool) -> None:
+    if sys.stdout.isatty() and not as_json:
         import rich
 
-        rich.print(answer.report())
+        rich.print(text)
     else:
-        print(answer.report())
+        print(text)
     sys.stdout.flush()
 
 
@@ -197,7 +201,7 @@ def _as_data(answer: Any) -> dict[str, Any]:
     if isinstance(answer, planning.Plan):
         summary = planning.summary_of(answer)
         note = note_on_absent_device(summary)
-        lists = ("held_before", "held_after", "made_by", "recomputed", "kept")
+        lists = ("held_before", "held_after", "made_by", "recomputed", "kept", "chunked")
         return {
             "settings": _as_data(summary.settings),
             "peak_bytes": answer.peak_bytes,
@@ -223,8 +227,9 @@ def _as_data(answer: Any) -> dict[str, Any]:
 
 def _one_line(error: Exception) -> str:
     from memsaver.report.document import printable
+    from memsaver.report.flags import as_flags
 
-    text = _KEYWORDS.sub(lambda m: f"--{m[1].replace('_', '-')} {m[2]}", str(error))
+    text = as_flags(str(error))
     if not isinstance(error, ValueError | OSError | ImportError | RuntimeError):
         text = f"{type(error).__name__}: {text} (--debug shows the traceback)"
     return printable(" ".join(text.split()))

@@ -70,7 +70,9 @@ def main(argv: list[str] | None = None) -> None:
     plain = meters["plain"].row("plain")
     rows = [plain, saving := meters["memsaver"].row("memsaver", plain)]
     show("measured peak of a step", [f"{row.peak_bytes / results.MIB:.1f} MiB" for row in rows])
-    show("step time", [f"{1000 * row.seconds:.0f} ms" for row in rows])
+    # The runs take turns by epoch, so their steps form no pairs, as `Row.set_times` takes them to.
+    saving.time_ratio = saving.seconds / plain.seconds
+    show("median step time", [f"{1000 * row.seconds:.1f} ms" for row in rows])
     show("time of the first step", [f"{row.first_call_seconds:.1f} s" for row in rows])
     print(
         f"\n{plain.peak_bytes / saving.peak_bytes:.1f}x less memory "

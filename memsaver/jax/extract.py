@@ -9,11 +9,10 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from memsaver.core.graph import Graph, Node, Reason, Value
-from memsaver.jax import devices, kernels, places, primitives, shards
+from memsaver.jax import devices, given, kernels, places, primitives, shards
 from memsaver.jax.bodies import bodies_of, operands_of
 from memsaver.jax.fusion import Fusion, find_fusion, is_regrouping
 from memsaver.jax.program import BARRIER, Op, Program
-from memsaver.machine import batch
 from memsaver.machine.costs import CONTRACTIONS, Cost, Target, Work, estimate
 from memsaver.machine.step import LANDMARK_ELEMENTS, Place, Step
 from memsaver.xla.runtime import Xla
@@ -31,6 +30,7 @@ class CompileContext:
     donated: Collection[int] = ()  # the inputs whose buffers may be reused for results
     spreads: shards.Spreads = field(default_factory=dict)
     is_outermost: bool = False  # whether it is the user's step, and no body of one of its ops
+    input_names: Sequence[str] = ()  # such as "params['head']"
 
     @property
     def target(self) -> Target:
@@ -90,19 +90,6 @@ def cost_of_caller(op: Op, bodies: Sequence[Cost]) -> Cost:
     return Cost(seconds, max(cost.scratch_bytes for cost in bodies))
 
 
-def _per_example(program: Program, graph: Graph) -> frozenset[int]:
-    """Guess which values grow with the batch size.
-
-    An input with the shape of a result is taken for a weight, and so does not grow.
-    """
-    shapes = [program.shape(v) if program.is_array(v) else () for v in range(len(program.types))]
-    weights = {shapes[value] for value in program.results}
-    others = [value for value in program.inputs if shapes[value] not in weights]
-    size = batch.likely_batch_size(graph, shapes, others)
-    data = [value for value in others if shapes[value][:1] == (size,)]
-    return batch.per_example(graph, shapes, data, size, weights)
-
-
 class _Extractor:
     """Builds the core graph of a program. A value has the same number in both."""
 
@@ -121,7 +108,7 @@ class _Extractor:
                 self.values[value] = Value(self.bytes(value))
                 if op.kind == BARRIER or is_regrouping(program, op):
                     self.values[value] = Value(0, self.fusion.stored_behind([op.inputs[index]])[0])
-        given, results = (*program.inputs, *program.constants), self.results
+        first, results = (*program.inputs, *program.constants), self.results
         replaced = self._replaced_inputs()
         if self.context.is_whole:
             # XLA allocates an executable's results before it starts, apart from its temporaries.
@@ -130,13 +117,13 @@ class _Extractor:
                 while (viewed := self.values[value].view_of) is not None:
                     value = viewed
                 self.values[value] = Value(0)
-            given, results = (*given, len(self.values)), (len(self.values),)
+            first, results = (*first, len(self.values)), (len(self.values),)
             self.values.append(Value(sum(map(self.bytes, fresh))))
 
         largest_bytes = max((value.bytes for value in self.values[: len(program.types)]), default=0)
         after = self._orderings(replaced)
         returned = set(self.results)
-        nodes = [Node((), given, 0.0, kept_because=Reason.INPUT)]
+        nodes = [Node((), first, 0.0, kept_because=Reason.INPUT)]
         nodes += [self._node(op, after[op], not returned.isdisjoint(op.outputs)) for op in ops]
         kinds = ["results" if self.context.is_whole else "inputs", *(op.kind for op in ops)]
         # On a CPU, each run allocates all its temporaries as one block.
@@ -154,13 +141,22 @@ class _Extractor:
             landmarks=self._landmarks(),
             locate=lambda node: places.locate(ops[node - 1]) if node else Place(),
             kinds=kinds,
-            per_example=functools.partial(_per_example, program, graph),
+            per_example=functools.partial(given.per_example, program, graph),
+            type_of=functools.partial(given.type_of, program),
+            given=functools.cache(
+                functools.partial(given.given_to, program, graph, self.context.input_names)
+            ),
+            donatable_bytes=functools.partial(self._donatable_bytes, replaced),
             device=self.context.device,
             is_device_here=devices.is_present(self.context.device),
             resident_bytes=sum(map(self.bytes, (*program.inputs, *program.constants))),
             runtime=Xla(largest_bytes),
         )
         return Extracted(program, self.context, self.fusion, ops, step)
+
+    def _donatable_bytes(self, replaced: Collection[int]) -> int:
+        updated = given.updated_inputs(self.program) if self.context.is_whole else ()
+        return sum(self.bytes(value) for value in updated if value not in replaced)
 
     def _replaced_inputs(self) -> dict[int, int]:
         """Map each result to the donated input whose buffer it reuses, if there is one.

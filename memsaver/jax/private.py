@@ -4,7 +4,7 @@ This module must import under any JAX that happens to be installed beside Tensor
 """
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -30,10 +30,12 @@ def input_shardings(traced: Any) -> tuple[Any, ...]:
     return tuple(given.sharding if is_unspecified(asked) else asked for asked, given in pairs)
 
 
-def user_lines(eqn: Any) -> Iterator[tuple[str, int]]:
-    """Yield the file and line of each frame outside JAX that made an equation, innermost first."""
-    for frame in source_info_util.user_frames(eqn.source_info.traceback):
-        yield frame.file_name, frame.start_line
+def user_frames(eqn: Any) -> list[Any]:
+    """Return each frame outside JAX that made an equation, innermost first.
+
+    A frame has `file_name`, `function_name`, `start_line` and `start_column`.
+    """
+    return list(source_info_util.user_frames(eqn.source_info.traceback))
 
 
 def scan_arity(eqn: Any) -> tuple[int, int]:

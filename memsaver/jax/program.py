@@ -41,6 +41,7 @@ class Op:
     run: Callable[..., Sequence[Any]] | None = None
     cost: Cost | None = None  # the cost of `run`; if `None`, it is estimated from `kind`
     blocks_a_thread: bool = False  # see `blocking.py`; also true if such an op is inside it
+    callers: tuple[JaxprEqn, ...] = ()  # the inlined calls around `eqn`, outermost first
 
     @property
     def params(self) -> dict[str, Any]:
@@ -244,6 +245,7 @@ class _Flattener:
         self.marked: set[int] = set()
         self._backward: set[int] = set()
         self._spread_from: dict[int, int] = {}
+        self._callers: list[JaxprEqn] = []
 
     def new(self, kind: Any) -> int:
         self.types.append(kind)
@@ -261,7 +263,9 @@ class _Flattener:
 
         for eqn in jaxpr.eqns:
             operands = [read(atom) for atom in eqn.invars]
+            self._callers.append(eqn)
             found = self._add_equation(eqn, operands, scope + eqn.source_info.name_stack)
+            self._callers.pop()
             known.update(zip(eqn.outvars, found, strict=True))
         return [read(atom) for atom in jaxpr.outvars]
 
@@ -282,7 +286,8 @@ class _Flattener:
         # backward if it reads the output of one.
         backward = "transpose(" in str(scope) or not self._backward.isdisjoint(inputs)
         reason = primitives.reason_to_keep(kind, eqn.params)
-        op = Op(kind, tuple(inputs), (), eqn, scope, backward, reason)
+        callers = tuple(self._callers[:-1])
+        op = Op(kind, tuple(inputs), (), eqn, scope, backward, reason, callers=callers)
         if kind in primitives.CALLS and not _places_values(eqn):
             if eqn.params.get("differentiated"):
                 inputs = self._guard_recomputation(op)

@@ -177,6 +177,7 @@ class PlannedJit:
             donated={value for value, info in infos if info.donated},
             spreads=shards.follow(program, given),
             is_outermost=True,
+            input_names=traced.jaxpr.jaxpr.debug_info.arg_names or (),
         )
         options = compiler.options_for(here, self.keywords.get("compiler_options"))
 

@@ -8,13 +8,14 @@ from pathlib import PurePath
 from memsaver.core.graph import Graph, Reason
 from memsaver.core.loops import LoopCandidate
 from memsaver.core.simulator import Timeline
+from memsaver.machine.arrays import ArrayType, Given
 from memsaver.machine.runtime import Runtime
 from memsaver.machine.splittable import Splittable
 
 # An op is a landmark if an input or an output has more elements than this. The value is part of the
 # format of saved plans: see `Step.landmarks`.
 LANDMARK_ELEMENTS = 64
-METRIC, OPTIMIZER = "metric ", "optimizer "  # how the `Place.layer` of each starts
+LOSS, METRIC, OPTIMIZER = "loss ", "metric ", "optimizer "  # how the `Place.layer` of each starts
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,9 @@ class Place:
     """Where in the user's model and source code a node comes from."""
 
     layer: str = ""  # the layer's path, or the name of a loss, a metric or an optimizer
-    source: str = ""  # file and line
+    source: str = ""  # file and line, of the user's own code
+    function: str = ""  # the one that has that line
+    library_source: str = ""  # the line of a library that makes the op, if the user's calls one
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,10 @@ class Step:
     locate: Callable[[int], Place] = lambda node: Place()
     kinds: Sequence[str] = ()  # the type of each op
     per_example: Callable[[], Collection[int]] = frozenset  # the values that grow with the batch
+    type_of: Callable[[int], ArrayType | None] = lambda value: None
+    given: Callable[[], Given] = Given
+    # The bytes of results that are new values of inputs, and could have taken their buffers.
+    donatable_bytes: Callable[[], int] = int
     device: str = ""
     # False if this machine lacks it, so that another kind of device was used to trace the step.
     is_device_here: bool = True

@@ -16,7 +16,8 @@ from memsaver.planning.plan import Plan, place_of_peak
 from memsaver.planning.request import AS_WRITTEN, Request
 from memsaver.planning.what_if import WhatIf
 from memsaver.records.record import Part, Record
-from memsaver.records.summary import Summary, copies_in, summarize
+from memsaver.records.summarize import copies_in, summarize
+from memsaver.records.summary import Summary
 from memsaver.report.advice import ON_ANOTHER_MACHINE, advice, main_cause, why_whole
 
 logger = logging.getLogger("memsaver")
@@ -94,7 +95,7 @@ def _why_nothing_is_saved(plan: Plan, has_backward_pass: bool) -> str | None:
     opening = f"memsaver saved nothing: the peak stays at about {peak}, because"
     if not has_backward_pass:
         return f"{opening} the step takes no gradient that it can see. Take the gradient inside it."
-    return f"{opening} {main_cause(record)}. {advice(plan._advised)}"
+    return f"{opening} {main_cause(plan._advised)}. {advice(plan._advised)}"
 
 
 def budget_error(

@@ -34,13 +34,20 @@ class Plan:
     _find_remedies: Callable[[], tuple[Remedy, ...]] | None = field(default=None, compare=False)
     _find_least_limit: Callable[[], int] | None = field(default=None, compare=False)
     _notes: tuple[str, ...] = field(default=(), compare=False)  # a backend's own, which no file has
+    _options: tuple[str, ...] = field(default=(), compare=False)  # that the command could change
 
     @functools.cached_property
     def _advised(self) -> Record:
         """The record with its remedies, which take a few searches and so are found on first use."""
         if self._find_remedies is None:
             return self._record
-        return replace(self._record, remedies=self._find_remedies())
+        remedies = (
+            replace(each, change=f"{each.change}: pass {each.option}")
+            if each.option.partition("=")[0] in self._options
+            else each
+            for each in self._find_remedies()
+        )
+        return replace(self._record, remedies=tuple(remedies))
 
     @property
     def peak_bytes(self) -> int:
@@ -80,8 +87,8 @@ class Plan:
         return plot_step(self._record, ax)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the plan as JSON."""
-        file.save(self._advised, path)
+        """Write the plan as JSON. It holds the report's advice only if that has been asked for."""
+        file.save(vars(self).get("_advised", self._record), path)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Plan":
@@ -123,7 +130,14 @@ def splits_of(plan: Plan) -> tuple[Split | None, ...]:
 
 
 def remedies_of(plan: Plan) -> tuple[Remedy, ...]:
-    return plan._advised.remedies
+    return plan._advised.remedies or ()
+
+
+def report_with_flags(plan: Plan) -> str:
+    """Return the plan's report as the command prints it."""
+    from memsaver.report.tables import report
+
+    return report(plan._advised, plan._notes, for_the_command=True)
 
 
 def summary_of(plan: Plan) -> Summary:
@@ -134,15 +148,19 @@ def place_of_peak(plan: Plan) -> str:
     return in_users_terms(plan._record.summary.peak_at)
 
 
-def with_settings(plan: Plan, settings: Settings) -> Plan:
-    """Return the plan with these settings, which its report and a mismatch error then show."""
+def with_settings(plan: Plan, settings: Settings, options: Sequence[str]) -> Plan:
+    """Return the plan with these settings, which its report and a mismatch error then show.
+
+    Its advice may name these `options` of `memsaver.commands`.
+    """
     summary = replace(summary_of(plan), settings=settings)
-    return replace(plan, _record=replace(plan._record, summary=summary))
+    return replace(plan, _record=replace(plan._record, summary=summary), _options=tuple(options))
 
 
 def with_notes(plan: Plan, notes: Sequence[str], extra_overhead: float) -> Plan:
     """Return the plan with sentences for its report, and with time that its graph does not show."""
     record = replace(plan._record, overhead=plan.overhead + extra_overhead)
+    plan = _with_each_remedy(plan, lambda r: replace(r, overhead=r.overhead + extra_overhead))
     return replace(plan, _record=record, _notes=tuple(notes))
 
 
@@ -159,12 +177,15 @@ def with_compiled_peaks(plan: Plan, peaks: CompiledPeaks) -> Plan:
     record = replace(
         plan._record, peak_bytes=peaks.planned, baseline_bytes=plain_bytes, summary=summary
     )
-    find_predicted, share = plan._find_remedies, peaks.planned / max(plan.peak_bytes, 1)
     # Where the compiler does best alone, the predictions say nothing about what would help.
-    if find_predicted is None or peaks.planned >= plain_bytes:
-        return replace(plan, _record=record, _find_remedies=None)
+    if peaks.planned >= plain_bytes:
+        return replace(plan, _record=replace(record, remedies=()), _find_remedies=None)
+    share = peaks.planned / max(plan.peak_bytes, 1)
+    plan = _with_each_remedy(plan, lambda r: replace(r, peak_bytes=int(share * r.peak_bytes)))
+    return replace(plan, _record=record)
 
-    def find_scaled() -> tuple[Remedy, ...]:
-        return tuple(replace(r, peak_bytes=int(share * r.peak_bytes)) for r in find_predicted())
 
-    return replace(plan, _record=record, _find_remedies=find_scaled)
+def _with_each_remedy(plan: Plan, changed: Callable[[Remedy], Remedy]) -> Plan:
+    if (find := plan._find_remedies) is None:
+        return plan
+    return replace(plan, _find_remedies=lambda: tuple(map(changed, find())))

@@ -10,7 +10,7 @@ from memsaver.core.units import format_bytes
 from memsaver.machine.step import Step
 from memsaver.planning.device_schedule import DeviceSchedule
 from memsaver.planning.plan import Plan, budget_of, splits_of, summary_of
-from memsaver.records.summary import copies_in
+from memsaver.records.summarize import copies_in
 from memsaver.search.splitting import Split, loops_of
 
 # The predicted peak of one schedule may differ by this factor between traces and releases.

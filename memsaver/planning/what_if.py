@@ -5,26 +5,42 @@ A `WhatIf` holds no framework objects, so a `Plan` can keep it and search only w
 
 import functools
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from memsaver.core.graph import Graph, Reason, Schedule, Value
+from memsaver.core.graph import Graph, Reason, Schedule
 from memsaver.core.simulator import simulate
+from memsaver.machine.arrays import ArrayType, Given
 from memsaver.machine.runtime import Runtime
 from memsaver.machine.splittable import Splittable
 from memsaver.machine.step import METRIC, Step
+from memsaver.machine.weights import Sizes, layout_free, name_of, values_of_weights
+from memsaver.planning import changes
 from memsaver.planning.device_schedule import DeviceSchedule
 from memsaver.planning.request import Request
+from memsaver.records import chunks
 from memsaver.records.summary import Remedy
+from memsaver.report.advice import MORE_TIME
 from memsaver.search.choose import Mode, choose_schedule
 from memsaver.search.splitting import estimate
 
 _WORTH_SAYING = 0.9  # a remedy is listed only if it lowers the peak to this share or less
 _LARGE_SHARE = 0.02  # a metric's ops count only if they touch a tensor above this share of the peak
+_TYPED_SHARE = 1e-4  # a value below this share of the peak is left as it is by every change
+_MOST_FROZEN = 2  # weights of one shape, as an embedding and a head are; more are a whole model
+_SHORT_FLOATS = ("float16", "bfloat16")
 _IN_PLACE_OF = {  # the remedy to suggest, by the reason that an op cannot be recomputed
     Reason.STATEFUL: "Draw random numbers with stateless ops",
     Reason.PYTHON: "Use the framework's ops in place of the calls of Python",
 }
+
+
+class _Change(NamedTuple):
+    text: str
+    graph: Graph
+    option: str = ""  # see `Remedy`
+    added_bytes: int = 0  # memory that the change takes, and the graph does not show
 
 
 @dataclass(frozen=True)
@@ -39,7 +55,11 @@ class WhatIf:
     max_overhead: float | None
     metrics: dict[str, list[int]]  # the large nodes of each metric, by its name
     per_example: Collection[int]  # the values that grow with the batch
-    takes_weights: bool  # false for a bare graph, which has nothing resident
+    given: Given
+    types: Mapping[int, ArrayType]  # of the values that are large enough to matter
+    exact: Collection[int]  # see `_exact_nodes`
+    keeps_16_bits: bool  # whether a tensor of 16 bits takes half the memory on this device
+    donatable_bytes: int
     unsplit: tuple[Graph, Splittable] | None  # the step as written, if it may be split
 
     @classmethod
@@ -56,6 +76,8 @@ class WhatIf:
         if planned.schedule and original.splittable and not original.loops:
             splittable = original.splittable()  # copied without what the search has cached
             unsplit = replace(original.graph), replace(splittable, graph=replace(splittable.graph))
+        least_bytes = _TYPED_SHARE * planned.timeline.peak_bytes
+        large = (v for v, value in enumerate(graph.values) if value.bytes > least_bytes)
         return cls(
             graph,
             planned.schedule or step.graph.plain,
@@ -67,7 +89,12 @@ class WhatIf:
             request.max_overhead,
             _metrics(step, int(_LARGE_SHARE * planned.timeline.peak_bytes)),
             step.per_example(),
-            bool(step.resident_bytes),
+            original.given(),
+            {v: kind for v in large if (kind := step.type_of(v))},
+            _exact_nodes(planned),
+            # A compiler computes in float32 on a CPU, and stores that too.
+            not (step.runtime.compiler and step.device.startswith("CPU")),
+            step.donatable_bytes(),
             unsplit,
         )
 
@@ -81,8 +108,8 @@ class WhatIf:
         found = [self._with_more_time()]
         # Rough searches are enough, since only a large saving is worth reporting.
         found += (
-            self._searched(change, graph, self.mode, self.max_overhead, rough=True)
-            for change, graph in self._changes(kept_because)
+            self._searched(change, self.mode, self.max_overhead, rough=True)
+            for change in self._changes(kept_because)
         )
         return tuple(sorted(filter(None, found), key=lambda remedy: remedy.peak_bytes))
 
@@ -91,14 +118,14 @@ class WhatIf:
         return simulate(self.graph, self.schedule).peak_bytes
 
     def _with_more_time(self) -> Remedy | None:
-        change = 'Pass checkpoints="memory"'
+        change = MORE_TIME
         if self.max_overhead is not None:
             change += ", without max_overhead"
         elif self.mode is not Mode.AUTO:
             return None
         if not (self.unsplit and (lowest := estimate(*self.unsplit, Mode.MEMORY))):
             # A rough search with more time seldom beats the full one that made this plan.
-            return self._searched(change, self.graph, Mode.MEMORY, None, rough=False)
+            return self._searched(_Change(change, self.graph), Mode.MEMORY, None, rough=False)
         # The chunks of "memory" are smaller than this plan's, so `self.graph` does not show them.
         # Scale this plan's peak by the estimate instead.
         share = lowest[0] / self._simulated_bytes
@@ -106,31 +133,86 @@ class WhatIf:
         return remedy if share <= _WORTH_SAYING else None
 
     def _searched(
-        self, change: str, graph: Graph, mode: Mode, max_overhead: float | None, *, rough: bool
+        self, change: _Change, mode: Mode, max_overhead: float | None, *, rough: bool
     ) -> Remedy | None:
+        graph = change.graph
+        if graph is not self.graph and graph == self.graph:
+            return None
         anew = choose_schedule(graph, mode, None, max_overhead, self.spent_overhead, rough=rough)
         step = Step(graph, names=(), landmarks={}, runtime=self.runtime)
         # Use the new schedule even if this plan's is better, since the user would get a new search.
         best = DeviceSchedule(step, step, anew)
+        peak_bytes = best.peak_bytes + change.added_bytes
         if (
-            best.timeline.peak_bytes > _WORTH_SAYING * self._simulated_bytes
-            or best.peak_bytes > _WORTH_SAYING * self.peak_bytes
+            best.timeline.peak_bytes + change.added_bytes > _WORTH_SAYING * self._simulated_bytes
+            or peak_bytes > _WORTH_SAYING * self.peak_bytes
         ):
             return None
-        return Remedy(change, best.peak_bytes, (1 + best.overhead) * (1 + self.spent_overhead) - 1)
+        overhead = (1 + best.overhead) * (1 + self.spent_overhead) - 1
+        return Remedy(change.text, peak_bytes, overhead, change.option)
 
-    def _changes(self, kept_because: Collection[Reason]) -> Iterator[tuple[str, Graph]]:
-        graph = self.graph
+    def _changes(self, kept_because: Collection[Reason]) -> Iterator[_Change]:
+        graph, size = self.graph, self.given.batch_size
         for metric, nodes in self.metrics.items():
-            yield f"Train without the {metric}", _without(graph, nodes)
+            yield _Change(f"Train without the {metric}", changes.without(graph, nodes))
         for reason in (reason for reason in self.substitutes if reason in kept_because):
-            yield self.substitutes[reason], _repeatable(graph, reason)
+            yield _Change(self.substitutes[reason], changes.repeatable(graph, reason))
+        shapes = {value: kind.shape for value, kind in self.types.items()}
+        copies, gradients = values_of_weights(graph, shapes, self.given.weights)
+        yield from self._changes_to_the_weights(gradients)
+        if self.per_example and size > 1:
+            halved = changes.scaled(graph, self.per_example, size // 2 / size)
+            yield _Change(f"Halve the batch, to {size // 2}", halved, f"batch={size // 2}")
+        dtypes = {kind.dtype for kind in self.types.values()}
+        if self.keeps_16_bits and self.given.weights and dtypes.isdisjoint(_SHORT_FLOATS):
+            floats = {value for value, kind in self.types.items() if kind.dtype == "float32"}
+            mixed = changes.in_mixed_precision(graph, floats - {*copies, *gradients}, self.exact)
+            # The products read a copy of each weight, in 2 bytes an element.
+            cast_bytes = 2 * sum(weight.type.elements for weight in self.given.weights)
+            text = "Train in mixed precision, which rounds more"
+            yield _Change(text, mixed, 'precision="bf16"', cast_bytes)
+
+    def _changes_to_the_weights(self, gradients: Mapping[int, Sizes]) -> Iterator[_Change]:
+        graph, weights = self.graph, self.given.weights
+        # A compiler may allocate all the results at the start, as one value of no type.
+        pooled = [v for v in graph.results if not graph.producer[v] and v not in self.types]
         others = tuple(v for v in graph.results if not graph.nodes[graph.producer[v]].backward)
-        if others != graph.results and self.takes_weights:
-            change = "Apply the gradients inside the step, freeze layers, or use LoRA"
-            yield change, replace(graph, results=others)
-        if self.per_example:
-            yield "Halve the batch", _halved(graph, self.per_example)
+        if self.donatable_bytes:
+            sizes = {v: max(graph.values[v].bytes - self.donatable_bytes, 0) for v in pooled}
+            text = "Donate the weights and the optimizer's state to the step, with donate_argnums"
+            yield _Change(text, changes.resized(graph, sizes))
+            pooled = []  # a frozen weight would be returned as well
+        elif others != graph.results and weights and Reason.RESULT in self.substitutes:
+            yield _Change(self.substitutes[Reason.RESULT], replace(graph, results=others))
+        if not weights:
+            return
+        frozen = changes.scaled(graph, [*gradients, *pooled], 0)
+        yield _Change("Train LoRA adapters in place of the weights", frozen, "lora=True")
+        largest = max((weight.type for weight in weights), key=lambda kind: kind.elements)
+        sizes_of_it = layout_free(largest.shape)
+        alike = [weight for weight in weights if layout_free(weight.type.shape) == sizes_of_it]
+        if len(alike) <= _MOST_FROZEN and len(alike) < len(weights):
+            share = len(alike) * largest.elements / sum(w.type.elements for w in weights)
+            own = [value for value in gradients if gradients[value] == sizes_of_it]
+            frozen = changes.scaled(changes.scaled(graph, own, 0), pooled, 1 - share)
+            yield _Change(f"Freeze {name_of(weights, sizes_of_it)} ({largest})", frozen)
+
+
+def _exact_nodes(planned: DeviceSchedule) -> set[int]:
+    """Return the nodes that mixed precision leaves in float32, and the loops that have one."""
+    step, original, is_exact = planned.step, planned.original, changes.STAYS_IN_FLOAT32.search
+    kinds = {kind for kind in {*step.kinds, *original.kinds} if is_exact(kind)}
+    loops = chunks.loops_in(original, planned.split) if original.kinds else []
+    found = {
+        index
+        for index, kind in enumerate(step.kinds)
+        if kind in kinds or step.graph.nodes[index].kept_because is Reason.CHUNKED
+    }
+    for index, number in chunks.by_node(step, loops).items():
+        members = map(loops[number].splittable.origin, loops[number].axis_splits)
+        if kinds.isdisjoint(original.kinds[member] for member in members):
+            found.discard(index)
+    return found
 
 
 def _metrics(step: Step, least_bytes: int) -> dict[str, list[int]]:
@@ -150,35 +232,3 @@ def _metrics(step: Step, least_bytes: int) -> dict[str, list[int]]:
         if is_large and (layer := step.locate(index).layer).startswith(METRIC):
             found[layer].append(index)
     return dict(found)
-
-
-def _without(graph: Graph, nodes: Collection[int]) -> Graph:
-    emptied = {value for index in nodes for value in graph.nodes[index].outputs}
-    values = tuple(Value(0) if v in emptied else value for v, value in enumerate(graph.values))
-    idle = {
-        index: replace(graph.nodes[index], inputs=(), overwrites=(), seconds=0, scratch_bytes=0)
-        for index in nodes
-    }
-    return replace(graph.with_nodes(idle), values=values)
-
-
-def _repeatable(graph: Graph, reason: Reason) -> Graph:
-    return graph.with_nodes(
-        {
-            index: replace(node, kept_because=None)
-            for index, node in enumerate(graph.nodes)
-            if node.kept_because is reason and graph.output_bytes[index]
-        }
-    )
-
-
-def _halved(graph: Graph, per_example: Collection[int]) -> Graph:
-    """Return the graph for half the batch.
-
-    Scratch stays as it is, since a kernel's or a loop's may not shrink with the batch.
-    """
-    values = tuple(
-        replace(value, bytes=value.bytes // 2) if index in per_example else value
-        for index, value in enumerate(graph.values)
-    )
-    return replace(graph, values=values)

@@ -32,7 +32,23 @@ def _from_version_1(document: Document) -> None:
     document["summary"].update(chunked=[], stays_whole=None)
 
 
-_STEPS: list[Callable[[Document], None]] = [_from_version_1]
+def _from_version_2(document: Document) -> None:
+    summary = document["summary"]
+    summary["inputs"] = []
+    for held in (summary["peak_at"], *summary["held_before"], *summary["held_after"]):
+        held.update(what="", tensor="")
+    for recomputed in summary["recomputed"]:
+        recomputed.update(layer="", source="", tensor="")
+    for kept in summary["kept"]:
+        kept.update(layer="", tensor="")
+    for loop in summary["chunked"]:
+        loop.update(tensor="", cut=str(loop["chunks"]), chunk="")
+    if summary["stays_whole"] is not None:
+        summary["stays_whole"].update(layer="", tensor="", axis=None, is_chunked=False)
+    document["ways_out"] = document["ways_out"] or None  # it may never have been searched for
+
+
+_STEPS: list[Callable[[Document], None]] = [_from_version_1, _from_version_2]
 FORMAT_VERSION = len(_STEPS) + 1
 
 
@@ -40,5 +56,5 @@ def migrate(document: Document, version: int) -> None:
     for step in _STEPS[version - 1 :]:
         try:
             step(document)
-        except (KeyError, TypeError) as error:
+        except (AttributeError, KeyError, TypeError) as error:
             raise ValueError(f"it is not a whole plan of format version {version}") from error

@@ -34,4 +34,4 @@ class Record:
     # refused.
     edition: int = EDITION
     splits: tuple[Split | None, ...] = ()  # one for each device, or empty if nothing is split
-    remedies: tuple[Remedy, ...] = field(default=(), compare=False)  # found when first needed
+    remedies: tuple[Remedy, ...] | None = field(default=None, compare=False)  # if searched for

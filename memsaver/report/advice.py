@@ -10,6 +10,7 @@ from memsaver.records.summary import Held, Summary, Whole
 ON_ANOTHER_MACHINE = " on another machine"  # the machine that planned had no such device
 AS_COMPILED = ", as XLA compiles the step"  # both peaks come from the compiler, not the simulator
 PLAN_AS_COMPILED = ", as XLA compiles the plan"  # only the planned peak does
+MORE_TIME = 'Pass checkpoints="memory"'  # how that remedy starts
 
 
 def main_cause(record: Record) -> str:
@@ -20,13 +21,13 @@ def main_cause(record: Record) -> str:
             "the plain step, as XLA compiles it, takes no more than any plan that was found, "
             "so it runs as it is"
         )
+    if any(remedy.change.startswith(MORE_TIME) for remedy in record.remedies or ()):
+        return "a lower one takes more time than is allowed"
     if summary.kept and 3 * summary.kept[0].bytes > record.peak_bytes - summary.results_bytes:
         kept = summary.kept[0]
+        op = op_and_line(kept.layer or kept.name, kept.source)
         more = f" and {kept.count - 1} more like it" if kept.count > 1 else ""
-        return (
-            f"{format_bytes(kept.bytes)} is held by {op_and_line(kept.name, kept.source)}{more}, "
-            f"which {kept.reason.value}"
-        )
+        return f"{format_bytes(kept.bytes)} is held by {op}{more}, which {kept.reason.value}"
     if 2 * summary.results_bytes > record.peak_bytes:
         return f"the gradients and other results alone take {format_bytes(summary.results_bytes)}"
     if 2 * summary.lower_bound_bytes > record.peak_bytes:
@@ -54,7 +55,7 @@ def advice(record: Record) -> str:
         best = record.remedies[0]
         return f"{best.change}: the peak would be about {format_bytes(best.peak_bytes)}."
     if 2 * summary.results_bytes > record.peak_bytes:
-        return "Freeze layers, use LoRA, or apply the gradients inside the planned step."
+        return "To go lower, freeze layers or use LoRA."
     if summary.peak_at.layer.startswith(OPTIMIZER.strip()):
         return (
             "An update takes memory in proportion to its weight: freeze the largest, or use LoRA."
@@ -76,17 +77,18 @@ def note_on_absent_device(summary: Summary) -> str:
 
 def in_users_terms(held: Held) -> str:
     """Name an op by the layer, loss, metric or optimizer that it belongs to."""
-    if not held.layer:
-        return op_and_line(held.name, held.source)
-    op = held.name.rpartition("/")[2]
-    return f"{held.layer} ({', '.join(filter(None, (op, held.source)))})"
+    return op_and_line(held.layer or held.name, held.source)
 
 
 def why_whole(whole: Whole) -> str:
-    return (
-        f"A tensor of {format_bytes(whole.bytes)} stays whole, as memsaver cannot split the "
-        f"{whole.kind} {op_and_line(whole.name, whole.source)}"
+    size = format_bytes(whole.bytes)
+    op = op_and_line(whole.layer or f"{whole.kind} {whole.name}", whole.source)
+    along = "" if whole.axis is None else f" along that tensor's axis {whole.axis}"
+    tensor = f"A {whole.tensor} tensor" if whole.tensor else "A tensor"
+    state = (
+        f"gets no smaller than chunks of {size}" if whole.is_chunked else f"of {size} stays whole"
     )
+    return f"{tensor} {state}, as memsaver cannot split the {op}{along}"
 
 
 def op_and_line(name: str, source: str) -> str:

@@ -118,7 +118,7 @@ class _Wrapped:
 def _parts(text: str, width: int) -> Iterator[str]:
     for part in re.split(r"(?<=[/ ])(?!(?:[KMGT]i)?B\b)", text):
         fits = rich.cells.cell_len(part.rstrip()) <= width
-        yield from [part] if fits else re.split(r"(?<=[_:])", part)
+        yield from [part] if fits else re.split(r"(?<=[_:.,])", part)
 
 
 def _renderable(blocks: Sequence[Block]) -> rich.console.Group:
@@ -130,7 +130,7 @@ def _renderable(blocks: Sequence[Block]) -> rich.console.Group:
             parts.append(_Wrapped(block.text, "bold" if block.bold else ""))
             continue
         if block.title:
-            parts.append(rich.text.Text(block.title, "bold"))
+            parts.append(_Wrapped(block.title, "bold"))
         table = rich.table.Table(box=_RULE_UNDER_HEAD, show_edge=False, header_style="dim")
         for column in block.columns:
             table.add_column(

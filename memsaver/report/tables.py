@@ -1,12 +1,12 @@
 """Builds the text and the tables of `Plan.report()`."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
 
 from memsaver.core.units import format_bytes
 from memsaver.records.layer_names import name_for_all, unnumbered
 from memsaver.records.record import Record
-from memsaver.records.summary import Curve, Held, Recomputed, Summary
+from memsaver.records.summary import Chunked, Curve, Held, Kept, Recomputed
 from memsaver.report.advice import (
     AS_COMPILED,
     PLAN_AS_COMPILED,
@@ -17,16 +17,18 @@ from memsaver.report.advice import (
     why_whole,
 )
 from memsaver.report.document import Block, Column, Paragraph, Report, Table
+from memsaver.report.flags import as_flags
 
-_KINDS_LISTED = 6  # types of recomputed op with a row of their own; the rest share one
+_INPUTS_LISTED = 4
+_KINDS_LISTED = 4  # types of recomputed op with a row of their own; the rest share one
 _SPARE = "(room for the waste of the allocator or compiler)"
 _LISTED_SHARE = 0.005  # rows below this share of the peak are left out, as they would show as 0%
 _LITTLE_SAVED_SHARE = 0.67  # above this share of the plain peak, a report says why little is saved
 
 
-def report(record: Record, notes: Sequence[str] = ()) -> Report:
-    """Return a report of where the memory goes, what the plan saves, and what it cannot save."""
-    return Report.of(_blocks(record, notes))
+def report(record: Record, notes: Sequence[str] = (), *, for_the_command: bool = False) -> Report:
+    """Return a report of what holds the peak, what the plan does, and what to change next."""
+    return Report.of(_blocks(record, notes, for_the_command))
 
 
 def headline(record: Record) -> str:
@@ -48,7 +50,7 @@ def _is_unchanged(record: Record) -> bool:
     return record.peak_bytes == record.baseline_bytes and not record.overhead
 
 
-def _blocks(record: Record, notes: Sequence[str]) -> Iterator[Block]:
+def _blocks(record: Record, notes: Sequence[str], for_the_command: bool) -> Iterator[Block]:
     summary = record.summary
     yield Paragraph(headline(record), bold=True)
     if not record.schedule:
@@ -56,54 +58,106 @@ def _blocks(record: Record, notes: Sequence[str]) -> Iterator[Block]:
         return
     if summary.settings:
         yield Paragraph(f"Planned for {summary.settings}.")
+    elif summary.inputs:
+        more = len(summary.inputs) - _INPUTS_LISTED
+        inputs = ", ".join(summary.inputs[:_INPUTS_LISTED]) + f" and {more} more" * (more > 0)
+        yield Paragraph(f"Planned for the inputs {inputs}.")
     if note := note_on_absent_device(summary):
         yield Paragraph(note)
     yield _totals(record)
+    yield Paragraph("1. What holds the peak", bold=True)
+    yield from _what_holds_the_peak(record)
+    yield Paragraph("2. What memsaver did", bold=True)
+    yield from _what_was_done(record)
     yield from map(Paragraph, notes)
+    yield Paragraph("3. What to change next", bold=True)
+    yield from _what_to_change(record, as_flags if for_the_command else str)
+    if summary.device:
+        how = "memsaver sweep --measure" if for_the_command else "memsaver.measure(step, *batch)"
+        yield Paragraph(
+            f"These figures are predictions for {summary.device}. {how} gives measured ones."
+        )
+
+
+def _what_holds_the_peak(record: Record) -> Iterator[Block]:
+    summary = record.summary
     if summary.device.endswith(AS_COMPILED):
         yield Paragraph(
-            "These peaks are XLA's buffer assignments. The sizes below are from memsaver's model, "
-            "which also counts tensors that XLA fuses away."
+            "The peaks above are XLA's buffer assignments. The sizes below are from memsaver's "
+            "model, which also counts tensors that XLA fuses away."
         )
     elif summary.device.endswith(PLAN_AS_COMPILED):
         yield Paragraph(
             "The planned peak is XLA's buffer assignment. The plain peak and the sizes below are "
             "from memsaver's model, which also counts tensors that XLA fuses away."
         )
-    yield _held("plain", summary.held_before, summary.before, record.baseline_bytes)
-    if kinds := [m for m in summary.made_by if m.bytes >= _LISTED_SHARE * record.baseline_bytes]:
-        sizes = ", ".join(f"{made.kind} {format_bytes(made.bytes)}" for made in kinds)
-        yield Paragraph(f"By the op that made it: {sizes}.")
+    yield _held("Without memsaver", summary.held_before, summary.before, record.baseline_bytes)
     if not _is_unchanged(record):
-        yield _held("planned", summary.held_after, summary.after, record.peak_bytes)
-    yield _chunked(record)
-    if summary.stays_whole:
-        yield Paragraph(f"{why_whole(summary.stays_whole)}.")
+        yield _held("With memsaver", summary.held_after, summary.after, record.peak_bytes)
+    yield Paragraph(f"The peak is at {in_users_terms(summary.peak_at)}.")
+
+
+def _what_was_done(record: Record) -> Iterator[Block]:
+    summary = record.summary
+    if not (summary.recomputed or record.loops or summary.chunked):
+        if record.budget_bytes is not None and _is_unchanged(record):
+            yield Paragraph("The step fits its budget as it is, so nothing is recomputed.")
+            return
+        is_ordered = record.peak_bytes < record.baseline_bytes
+        yield Paragraph("Nothing is recomputed." + " The ops run in another order." * is_ordered)
+    yield _chunked(summary.chunked)
     yield _recomputed(summary.recomputed)
     if record.loops:
         yield Paragraph("Loops keep only some of their steps, and run the others again.")
+    rows = [
+        [format_bytes(k.bytes), k.layer or k.name, _tensors(k), k.source, k.reason.value]
+        for k in summary.kept
+        if k.bytes >= _LISTED_SHARE * record.peak_bytes or len(summary.kept) == 1
+    ]
+    columns = [_SIZE, Column("Op"), _TENSOR, _SOURCE, Column("Because it")]
+    yield Table("Held at the peak, and cannot be recomputed", columns, rows)
+    if summary.stays_whole:
+        yield Paragraph(f"{why_whole(summary.stays_whole)}.")
+
+
+def _what_to_change(record: Record, worded: Callable[[str], str]) -> Iterator[Block]:
+    if text := _verdict(record):
+        yield Paragraph(worded(text))
     yield Table(
-        "Held at the peak, and cannot be recomputed",
-        [_SIZE, _TENSORS, Column("Largest"), _SOURCE, Column("Because it")],
+        "What would lower the peak, by estimate, each by itself",
+        [Column("Peak", True), Column("Time", True), Column("Change")],
         [
-            [format_bytes(k.bytes), str(k.count), k.name, k.source, k.reason.value]
-            for k in summary.kept
+            [format_bytes(each.peak_bytes), f"{1 + each.overhead:.2f}x", worded(each.change)]
+            for each in record.remedies or ()
         ],
     )
-    yield Paragraph(_conclusion(record))
-    yield Table(
-        "What would lower the peak, by estimate",
-        [Column("Peak", True), Column("Time", True), Column("Change")],
-        [[format_bytes(w.peak_bytes), f"{1 + w.overhead:.2f}x", w.change] for w in record.remedies],
-    )
-    if summary.device:
+    if record.summary.resident_bytes > record.peak_bytes:
         yield Paragraph(
-            f"These figures are predictions for {summary.device}: nothing was run. "
-            "memsaver.measure(step, *batch) gives real ones."
+            "What is resident takes more than the step, and memsaver does not shrink it. Frozen or "
+            "quantized weights do, and so does an optimizer with less state."
         )
 
 
-_SIZE, _TENSORS, _SOURCE = Column("Size", True), Column("Tensors", True), Column("Source")
+def _verdict(record: Record) -> str:
+    if record.budget_bytes is not None:
+        fits = record.peak_bytes <= record.budget_bytes
+        opening = "Nothing: the step fits its budget. " if fits else ""
+        return f'{opening}For the lowest peak, pass checkpoints="memory" in place of the budget.'
+    if record.peak_bytes > _LITTLE_SAVED_SHARE * record.baseline_bytes:
+        text = f"Little is saved here, because {main_cause(record)}."
+        return text if record.remedies or not record.summary.device else f"{text} {advice(record)}"
+    if record.remedies is None:
+        return (
+            "This plan has no advice: it follows checkpoints that you chose, or was saved before "
+            "its report was made. memsaver.plan() with no options gives some."
+        )
+    if record.remedies:
+        return ""
+    text = "No change that memsaver tried would lower the peak by a tenth."
+    return f"{text} {advice(record)}" if record.summary.device else text
+
+
+_SIZE, _TENSOR, _SOURCE = Column("Size", True), Column("Largest tensor"), Column("Line")
 
 
 def _totals(record: Record) -> Table:
@@ -121,7 +175,7 @@ def _totals(record: Record) -> Table:
     return Table("", [Column(""), Column("Plain", True), Column("Planned", True)], rows)
 
 
-def _held(which: str, groups: Sequence[Held], curve: Curve, peak_bytes: int) -> Table:
+def _held(title: str, groups: Sequence[Held], curve: Curve, peak_bytes: int) -> Table:
     peak_bytes = max([peak_bytes, *curve.bytes])  # XLA's peak may be below the simulated one
 
     def share(size: int) -> str:
@@ -130,40 +184,45 @@ def _held(which: str, groups: Sequence[Held], curve: Curve, peak_bytes: int) -> 
     groups = [held for held in groups if held.bytes >= _LISTED_SHARE * peak_bytes] or groups
     rows = []
     for held in groups:
-        where = ("" if held.count else "working memory of ") + (held.layer or held.name)
-        count = str(held.count or "")
-        rows.append([format_bytes(held.bytes), share(held.bytes), count, where, held.source])
+        what = held.what or ("" if held.count else "working memory")
+        where = " of ".join(filter(None, (what, held.layer or held.name)))
+        rows.append(
+            [format_bytes(held.bytes), share(held.bytes), where, _tensors(held), held.source]
+        )
     spare_bytes = peak_bytes - max(curve.bytes, default=peak_bytes)
     spare_bytes = spare_bytes if spare_bytes >= _LISTED_SHARE * peak_bytes else 0
     rest_bytes = peak_bytes - spare_bytes - sum(held.bytes for held in groups)
     for size, label in ((rest_bytes, "(everything else)"), (spare_bytes, _SPARE)):
-        if groups and size > 0:
-            rows.append([format_bytes(size), share(size), "", label, ""])
-    columns = [_SIZE, Column("Share", True), _TENSORS, Column("Layer or op"), _SOURCE]
-    return Table(f"Largest at the {which} peak", columns, rows)
+        if groups and size >= _LISTED_SHARE * peak_bytes and size:
+            rows.append([format_bytes(size), share(size), label, "", ""])
+    by_layer = Counter[str]()
+    for held in groups:
+        by_layer[held.layer or held.name] += held.bytes
+    for layer, size in by_layer.most_common(1):
+        own = [held for held in groups if (held.layer or held.name) == layer]
+        whats = " and ".join(dict.fromkeys(filter(None, (held.what for held in own))))
+        title += f", the most is {' of '.join(filter(None, (whats, layer)))}: {share(size)}"
+    return Table(title, [_SIZE, Column("Share", True), Column("What"), _TENSOR, _SOURCE], rows)
 
 
-def _chunked(record: Record) -> Table:
-    """Return the table of loops over chunks.
+def _tensors(row: Held | Kept) -> str:
+    if not row.tensor:
+        return f"{row.count} tensors" if row.count > 1 else ""
+    return f"{row.tensor} +{row.count - 1}" if row.count > 1 else row.tensor
 
-    Loops share a row if they have the same largest tensor size, number of chunks and source line.
-    """
+
+def _chunked(loops: Sequence[Chunked]) -> Table:
+    """Return the table of loops over chunks. Those of a layer that is repeated share a row."""
     groups = defaultdict(list)
-    for loop in sorted(record.summary.chunked, key=lambda loop: -loop.bytes):
-        groups[loop.bytes, loop.chunks, loop.source].append(loop)
+    for loop in sorted(loops, key=lambda loop: -loop.bytes):
+        groups[loop.bytes, loop.tensor, loop.cut, loop.source, unnumbered(loop.layer)].append(loop)
     rows = []
-    for (size, chunks, source), alike in groups.items():
-        counts = map(str, (chunks, len(alike), sum(loop.ops for loop in alike)))
-        like_first = [a.layer for a in alike if unnumbered(a.layer) == unnumbered(alike[0].layer)]
-        rows.append(
-            [format_bytes(size), *counts, name_for_all(like_first) or alike[0].name, source]
-        )
-    numbers = [Column(title, True) for title in ("Largest", "Chunks", "Loops", "Ops")]
-    title = "Split into chunks"
-    if not record.loops:  # the time of checkpointed loops cannot be told apart from that of chunks
-        recomputing = sum(kind.overhead for kind in record.summary.recomputed)
-        title += f", for {max((1 + record.overhead) / (1 + recomputing) - 1, 0):.0%} more time"
-    return Table(title, [*numbers, Column("Layer or op"), _SOURCE], rows)
+    for (size, tensor, cut, source, _), alike in groups.items():
+        layer = name_for_all([loop.layer for loop in alike]) or alike[0].name
+        count = f" ({len(alike)} loops)" if len(alike) > 1 else ""
+        rows.append([format_bytes(size), layer + count, tensor, cut, source])
+    columns = [Column("Whole", True), Column("Layers"), _TENSOR, Column("Chunks"), _SOURCE]
+    return Table("Split into chunks", columns, rows)
 
 
 def _recomputed(kinds: Sequence[Recomputed]) -> Table:
@@ -171,39 +230,9 @@ def _recomputed(kinds: Sequence[Recomputed]) -> Table:
     if len(rest) > 1:
         runs, size = sum(row.runs for row in rest), sum(row.bytes for row in rest)
         overhead = sum(row.overhead for row in rest)
-        rest = [Recomputed(f"({len(rest)} other types)", runs, size, overhead)]
-    return Table(
-        "Recomputed",
-        [_SIZE, Column("Extra runs", True), Column("Extra time", True), Column("Op")],
-        [
-            [format_bytes(row.bytes), str(row.runs), f"{row.overhead:.1%}", row.kind]
-            for row in (*listed, *rest)
-        ],
-    )
-
-
-def _conclusion(record: Record) -> str:
-    summary, budget_bytes = record.summary, record.budget_bytes
-    if budget_bytes is not None and _is_unchanged(record):
-        return "The step fits its budget as it is, so nothing is recomputed."
-    text = f"The peak is at {in_users_terms(summary.peak_at)}."
-    if not (summary.recomputed or record.loops or summary.chunked):
-        text = f"Nothing is recomputed. {text}"
-    saves_little = record.peak_bytes > _LITTLE_SAVED_SHARE * record.baseline_bytes
-    if budget_bytes is None and saves_little:
-        text += f" Recomputation saves little here, because {main_cause(record)}."
-    else:
-        text += f" {_floor(summary)}"
-    # Advise only if the plan saves little or is split. Any other plan may come from the user's own
-    # checkpoints, which a search would beat.
-    is_stuck = budget_bytes is None and not record.remedies and (saves_little or summary.chunked)
-    return f"{text} {advice(record)}" if is_stuck and summary.device else text
-
-
-def _floor(summary: Summary) -> str:
-    """Return a sentence on the peak that recomputation cannot go below."""
-    taker = "one op or loop takes" if summary.chunked else "one op takes"
-    if summary.lower_bound_bytes <= summary.results_bytes:
-        taker = "the gradients and other results take"
-    opening = "With these chunks, recomputation" if summary.chunked else "Recomputation"
-    return f"{opening} cannot go below the {format_bytes(summary.lower_bound_bytes)} that {taker}."
+        rest = [Recomputed("other ops", runs, size, overhead)]
+    rows = []
+    for row in (*listed, *rest):
+        ops = f"{row.runs} x {row.kind}" + (f", as in {row.layer}" if row.layer else "")
+        rows.append([format_bytes(row.bytes), f"{row.overhead:.1%}", ops, row.tensor, row.source])
+    return Table("Recomputed", [_SIZE, Column("Time", True), Column("Ops"), _TENSOR, _SOURCE], rows)

@@ -22,7 +22,7 @@ from dataclasses import astuple, dataclass, replace
 from memsaver.core.graph import Graph, Schedule
 from memsaver.core.order import low_peak_order
 from memsaver.core.simulator import lower_bound_bytes, simulate
-from memsaver.machine.splittable import Cut, Splittable
+from memsaver.machine.splittable import Splittable
 from memsaver.search.choose import Mode, choose_schedule, goal_for
 from memsaver.search.chunk_loop import Loop
 from memsaver.search.loop_costs import body_graph, outer_graph, wide_sums_bytes
@@ -189,54 +189,6 @@ def schedule_body(body: Graph, chunking: Chunking, *, rough: bool = False) -> Sc
         return low_peak_order(body)
     limits = chunking.body_bytes, chunking.body_overhead
     return choose_schedule(body, Mode.AUTO, *limits, rough=rough)
-
-
-def what_stopped(
-    splittable: Splittable, split: Split | None, peak_bytes: int
-) -> tuple[int, int] | None:
-    """Return the op that keeps the largest whole tensor from being split, and that tensor's bytes.
-
-    The op is the nearest one with no split rule, or else with none for the first axis. It is given
-    as a node of the step. The step's results do not count as candidates for the tensor. Returns
-    `None` if the tensor is a small part of the peak, or if no such op is near it.
-    """
-    graph = splittable.graph
-    layout = loops_of(splittable, split) if split else Layout([], frozenset())
-    sizes = {
-        value: graph.values[value].bytes
-        for index, node in enumerate(graph.nodes)
-        if index not in layout.replaced
-        for value in node.outputs
-    }
-    sizes.update((v, splittable.whole_bytes(v)) for loop in layout.loops for v in loop.outputs)
-    results = {graph.buffer[value] for value in graph.results}
-    largest = max(sizes.keys() - results, key=lambda v: (sizes[v], -v), default=None)
-    if largest is None or sizes[largest] < max(peak_bytes // 8, LEAST_TENSOR_BYTES):
-        return None
-    # Search outwards, through tensors of a similar size, for the nearest op with no rule.
-    values, seen, along_rows = [largest], {largest}, None
-    for value in values:
-        for index in (graph.producer[value], *(reader for reader, _ in splittable.readers[value])):
-            node = graph.nodes[index]
-            if index not in splittable.rules:
-                if graph.output_bytes[index] and index >= graph.fixed_count:
-                    return splittable.origin(index), sizes[largest]
-                continue
-            if along_rows is None and _mixes_rows(splittable, index, value):
-                along_rows = splittable.origin(index), sizes[largest]
-            fresh = [v for v in (*node.inputs, *node.outputs) if v not in seen]
-            fresh = [v for v in fresh if 4 * splittable.elements[v] >= splittable.elements[largest]]
-            seen.update(fresh)
-            values += fresh
-    return along_rows
-
-
-def _mixes_rows(splittable: Splittable, index: int, value: int) -> bool:
-    """Return whether an op keeps a value's shape, but needs its whole first axis, as a roll may."""
-    node, shape = splittable.graph.nodes[index], splittable.shapes[value]
-    is_alike = node.inputs[:1] == (value,) and splittable.shapes[node.outputs[0]] == shape
-    is_long = bool(shape) and shape[0] > 1
-    return is_alike and is_long and not splittable.split_reading(index, 0, Cut(0))
 
 
 class _Search:

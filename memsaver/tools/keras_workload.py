@@ -84,6 +84,7 @@ class KerasWorkload:
         self.fixed_batch: int | None = first if is_stateful else None
         self._takes_any_batch, self._split = self._steps.takes_any_batch, options.split
         self._latest_batch: int | None = 0
+        self._changeable = ["batch"] if versions.is_model(source) else ["batch", "precision"]
 
     def settings(self, batch: int) -> Settings:
         model = self.model
@@ -109,7 +110,7 @@ class KerasWorkload:
                 f"{self.name!r} fixes its batch size at {self.fixed_batch}, not {batch}"
             )
         plan = self._planned(batch, request)
-        return planning.with_settings(plan, self.settings(batch))
+        return planning.with_settings(plan, self.settings(batch), self._changeable)
 
     def estimate(self, batch: int, request: Request) -> Plan:
         """Return an approximation of `plan`, from one trace that leaves the batch size unknown.

@@ -65,6 +65,9 @@ class TorchWorkload:
         if options.lora:
             model = transformers_source.with_lora(model, options.lora)
         self.model, self._optimizer = model, _optimizer(options.optimizer or "adamw")
+        is_an_object = isinstance(source, Built) and not source.source
+        self._changeable = ["batch"] if is_an_object else ["batch", "precision"]
+        self._changeable += ["lora"] * (not is_an_object and hasattr(model, "main_input_name"))
         self._here = devices.name_of(self._place)
         is_free = self._place.type == "meta" and torch.accelerator.is_available()
         self.device = read_device(options.device or ("gpu" if is_free else self._here))
@@ -102,7 +105,7 @@ class TorchWorkload:
                 f"cannot plan the training step of {self.name} on a batch of "
                 f"{_described(self._batch(batch))} ({cause_of(error)}). {OR_A_BATCH}"
             ) from error
-        return planning.with_settings(plan, self.settings(batch))
+        return planning.with_settings(plan, self.settings(batch), self._changeable)
 
     estimate = plan
 

@@ -60,6 +60,8 @@ def extract(
         locate=lambda node: ops[node - 1].place if node else NOWHERE,
         kinds=kinds,
         per_example=functools.partial(_per_example, program, graph),
+        type_of=lambda value: program.types[value].for_users,
+        given=lambda: program.given,
         device=device,
         is_device_here=devices.is_present(device),
         resident_bytes=state_bytes + sum(kind.bytes for kind in given),
@@ -159,6 +161,6 @@ def _per_example(program: Program, graph: Graph) -> frozenset[int]:
     shapes = [kind.shape for kind in program.types]
     weights = {shapes[value][::way] for value in program.results for way in (1, -1)}
     others = [value for value in range(program.input_count) if shapes[value] not in weights]
-    size = batch.likely_batch_size(graph, shapes, others)
+    size = program.given.batch_size or batch.likely_batch_size(graph, shapes, others)
     data = [value for value in others if shapes[value][:1] == (size,)]
     return batch.per_example(graph, shapes, data, size, weights)

@@ -34,7 +34,11 @@ def hook(place: Place | None) -> str:
 
 
 def _at(place: Place | None) -> str:
-    where = ", ".join(filter(None, (place.layer, place.source))) if place else ""
+    where = (
+        ", ".join(filter(None, (place.layer, place.library_source or place.source)))
+        if place
+        else ""
+    )
     return f" ({where})" if where else ""
 
 
@@ -47,7 +51,9 @@ def explained(
         notes.append(f"The backward pass is recomputed but not split, because {why_not_whole}.")
     by_line: dict[str, list[Program]] = {}
     for place, programs in reads.items():
-        by_line.setdefault(place.source, []).extend(p for p in programs if p.ops)
+        by_line.setdefault(place.library_source or place.source, []).extend(
+            p for p in programs if p.ops
+        )
     for line, programs in by_line.items():
         if programs and (share := sum(map(_seconds, programs)) / _seconds(step)) >= _LEAST_LISTED:
             extra += share

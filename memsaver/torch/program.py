@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from memsaver.core.graph import Reason, check_size
+from memsaver.machine.arrays import NOTHING_GIVEN, Given
 from memsaver.machine.costs import Cost
 from memsaver.machine.step import Place
 from memsaver.torch.inference import Results, infer
@@ -78,6 +79,7 @@ class Program:
     drawn_elements: int = 0  # the random numbers that were drawn while it was recorded
     may_split: bool = True
     accumulates: bool = False  # its results are added to existing gradients, and then freed
+    given: Given = NOTHING_GIVEN  # for the report
 
     @functools.cached_property
     def key(self) -> Hashable:

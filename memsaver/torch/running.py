@@ -77,8 +77,9 @@ class Execution:
                     self._store(op.outputs, call([values[value] for value in op.inputs]))
                 except Exception as error:
                     # The traceback ends at the planned call, as the user's code has long returned.
-                    if op.place.source and not getattr(error, "__notes__", None):
-                        error.add_note(f"in {op.kind}, which was called at {op.place.source}")
+                    line = op.place.library_source or op.place.source
+                    if line and not getattr(error, "__notes__", None):
+                        error.add_note(f"in {op.kind}, which was called at {line}")
                     raise
             for value in frees:
                 values[value] = None

@@ -1,12 +1,15 @@
 """`Call`: all that is recorded of one planned call. `Run`: one plan's execution of it."""
 
+import functools
 import sys
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
+from memsaver.machine.arrays import Given
 from memsaver.torch import notes, private
 from memsaver.torch.autograd_graph import AutogradGraph, Edge, Gradients, Scope
 from memsaver.torch.buffers import Buffer, has_storage
@@ -18,6 +21,7 @@ from memsaver.torch.planner import Planned, Planner
 from memsaver.torch.running import Execution
 from memsaver.torch.saved import Handle, Saved
 from memsaver.torch.supervisor import Supervisor
+from memsaver.torch.tensor_types import TensorType
 
 
 class Call:
@@ -34,6 +38,7 @@ class Call:
         self.is_dry, self.takes_gradients = is_dry, is_dry or torch.is_grad_enabled()
         can_undo = is_dry or bool(planner.request and planner.request.has_limit)
         self._places = Places(root)
+        self._arguments: list[TensorType] = []
         self.mode = Deferring(planner.evaluate, self._places.here, can_undo=can_undo)
         self.recording, self.buffers = self.mode.recording, self.mode.buffers
         self.escapes = Escapes(self.mode)
@@ -44,6 +49,7 @@ class Call:
         self.after_backward: list[Callable[[], object]] = []
 
     def record(self, run: Callable[[], Any]) -> Any:
+        self._arguments = self._arguments or list(map(TensorType.of, _arguments_of(run)))
         hooks = torch.autograd.graph.saved_tensors_hooks(self.saved.pack, Handle.unpack)
         self.mode.own_pack_hook, self.mode.after_write = hooks.pack_hook, self.saved.after_write
         self._places.stop_at(sys._getframe() if self.buffers.as_lazy is None else None)
@@ -74,6 +80,14 @@ class Call:
             if self.planner.request:  # its plan starts from the inputs
                 self.mode.computed.clear()
 
+    def given(self, leaves: Sequence[torch.Tensor]) -> Given:
+        """Return the batch and the weights. With no arguments, the batch is what else is read."""
+        recording = self.recording
+        others = recording.known.keys() - recording.trainable - recording.frozen
+        read = (recording.types[value] for value in sorted(others - recording.allocated))
+        batch = self._arguments or [kind for kind in read if len(kind.shape) > 1][:1]
+        return Given(tuple(kind.for_users for kind in batch), self._places.named(leaves))
+
     def leave(self) -> None:
         """Let go of the user's tensors and nodes, as their code goes on."""
         self.recording.close()
@@ -98,6 +112,15 @@ class Call:
             for buffer, tensor in zip(buffers, tensors, strict=False):
                 self.buffers.fill(buffer, tensor)
         return list(tensors[len(buffers) :])
+
+
+def _arguments_of(run: Any) -> Iterator[torch.Tensor]:
+    """Yield the tensors, but for weights, that are bound to a call as its arguments."""
+    for each in private.flatten((run.args, run.keywords))[0] if hasattr(run, "keywords") else ():
+        if isinstance(each, functools.partial):
+            yield from _arguments_of(each)
+        elif type(each) is torch.Tensor and has_storage(each):
+            yield each
 
 
 class Run:
@@ -141,6 +164,8 @@ class Run:
             and self.why_not_whole != notes.UNUSUAL_TENSOR
         )
         joint = joint or joiner.beside_the_engine(may_trace=may_trace)
+        given = self.call.given(self.graph.leaves)
+        joint = replace(joint, program=replace(joint.program, given=given))
         recording.forget_ops_from(first_op)
         if key and count == len(recording.known):  # or it reads tensors of this call alone
             planner.backward_passes.add(key, (joint, why))

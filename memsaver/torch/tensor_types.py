@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from memsaver.machine.arrays import ArrayType
+
 
 class TensorType(NamedTuple):
     shape: tuple[int, ...]
@@ -20,6 +22,10 @@ class TensorType(NamedTuple):
     def contiguous(cls, shape: Any, dtype: torch.dtype, device: torch.device) -> "TensorType":
         strides = (math.prod(max(n, 1) for n in shape[axis + 1 :]) for axis in range(len(shape)))
         return cls(tuple(shape), tuple(strides), dtype, device)
+
+    @property
+    def for_users(self) -> ArrayType:
+        return ArrayType(self.shape, str(self.dtype).removeprefix("torch."))
 
     @property
     def elements(self) -> int:

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from memsaver.core.graph import Borrowed, Fused, Graph, Node, Reason, Value
 from memsaver.machine import batch
+from memsaver.machine.arrays import ArrayType, Given, Weight
 from memsaver.machine.costs import CONTRACTIONS, Target
 from memsaver.machine.runtime import Runtime
 from memsaver.machine.step import LANDMARK_ELEMENTS, Step
@@ -27,7 +28,10 @@ from memsaver.tf.runtime.waits import Unorderable
 from memsaver.xla.runtime import Xla
 
 _READS = frozenset({"ReadVariableOp", "_ReadVariablesOp"})  # share the variable's buffer
-_SUBSTITUTES = {Reason.STATEFUL: "Draw random numbers with Keras' layers or tf.random.stateless_*"}
+_SUBSTITUTES = {
+    Reason.STATEFUL: "Draw random numbers with Keras' layers or tf.random.stateless_*",
+    Reason.RESULT: "Apply the gradients inside the step",
+}
 
 
 @dataclass(frozen=True)
@@ -148,6 +152,8 @@ class _Extractor:
             locate=places.Places(ops).locate,
             kinds=[op.type for op in ops],
             per_example=functools.partial(self._per_example, graph),
+            type_of=lambda value: self._type_of(self.tensors[value]),
+            given=functools.cache(self._given),
             device=device,
             is_device_here=is_present(device),
             resident_bytes=self.resident_bytes,
@@ -185,6 +191,21 @@ class _Extractor:
             unseen_bytes=self.unseen_bytes,
             copied_when_plain=[borrowed for borrowed, version in versions if version.is_sparse],
         )
+
+    def _type_of(self, tensor: tf.Tensor) -> ArrayType | None:
+        if tensor.dtype in (tf.resource, tf.variant):
+            return None
+        return ArrayType(tuple(map(int, self.shapes.of(tensor))), tensor.dtype.base_dtype.name)
+
+    def _given(self) -> Given:
+        data = map(self._type_of, filter(input_sizes.is_data, self.tensors))
+        graph = self.joint.ops[0].graph if self.joint.ops else None
+        weights = (
+            Weight(each.name.removesuffix(":0"), ArrayType(tuple(each.shape), each.dtype.name))
+            for each in getattr(graph, "trainable_variables", ())
+            if each.shape.is_fully_defined()
+        )
+        return Given(tuple(filter(None, data)), tuple(weights))
 
     def _per_example(self, graph: Graph) -> frozenset[int]:
         """Return the values whose size probably grows with the batch.

@@ -1,34 +1,18 @@
 """Finds the layer and the source line in the user's program that an op comes from."""
 
 import functools
-import importlib.util
 import os
 import re
-import runpy
 import sys
-import sysconfig
 from collections.abc import Sequence
 
 import tensorflow as tf
 
-from memsaver.machine.roles import role_of
-from memsaver.machine.step import Place, source_line
+from memsaver.machine.roles import Frame, role_of, users_frame
+from memsaver.machine.step import LOSS, OPTIMIZER, Place, source_line
 from memsaver.tf.graph import edit
 from memsaver.tf.graph.backward import GRADIENT_SCOPE
 
-_PACKAGES = ("tensorflow", "keras", "tf_keras", "memsaver")
-# Path prefixes of code that is not the user's: the frameworks, which are located without importing
-# them, and the scripts that launch the `memsaver` command.
-_NOT_THE_USERS = (
-    *(
-        os.path.dirname(spec.origin) + os.sep
-        for spec in map(importlib.util.find_spec, _PACKAGES)
-        if spec and spec.origin
-    ),
-    "<frozen",
-    runpy.__file__,
-    os.path.join(sysconfig.get_path("scripts"), ""),
-)
 # Scopes that TensorFlow's own functions open inside a layer's.
 _FUNCTION_SCOPES = re.compile(
     r"(/(moments|batchnorm|convolution|depthwise|MatMul|einsum|Tensordot|stateless_dropout|Gelu"
@@ -53,11 +37,15 @@ class Places:
         The line is the innermost one in the user's own code, or "" if there is none.
         """
         op = self.ops[node]
-        lines = _lines_of(op)
-        starts = [index for index, (path, _) in enumerate(lines) if path.endswith(_FIT)]
-        lines = lines[max(starts, default=0) :]
-        sources = (source_line(path, number) for path, number in reversed(lines) if _is_users(path))
-        return Place(role_of(lines, _is_users) or self._path_of(op), next(sources, ""))
+        frames, path = _frames_of(op), self._path_of(op)
+        starts = [index for index, frame in enumerate(frames) if frame.path.endswith(_FIT)]
+        frames = frames[max(starts, default=0) :]
+        role = "" if path.startswith(LOSS) else role_of(frames, path)
+        if role.startswith(OPTIMIZER.strip()) and GRADIENT_SCOPE.search(op.name):
+            role = ""  # `minimize` takes the model's gradients inside the optimizer
+        if own := users_frame(frames):
+            return Place(role or path, source_line(own.path, own.line), own.function)
+        return Place(role or path)
 
     def _path_of(self, op: tf.Operation) -> str:
         path = _layer_of(op)
@@ -74,17 +62,14 @@ class Places:
             return False
         ops = tf.Graph.get_operations(self.ops[0].graph)  # also those that a loop has replaced
         one_a_scope = {op.name.rpartition("/")[0]: op for op in ops}.values()
-        return any(path.endswith(_KERAS_3_LAYER) for op in one_a_scope for path, _ in _lines_of(op))
+        return any(
+            path.endswith(_KERAS_3_LAYER) for op in one_a_scope for path, *_ in _frames_of(op)
+        )
 
 
-def _lines_of(op: tf.Operation) -> list[tuple[str, int]]:
+def _frames_of(op: tf.Operation) -> list[Frame]:
     frames = op.traceback.get_user_frames() if op.traceback is not None else ()
-    return [(frame.filename, frame.lineno) for frame in frames]
-
-
-def _is_users(path: str) -> bool:
-    # TensorFlow 2.16 leaves some of AutoGraph's lines unmapped.
-    return not (path.startswith(_NOT_THE_USERS) or "__autograph_generated_file" in path)
+    return [Frame(frame.filename, frame.lineno, frame.name) for frame in frames]
 
 
 def _layer_of(op: tf.Operation) -> str:
@@ -104,4 +89,4 @@ def _layer_of(op: tf.Operation) -> str:
 def _scope_of(op: tf.Operation) -> str:
     name = _CALL_SCOPES.sub("/", GRADIENT_SCOPE.sub("", edit.origin_of(op)))
     scope = re.sub("/+", "/", name.rpartition("/")[0]).strip("/")
-    return _LOSS_SCOPE.sub(r"loss \1", _FUNCTION_SCOPES.sub("", scope))
+    return _LOSS_SCOPE.sub(rf"{LOSS}\1", _FUNCTION_SCOPES.sub("", scope))
