@@ -20,6 +20,11 @@ _CONTINUATIONS = {
     "--length": "k",
     "--input-shape": r"[\d,x)\]]+(:\w+)?",
 }
+_LARGEST = {
+    "max-batch": "largest batch",
+    "max-length": "longest sequence",
+    "max-image": "largest square image",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -109,10 +114,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--measure", action="store_true", help="also run each point, the plain step included")
     add("--plot", **plot)
 
-    add = command("max-batch", "the largest batch that fits, plain and with memsaver")
-    add("--memory", metavar="SIZE", required=True, help="in all, weights included: 16GiB")
-    add("--max-overhead", metavar="SHARE", help="the most extra time (50%%)")
-    add("--save", **save)
+    for name, what in _LARGEST.items():
+        add = command(name, f"the {what} that fits, plain and with memsaver")
+        add("--memory", metavar="SIZE", required=True, help="in all, weights included: 16GiB")
+        if name != "max-batch":
+            add("--batch", "--batch-size", metavar="N", help="the batch size (1)")
+        add("--max-overhead", metavar="SHARE", help="the most extra time (50%%)")
+        add("--save", **save)
     return parser
 
 

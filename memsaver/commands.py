@@ -1,4 +1,4 @@
-"""The three commands as Python functions. None runs the model, unless asked to measure.
+"""The commands as Python functions. None runs the model, unless asked to measure.
 
 Options are parsed before a framework is imported, so that a mistake is reported at once.
 """
@@ -7,12 +7,13 @@ from typing import Any
 
 from memsaver.planning import Plan
 from memsaver.planning.request import read_request
-from memsaver.tools import max_batch as _max_batch
+from memsaver.tools import largest
 from memsaver.tools import sweep as _sweep
+from memsaver.tools.dimensions import LENGTH, SIDE, Dimension
 from memsaver.tools.options import read_count, read_memory, read_options, read_overhead
-from memsaver.tools.workload import read_workload
+from memsaver.tools.workload import read_resizable, read_workload
 
-__all__ = ["max_batch", "plan", "sweep"]
+__all__ = ["max_batch", "max_image", "max_length", "plan", "sweep"]
 
 
 def plan(
@@ -29,7 +30,8 @@ def plan(
     Args:
         model: A Transformers folder or name; a PyTorch module, alone or in a pair with a batch; a
             compiled Keras model, a `.keras` file or a `keras.applications` name; or
-            `"module:function"` for a function that returns the model, or the model and a batch.
+            `"module:function"` for a function that returns the model, the model and a batch, or
+            a step of any framework and its arguments.
         batch: The batch size. By default the batch's own, or else 32 for Keras and 8 for PyTorch.
         budget: What the step may allocate above the weights, the optimizer's state and the batch:
             bytes, a size such as `"8GiB"`, a share of the plain peak such as `"25%"`, or
@@ -84,7 +86,7 @@ def sweep(
 
 def max_batch(
     model: Any, *, memory: int | str, max_overhead: float | str = 0.5, **options: Any
-) -> _max_batch.MaxBatch:
+) -> largest.LargestBatch:
     """Find the largest batch that fits in `memory`, weights and optimizer state included.
 
     Args:
@@ -104,13 +106,68 @@ def max_batch(
     >>> found.batch > found.plain_batch
     True
     """
+    limits = _read_limits(memory, max_overhead)
+    return largest.largest_batch(read_workload(model, read_options(**options)), *limits)
+
+
+def max_length(
+    model: Any,
+    *,
+    memory: int | str,
+    batch: int = 1,
+    max_overhead: float | str = 0.5,
+    **options: Any,
+) -> largest.Largest:
+    """Find the longest sequence that fits in `memory` at this batch size, as `max_batch` would.
+
+    Returns `size`, a multiple of 32, with its `budget_bytes` and `plan`; `plain_size`; `report()`.
+
+    >>> hidden = [keras.layers.Dense(64, "tanh") for _ in range(4)]
+    >>> model = keras.Sequential([keras.Input((None, 2)), *hidden, keras.layers.Dense(1)])
+    >>> model.compile("sgd", "mse")
+    >>> found = memsaver.commands.max_length(model, memory="2MiB")
+    >>> found.size >= found.plain_size > 0
+    True
+    """
+    return _largest(LENGTH, model, batch, _read_limits(memory, max_overhead), options)
+
+
+def max_image(
+    model: Any,
+    *,
+    memory: int | str,
+    batch: int = 1,
+    max_overhead: float | str = 0.5,
+    **options: Any,
+) -> largest.Largest:
+    """Find the largest square image that fits in `memory` at this batch size, as `max_batch` would.
+
+    Returns its side as `size`, and the rest as `max_length` does.
+
+    >>> model = keras.Sequential([keras.Input((None, None, 3)), keras.layers.Conv2D(8, 1)])
+    >>> model.compile("sgd", "mse")
+    >>> memsaver.commands.max_image(model, memory="4MiB").size % 32
+    0
+    """
+    return _largest(SIDE, model, batch, _read_limits(memory, max_overhead), options)
+
+
+def _largest(
+    dimension: Dimension, model: Any, batch: int, limits: tuple[int, float], options: dict[str, Any]
+) -> largest.Largest:
+    batch = read_count(batch, "the batch size")
+    if dimension is LENGTH and options.get("length") is not None:
+        raise ValueError("the length is what this finds: leave it out")
+    workload_at = read_resizable(model, read_options(**options), dimension)
+    return largest.largest(lambda size: (workload_at(size), batch), dimension, *limits)
+
+
+def _read_limits(memory: int | str, max_overhead: float | str) -> tuple[int, float]:
     memory_bytes = read_memory(memory)
     overhead = read_request(max_overhead=read_overhead(max_overhead)).max_overhead
     if overhead is None:
         raise TypeError("max_overhead must be a number: 0.2 is 20% more time")
-    return _max_batch.max_batch(
-        read_workload(model, read_options(**options)), memory_bytes, overhead
-    )
+    return memory_bytes, overhead
 
 
 def _read_batch(batch: int | None) -> int | None:

@@ -25,6 +25,7 @@ class Framework:
     package: str  # what users import; also the name of its extra, and of Keras' backend for it
     title: str
     entry_points: str  # the module that the public functions call; see `dispatch.choosing`
+    cards: str  # the module whose `withheld_bytes` says how much of a GPU it does not hand out
 
     @property
     def is_imported(self) -> bool:
@@ -35,9 +36,11 @@ class Framework:
         return self.is_imported or importlib.util.find_spec(self.package) is not None
 
 
-JAX = Framework("jax", "JAX", "memsaver.dispatch.on_jax")
-TENSORFLOW = Framework("tensorflow", "TensorFlow", "memsaver.dispatch.on_tensorflow")
-TORCH = Framework("torch", "PyTorch", "memsaver.dispatch.on_torch")
+JAX = Framework("jax", "JAX", "memsaver.dispatch.on_jax", "memsaver.jax.devices")
+TENSORFLOW = Framework(
+    "tensorflow", "TensorFlow", "memsaver.dispatch.on_tensorflow", "memsaver.machine.cards"
+)
+TORCH = Framework("torch", "PyTorch", "memsaver.dispatch.on_torch", "memsaver.torch.devices")
 KERAS_BACKENDS = {
     TENSORFLOW: KerasModules(
         "memsaver.keras.tf_training", "memsaver.tf.api.block", "memsaver.tools.tf_steps"

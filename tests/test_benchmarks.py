@@ -45,7 +45,10 @@ def test_demo_learns_the_same_in_less_memory(tmp_path, capsys):
     assert plain.losses[-1] < plain.losses[0]
     np.testing.assert_allclose(saving.losses, plain.losses, rtol=1e-2)
     assert saving.peak_bytes < 0.7 * plain.peak_bytes
-    assert f"{saving.peak_bytes / results.MIB:.1f} MiB" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert f"{saving.peak_bytes / results.MIB:.1f} MiB" in printed
+    plain_ms, saving_ms, ratio = map(float, re.findall(r"([\d.]+)(?: ms|x the time)", printed))
+    assert ratio == pytest.approx(saving_ms / plain_ms, abs=0.02)
 
 
 @pytest.mark.slow

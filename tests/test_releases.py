@@ -37,7 +37,11 @@ def test_a_plan_opens_whole_and_saves_again(file, tmp_path):
     again = json.loads((tmp_path / "again.json").read_bytes())
     for new, old in zip(again["summary"]["kept"], written["summary"]["kept"], strict=True):
         assert old["reason"] in (new["reason"], Reason[new["reason"]].value)  # 1 stored the words
-        assert new | {"reason": ""} == old | {"reason": ""}
+        assert {key: new[key] for key in old} | {"reason": ""} == old | {"reason": ""}
+    for name in ("held_before", "held_after", "recomputed", "chunked"):
+        pairs = zip(again["summary"][name], written["summary"].get(name, ()), strict=True)
+        assert all(old.items() <= new.items() for new, old in pairs)
+    assert (again["ways_out"] or []) == written.get("ways_out", [])
     assert Plan.load(tmp_path / "again.json") == plan
 
 

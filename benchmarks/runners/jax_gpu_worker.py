@@ -21,7 +21,7 @@ from benchmarks.common.results import OUT_OF_MEMORY, Row
 from benchmarks.methods.jax_names import POLICIES, WITH_CUDNN
 from benchmarks.models import jax_workloads
 from memsaver.jax import compiler, devices
-from memsaver.tools.max_batch import largest_within
+from memsaver.tools.largest import largest_within
 
 MOST_GROWTH = {"batch": 32, "length": 8}  # beyond it, one step takes too long
 TOLERANCE = 0.1

@@ -34,7 +34,7 @@ from benchmarks.common.results import OUT_OF_MEMORY, OVER_BUDGET, Result, Row
 from benchmarks.methods.torch_steps import loss_under
 from benchmarks.models.torch_workloads import LLAMAS, OTHERS, WORKLOADS, Workload
 from memsaver.core.units import format_bytes, parse_bytes
-from memsaver.tools.max_batch import largest_within
+from memsaver.tools.largest import largest_within
 from memsaver.torch.supervisor import Meter
 
 _METHODS = ["blocks", "blocks+chunked_loss", "activation_memory_budget=0.2", "auto", "memory"]

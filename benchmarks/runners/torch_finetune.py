@@ -30,7 +30,7 @@ import memsaver
 from benchmarks.common import options, results
 from benchmarks.common.results import Result, Row
 from memsaver.core.units import format_bytes, parse_bytes
-from memsaver.tools.max_batch import largest_within
+from memsaver.tools.largest import largest_within
 from memsaver.torch.supervisor import Meter
 
 _METHODS = ("plain", "trl", "memsaver")

@@ -5,6 +5,7 @@ from memsaver.planning.device_schedule import DeviceSchedule
 from memsaver.planning.plan import (
     Plan,
     budget_of,
+    has_its_margin,
     least_limit_of,
     remedies_of,
     report_with_flags,
@@ -23,6 +24,7 @@ __all__ = [
     "Transformations",
     "budget_of",
     "decide",
+    "has_its_margin",
     "least_limit_of",
     "remedies_of",
     "report_with_flags",

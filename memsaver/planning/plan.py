@@ -34,6 +34,7 @@ class Plan:
     _find_remedies: Callable[[], tuple[Remedy, ...]] | None = field(default=None, compare=False)
     _find_least_limit: Callable[[], int] | None = field(default=None, compare=False)
     _notes: tuple[str, ...] = field(default=(), compare=False)  # a backend's own, which no file has
+    _has_its_margin: bool = field(default=True, compare=False)  # see `has_its_margin`
     _options: tuple[str, ...] = field(default=(), compare=False)  # that the command could change
 
     @functools.cached_property
@@ -105,6 +106,11 @@ class Plan:
 def budget_of(plan: Plan) -> int | None:
     """Return the budget in bytes that the plan was made for, or `None` if it had none."""
     return plan._record.budget_bytes
+
+
+def has_its_margin(plan: Plan) -> bool:
+    """Return whether the budget also has room for an unlucky run, which would otherwise warn."""
+    return plan._has_its_margin
 
 
 def is_from_older_release(plan: Plan) -> bool:

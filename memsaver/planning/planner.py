@@ -86,6 +86,9 @@ def decide(
     planner = _Planner(versions, request, leeway)
     chosen = planner.choose()
     plan = describe.make_plan(chosen.devices, planner.plain, chosen.transformations, request)
+    plan = replace(
+        plan, _has_its_margin=not chosen.judged_bytes or not budget_of(plan) or chosen.fits
+    )
     compiled = chosen.compiled or planner.known_peaks(chosen)
     return Decision(
         with_compiled_peaks(plan, compiled) if compiled else plan,

@@ -123,11 +123,11 @@ class Settings:
     device: str
 
     def __str__(self) -> str:
-        return (
-            f"{self.model} at batch {self.batch} on {self.device}, with inputs {self.inputs}, "
-            f"targets {self.targets}, loss {self.loss}, optimizer {self.optimizer}, "
-            f"metrics {self.metrics}, precision {self.precision}"
-        ) + ("" if self.xla is None else f", jit_compile={self.xla}")
+        names = ("inputs", "targets", "loss", "optimizer", "metrics", "precision")
+        parts = [f"{name} {getattr(self, name)}" for name in names if getattr(self, name)]
+        parts += [] if self.xla is None else [f"jit_compile={self.xla}"]
+        opening = f"{self.model} at batch {self.batch} on {self.device}"
+        return f"{opening}, with {', '.join(parts)}" if parts else opening
 
 
 @dataclass(frozen=True)

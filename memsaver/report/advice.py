@@ -64,6 +64,11 @@ def advice(record: Record) -> str:
     return "To go lower, use smaller inputs or a smaller model."
 
 
+def device_of(summary: Summary) -> str:
+    """Return the name of the device, without the suffixes that say how its figures were found."""
+    return summary.device.partition(",")[0].removesuffix(ON_ANOTHER_MACHINE)
+
+
 def note_on_absent_device(summary: Summary) -> str:
     """Return a caveat if the step was traced without the GPU that it was planned for, or ""."""
     if ON_ANOTHER_MACHINE not in summary.device:

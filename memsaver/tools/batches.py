@@ -10,6 +10,7 @@ import numpy as np
 from keras import tree
 
 from memsaver.keras.versions import imported, is_keras_2, keras_of
+from memsaver.tools.dimensions import SIDE, Dimension
 from memsaver.tools.functions import OR_A_BATCH, cause_of
 from memsaver.tools.options import InputShape
 
@@ -30,11 +31,11 @@ class Spec:
         return cls(tuple(tensor.shape), keras.backend.standardize_dtype(tensor.dtype))
 
 
-def input_specs(model: Any, given: Sequence[InputShape]) -> Any:
+def input_specs(model: Any, given: Sequence[InputShape], varied: Dimension | None) -> Any:
     """Return the model's inputs as a nest of `Spec`s, with any `given` shapes filled in.
 
-    The batch size is `None`, unless the model fixes it. Raises `ValueError` if any other size stays
-    unknown, or if `given` does not match the model's inputs.
+    The batch size is `None`, unless the model fixes it. The `varied` size gets a stand-in. Raises
+    `ValueError` if any other size stays unknown, or if `given` does not match the inputs.
     """
     declared = _declared_inputs(model)
     if declared is None:
@@ -52,6 +53,7 @@ def input_specs(model: Any, given: Sequence[InputShape]) -> Any:
             f"it takes {', '.join(str(spec.shape) for spec in inputs)}"
         )
     specs = []
+    inputs = [_filled(spec, varied) for spec in inputs] if varied and not given else inputs
     for spec, shape in itertools.zip_longest(inputs, given):
         if shape is None and None in spec.shape[1:]:
             raise ValueError(
@@ -66,6 +68,16 @@ def input_specs(model: Any, given: Sequence[InputShape]) -> Any:
             )
         specs.append(_spec(spec.shape[0], shape, spec.dtype) if shape else spec)
     return tree.pack_sequence_as(declared, specs)
+
+
+def check_takes(model: Any, inputs: Any, dimension: Dimension) -> None:
+    """Raise `ValueError` if the model's `Input` fixes a size at another value than `inputs`."""
+    for own, spec in zip(tree.flatten(_declared_inputs(model)), tree.flatten(inputs), strict=False):
+        if own and not _suits(spec.shape[1:], own.shape[1:]):
+            raise ValueError(
+                f"{model.name!r} fixes the shape of its input at {own.shape[1:]}. Write None for "
+                f"that size, or name a function that takes `{dimension.name}` and builds the model."
+            )
 
 
 def specs_of(batch: Any) -> Any:
@@ -199,6 +211,12 @@ def _declared_inputs(model: Any) -> Any:
         nest = getattr(model, "input", inputs) if len(inputs) > 1 or _is_named(model) else inputs[0]
         return tree.map_structure(Spec.of, nest)
     return None
+
+
+def _filled(spec: Spec, varied: Dimension) -> Spec:
+    last = len(spec.shape) if varied is SIDE else 1
+    sizes = (size or varied.first for size in spec.shape[1 : last + 1])
+    return Spec((spec.shape[0], *sizes, *spec.shape[last + 1 :]), spec.dtype)
 
 
 def _is_named(model: Any) -> bool:

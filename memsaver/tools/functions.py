@@ -1,16 +1,19 @@
 """Running the `module:function` that the user named as the model. Imports no framework."""
 
 import contextlib
+import functools
 import importlib
+import inspect
 import os
 import re
 import runpy
 import sys
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from memsaver.keras import versions
+from memsaver.tools.dimensions import BATCH, LENGTH, SIDE
 
 OR_A_BATCH = "To train on another batch, name a function that ends in `return model, batch`."
 _AFTER_THE_CAUSE = re.compile(r"^\s*(?:Call a|A)rguments received", re.MULTILINE)
@@ -23,6 +26,18 @@ class Built:
     source: str
     model: Any
     batch: Any
+    sizes: Mapping[str, Any] = field(default_factory=dict)  # those that the function has taken
+    make: Callable[..., "Built"] | None = None
+
+    def again(self, **sizes: int) -> "Built":
+        """Call the function again, with other values for some of the sizes that it takes."""
+        assert self.make
+        return self.make(**{**self.sizes, **sizes})
+
+    @property
+    def is_a_step(self) -> bool:
+        """Whether the function has returned a step and its arguments, in place of a model."""
+        return callable(self.model) and not _is_a_model(self.model) and type(self.batch) is tuple
 
 
 def is_function(text: str) -> bool:
@@ -54,34 +69,57 @@ def precision_of_new_layers(precision: str | None) -> Iterator[None]:
         yield
 
 
-def build(source: str, precision: str | None) -> Built:
+def build(source: str, precision: str | None, length: int | None) -> Built:
+    """Call the function. Its parameters for sizes get their defaults, or else usual values."""
     source = source.removesuffix("()")
     where, _, name = source.rpartition(":")
-    is_file = where.endswith(".py")
-    if is_file and not os.path.isfile(where):
+    if where.endswith(".py") and not os.path.isfile(where):
         raise FileNotFoundError(f"there is no file {where!r}")
-    folder = os.path.dirname(os.path.abspath(where)) if is_file else os.getcwd()
+    try:
+        with _as_a_script(where):
+            is_file = where.endswith(".py")
+            names = runpy.run_path(where) if is_file else vars(importlib.import_module(where))
+    except (Exception, SystemExit) as error:
+        raise ValueError(f"cannot import {where!r} ({cause_of(error)})") from error
+    if name not in names:
+        raise ValueError(f"{where!r} has no function {name!r}")
+    function = names[name]
+    if (_is_a_model(function) and not isinstance(function, type)) or not callable(function):
+        raise ValueError(f"{source} is not a function: name one that returns the model")
+
+    def make(**sizes: Any) -> Built:
+        try:
+            with _as_a_script(where):
+                built = _built(functools.partial(function, **sizes), precision)
+        except (Exception, SystemExit) as error:
+            given = ", ".join(f"{name}: {size}" for name, size in sizes.items())
+            raise ValueError(f"{source}({given}) failed ({cause_of(error)})") from error
+        model, batch = built if isinstance(built, tuple) and len(built) == 2 else (built, None)
+        return Built(source, model, batch, sizes, make)
+
+    parameters = inspect.signature(function).parameters if inspect.isfunction(function) else {}
+    sizes = {
+        each.name: each.first if own.default is own.empty else own.default
+        for each in (BATCH, LENGTH, SIDE)
+        if (own := parameters.get(each.name))
+    }
+    return make(**sizes | ({LENGTH.name: length} if length and LENGTH.name in sizes else {}))
+
+
+def _is_a_model(thing: Any) -> bool:
+    return versions.is_model(thing) or hasattr(thing, "named_parameters")
+
+
+@contextlib.contextmanager
+def _as_a_script(where: str) -> Iterator[None]:
+    folder = os.path.dirname(os.path.abspath(where)) if where.endswith(".py") else os.getcwd()
     sys.path.insert(0, folder)  # as `python` would, for the script or for `-m`
     arguments, sys.argv = sys.argv, [where]  # a script may parse them as it is imported
     try:
-        try:
-            names = runpy.run_path(where) if is_file else vars(importlib.import_module(where))
-        except (Exception, SystemExit) as error:
-            raise ValueError(f"cannot import {where!r} ({cause_of(error)})") from error
-        if name not in names:
-            raise ValueError(f"{where!r} has no function {name!r}")
-        is_a_model = versions.is_model(names[name]) or hasattr(names[name], "named_parameters")
-        if (is_a_model and not isinstance(names[name], type)) or not callable(names[name]):
-            raise ValueError(f"{source} is not a function: name one that returns the model")
-        try:
-            built = _built(names[name], precision)
-        except (Exception, SystemExit) as error:
-            raise ValueError(f"{source}() failed ({cause_of(error)})") from error
+        yield
     finally:
         sys.path.remove(folder)
         sys.argv = arguments
-    model, batch = built if isinstance(built, tuple) and len(built) == 2 else (built, None)
-    return Built(source, model, batch)
 
 
 def _built(make: Callable[[], Any], precision: str | None) -> Any:

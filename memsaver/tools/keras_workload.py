@@ -1,5 +1,6 @@
 """The `Workload` for a Keras model, on any of its backends."""
 
+import copy
 import inspect
 import os
 from dataclasses import replace
@@ -15,11 +16,12 @@ from memsaver.machine.devices import Measurement, read_device
 from memsaver.planning import Plan
 from memsaver.planning.request import Request
 from memsaver.records.summary import Settings
-from memsaver.tools import batches
+from memsaver.tools import batches, dimensions
 from memsaver.tools.announce import announce
+from memsaver.tools.dimensions import Dimension
 from memsaver.tools.functions import OR_A_BATCH, Built, cause_of, precision_of_new_layers
-from memsaver.tools.model_source import load_model
-from memsaver.tools.options import Options, find_name
+from memsaver.tools.model_source import is_an_application, load_model
+from memsaver.tools.options import InputShape, Options, find_name
 
 # The default batch size, unless the user's function returns a batch.
 _USUAL_BATCH = 32
@@ -84,6 +86,7 @@ class KerasWorkload:
         self.fixed_batch: int | None = first if is_stateful else None
         self._takes_any_batch, self._split = self._steps.takes_any_batch, options.split
         self._latest_batch: int | None = 0
+        self._source, self._options, self._is_batch_given = source, options, given is not None
         self._changeable = ["batch"] if versions.is_model(source) else ["batch", "precision"]
 
     def settings(self, batch: int) -> Settings:
@@ -103,6 +106,22 @@ class KerasWorkload:
             xla=self._steps.xla,
             device=self.device,
         )
+
+    def resized(self, dimension: Dimension, size: int) -> "KerasWorkload":
+        specs = tree.flatten(self._specs)
+        shapes = dimensions.resized([spec.shape for spec in specs], dimension, size)
+        if is_an_application(self._source):
+            shape = InputShape(shapes[0][1:])
+            return KerasWorkload(self._source, replace(self._options, input_shapes=(shape,)))
+        new = [replace(spec, shape=shape) for spec, shape in zip(specs, shapes, strict=True)]
+        found = copy.copy(self)
+        found._specs, found._latest_batch = tree.pack_sequence_as(self._specs, new), 0
+        inputs, *targets = _parts(found._specs)
+        batches.check_takes(self.model, inputs, dimension)
+        if targets and not self._is_batch_given:  # the outputs may be smaller than the inputs
+            outputs = batches.output_specs(self.model, inputs)
+            found._specs = inputs, batches.target_specs(self.model, outputs)
+        return found
 
     def plan(self, batch: int, request: Request) -> Plan:
         if self.fixed_batch not in (None, batch):
@@ -169,7 +188,7 @@ def _specs_of(model: Any, given: Any, options: Options) -> tuple[Any, Any]:
                 f"{model.name!r} has no `call`, so only you know what its `train_step` takes. "
                 "Name a function that ends in `return model, batch`."
             )
-        inputs = batches.input_specs(model, options.input_shapes)
+        inputs = batches.input_specs(model, options.input_shapes, options.varied)
         outputs = batches.output_specs(model, inputs)
         if not model.trainable_weights:
             raise ValueError(f"{model.name!r} has no trainable weights, so it has no training step")

@@ -20,10 +20,16 @@ _FORMS = (
 _USUAL_IMAGE = (224, 224, 3)
 
 
+def is_an_application(source: Any) -> bool:
+    """Return whether `source` is a name to look up in `keras.applications`, and not a file."""
+    text = os.fspath(source).strip() if isinstance(source, str | os.PathLike) else None
+    return text is not None and not (text.lower().endswith(".keras") or os.path.isfile(text))
+
+
 def load_model(source: str | os.PathLike[str], options: Options) -> keras.Model:
     """Load or build the named model. Nothing is downloaded."""
     text = os.fspath(source).strip()
-    if text.lower().endswith(".keras") or os.path.isfile(text):
+    if not is_an_application(source):
         return _from_file(Path(text).expanduser(), options.precision)
     if any(mark in text for mark in "./\\:") or not text:
         raise FileNotFoundError(f"there is no model file {text!r}: give {_FORMS}")

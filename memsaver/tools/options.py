@@ -9,6 +9,7 @@ from typing import Any
 
 from memsaver.core.units import parse_bytes
 from memsaver.planning.request import read_request
+from memsaver.tools.dimensions import Dimension
 
 _USUAL_RANK = 8  # of LoRA, as in PEFT
 _PRECISIONS = {
@@ -40,6 +41,7 @@ class Options:
     split: bool = True
     length: int | None = None  # in tokens
     lora: int | None = None  # the adapters' rank
+    varied: Dimension | None = None  # a search will set it, so the model may leave it open
 
 
 def read_options(

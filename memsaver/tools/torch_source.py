@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from memsaver import frameworks
+from memsaver.tools.dimensions import LENGTH
 from memsaver.tools.functions import Built
 from memsaver.tools.options import Options
 
@@ -33,4 +34,5 @@ def _is_for_transformers(text: str, options: Options) -> bool:
     is_a_name = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", text)
     has_an_owner = "/" in text and not path.parent.is_dir()
     is_a_file = path.exists() or path.suffix.lower() in (".keras", ".h5", ".py")
-    return bool(is_a_name and not is_a_file and (has_an_owner or options.length or options.lora))
+    has_tokens = options.length or options.varied is LENGTH
+    return bool(is_a_name and not is_a_file and (has_an_owner or has_tokens or options.lora))

@@ -1,6 +1,7 @@
 """The `Workload` for a PyTorch module."""
 
 import contextlib
+import copy
 import functools
 import inspect
 from collections.abc import Mapping
@@ -16,8 +17,9 @@ from memsaver.machine.devices import Measurement, read_device
 from memsaver.planning import Plan
 from memsaver.planning.request import Request
 from memsaver.records.summary import Settings
-from memsaver.tools import transformers_source
+from memsaver.tools import dimensions, transformers_source
 from memsaver.tools.announce import announce
+from memsaver.tools.dimensions import Dimension
 from memsaver.tools.functions import OR_A_BATCH, Built, cause_of
 from memsaver.tools.options import Options, find_name
 from memsaver.torch import api, devices, meta, private
@@ -57,7 +59,7 @@ class TorchWorkload:
         has_no_target = given is None and "labels" not in (
             self._example if isinstance(self._example, dict) else ()
         )
-        self._loss = (
+        self._loss: str = (
             _MEAN
             if has_no_target and not options.loss
             else _loss_for(model, self._example, options.loss)
@@ -91,6 +93,22 @@ class TorchWorkload:
             xla=None,
             device=self.device,
         )
+
+    def resized(self, dimension: Dimension, size: int) -> "TorchWorkload":
+        if dimension is dimensions.LENGTH and hasattr(self.model, "main_input_name"):
+            transformers_source.check_length(self.model, size)
+        old = [tuple(tensor.shape) for tensor in private.tensors_among(self._example)]
+        new = dict(zip(old, dimensions.resized(old, dimension, size), strict=True))
+
+        def repeated(tensor: torch.Tensor) -> torch.Tensor:
+            shape = new[tuple(tensor.shape)]
+            if dimension is dimensions.LENGTH and shape != tensor.shape:  # the model may read masks
+                return tensor[:, torch.arange(size) % tensor.shape[1]]
+            return tensor if shape == tensor.shape else tensor.new_zeros(()).expand(shape)
+
+        found = copy.copy(self)
+        found._example = private.map_only(torch.Tensor, repeated, self._example)
+        return found
 
     def plan(self, batch: int, request: Request) -> Plan:
         announce(f"Recording the training step at batch {batch}")
@@ -132,6 +150,9 @@ class TorchWorkload:
 
     def _batch(self, batch: int) -> Any:
         def resized(tensor: torch.Tensor) -> torch.Tensor:
+            if tensor.dim() and not any(tensor.stride()):  # untouched zeros take no real memory
+                dtype = self._dtype if tensor.is_floating_point() else tensor.dtype
+                return torch.zeros(batch, *tensor.shape[1:], dtype=dtype, device=self._place)
             tensor = tensor.to(self._place)
             if tensor.is_floating_point() and self._options.precision:
                 tensor = tensor.to(self._dtype)

@@ -64,6 +64,19 @@ def with_lora(model: torch.nn.Module, rank: int) -> torch.nn.Module:
         return peft.get_peft_model(model, peft.LoraConfig(r=rank, target_modules="all-linear"))
 
 
+def check_length(model: Any, length: int) -> None:
+    """Raise `ValueError` if the model has a table of positions that is shorter than `length`."""
+    most = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    if not most or length <= most:
+        return
+    tables = (part for part in model.modules() if isinstance(part, torch.nn.Embedding))
+    words = model.get_input_embeddings()
+    if any(table.num_embeddings - most in (0, 2) and table is not words for table in tables):
+        raise ValueError(
+            f"this model has learned {most} positions, and cannot take a length of {length}"
+        )
+
+
 def batch_for(model: Any, options: Options) -> dict[str, torch.Tensor]:
     """Return one example, with labels if the model takes some, as its keywords."""
     config, name = model.config, model.main_input_name
@@ -71,16 +84,7 @@ def batch_for(model: Any, options: Options) -> dict[str, torch.Tensor]:
         most = getattr(config.get_text_config(), "max_position_embeddings", None)
         # Some models count two more positions than they take.
         length = options.length or min(_USUAL_LENGTH, most // 8 * 8 if most else _USUAL_LENGTH)
-        tables = (part for part in model.modules() if isinstance(part, torch.nn.Embedding))
-        words = model.get_input_embeddings()
-        if (
-            most
-            and length > most
-            and any(t.num_embeddings - most in (0, 2) and t is not words for t in tables)
-        ):
-            raise ValueError(
-                f"this model has learned {most} positions, and cannot take a length of {length}"
-            )
+        check_length(model, length)
         given = torch.ones(1, length, dtype=torch.long)
     elif options.input_shapes:
         dtype = torch.long if name == "input_ids" else model.dtype

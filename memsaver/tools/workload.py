@@ -1,6 +1,9 @@
 """The `Workload` interface through which the commands use a model, and how to get one."""
 
+import functools
 import os
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Protocol
 
 from memsaver import frameworks
@@ -10,7 +13,9 @@ from memsaver.planning.request import Request
 from memsaver.records.summary import Settings
 from memsaver.tools import functions
 from memsaver.tools.announce import announce
+from memsaver.tools.dimensions import LENGTH, Dimension
 from memsaver.tools.options import Options
+from memsaver.tools.step_workload import StepWorkload
 
 
 class Workload(Protocol):
@@ -23,6 +28,9 @@ class Workload(Protocol):
     fixed_batch: int | None  # the only batch size that the model takes, if it has one
 
     def settings(self, batch: int) -> Settings: ...
+
+    def resized(self, dimension: Dimension, size: int) -> "Workload":
+        """Return the workload for another length or side, or raise `ValueError` if it has none."""
 
     def plan(self, batch: int, request: Request) -> Plan:
         """Return the plan for exactly the step that training runs at this batch size."""
@@ -44,10 +52,33 @@ def read_workload(source: Any, options: Options) -> Workload:
 
     Raises `TypeError` if no reader takes it.
     """
+    return _read(_called(source, options), options)
+
+
+def read_resizable(
+    source: Any, options: Options, dimension: Dimension
+) -> Callable[[int], Workload]:
+    """Return a function that gives the `Workload` for each length, or for each side of an image."""
+    built = _called(source, options)
+    if isinstance(built, functions.Built) and dimension.name in built.sizes:
+        return lambda size: _read(built.again(**{dimension.name: size}), options)
+    return functools.partial(_read(built, replace(options, varied=dimension)).resized, dimension)
+
+
+def _called(source: Any, options: Options) -> Any:
+    """Return what the function returns, if `source` names one, and else `source` itself."""
     frameworks.first_installed("memsaver.commands")
-    if isinstance(source, str) and functions.is_function(source.strip()):
-        announce("Loading the model")
-        source = functions.build(source.strip(), options.precision)
+    if not (isinstance(source, str) and functions.is_function(source.strip())):
+        return source
+    announce("Loading the model")
+    return functions.build(source.strip(), options.precision, options.length)
+
+
+def _read(source: Any, options: Options) -> Workload:
+    if isinstance(source, functions.Built):
+        options = replace(options, length=None) if LENGTH.name in source.sizes else options
+        if source.is_a_step:
+            return StepWorkload(source, options)
     for reader in frameworks.MODEL_READERS:
         try:
             read = frameworks.load(reader).read_workload

@@ -130,3 +130,16 @@ def with_a_batch():
 
 def with_a_ragged_batch():
     return small(), (np.zeros((2, 4, 4, 3)), np.zeros(3))
+
+
+def of_length(length):
+    """Its `Input` fixes the length, so only this function can change that."""
+    tokens = keras.Input((length,), dtype="int32")
+    hidden = keras.layers.Embedding(2048, 8)(tokens)
+    return keras.Model(tokens, keras.layers.Dense(2048)(hidden))
+
+
+def any_image():
+    convolutions = [keras.layers.Conv2D(8, 3, padding="same", activation="tanh") for _ in range(6)]
+    halving = keras.layers.Conv2D(1, 2, strides=2)
+    return keras.Sequential([keras.Input((None, None, 3)), *convolutions, halving])

@@ -303,7 +303,11 @@ def test_the_report_prices_half_the_batch():
     whole = planned(2000)
     remedies = {remedy.change: remedy.peak_bytes for remedy in planning.remedies_of(whole)}
     # The estimate leaves scratch whole, so it may be high, but it must not promise too much.
-    assert 0.9 * planned(1000).peak_bytes <= remedies["Halve the batch"] <= 0.8 * whole.peak_bytes
+    assert (
+        0.9 * planned(1000).peak_bytes
+        <= remedies["Halve the batch, to 1000"]
+        <= 0.8 * whole.peak_bytes
+    )
 
 
 def test_measure_leaves_donated_arguments_alone():

@@ -64,6 +64,14 @@ def test_the_other_commands_and_a_name_of_the_hub(capsys):
     assert planned["peak_bytes"] < plain["peak_bytes"] / 4
 
 
+def test_the_longest_sequence_ends_at_the_positions_that_a_model_has_learned(tmp_path):
+    config = transformers.GPT2Config(n_layer=1, n_embd=32, n_head=2, n_positions=320)
+    config.save_pretrained(tmp_path)
+    found = commands.max_length(tmp_path, memory="1GiB")
+    assert found.size == found.plain_size == 320
+    assert "learned 320 positions" in " ".join(found.report().split())
+
+
 def test_an_image_model_needs_no_option(tmp_path):
     config = transformers.ViTConfig(
         num_hidden_layers=2, architectures=["ViTForImageClassification"]

@@ -44,7 +44,7 @@ def test_plan_saved_again_on_windows_is_the_same(saved, encoding):
         (lambda text: "", "cut off"),
         (lambda text: "[1, 2]", "not a memsaver plan"),
         (
-            lambda text: text.replace('"format_version": 2', '"format_version": 7'),
+            lambda text: text.replace('"format_version": 3', '"format_version": 7'),
             "Upgrade memsaver",
         ),
         (lambda text: text.replace('"parts"', '"arts"'), "damaged: plan has no 'parts'"),

@@ -1,5 +1,6 @@
 import copy
 import io
+import json
 import pickle
 import re
 import subprocess
@@ -116,7 +117,7 @@ def test_report_names_a_metric_and_its_advice_comes_true():
 
     plan = planned(["accuracy"], 8)
     report = plan.report()
-    assert "metric sparse_categorical_accuracy" in report.partition("Largest at the planned")[0]
+    assert "metric sparse_categorical_accuracy" in report.partition("With memsaver")[0]
     assert "loss sparse_categorical_crossentropy" in report
     assert "test_report.py" not in report  # the line that starts training says nothing
     assert max(map(len, report.splitlines())) <= 100
@@ -126,7 +127,7 @@ def test_report_names_a_metric_and_its_advice_comes_true():
     remedies = {remedy.change: remedy.peak_bytes for remedy in planning.remedies_of(plan)}
     for change, changed in (
         ("Train without the metric sparse_categorical_accuracy", planned([], 8)),
-        ("Halve the batch", planned(["accuracy"], 4)),
+        ("Halve the batch, to 4", planned(["accuracy"], 4)),
     ):  # the allocator may waste up to as much again on so few tensors
         held_bytes = max(planning.summary_of(changed).after.bytes)
         assert 0.9 * held_bytes <= remedies[change] <= min(2 * held_bytes, 0.9 * plan.peak_bytes)
@@ -137,7 +138,7 @@ def test_report_names_the_layer_of_a_compiled_calls_gradient():
     model = keras.Sequential([keras.Input((32, 32, 16)), keras.layers.Dense(16), grouped])
     model.compile("sgd", "mse")
     plan = memsaver.plan(model, tf.zeros((16, 32, 32, 16)), tf.zeros((16, 28, 28, 16)), split=False)
-    assert re.search(r"peak is at \S+/grouped ", plan.report())
+    assert re.search(r"peak is at \S+/grouped\b", plan.report())
 
 
 @pytest.mark.parametrize("package", [keras, tf_keras])
@@ -154,7 +155,9 @@ def test_report_names_layers_as_the_model_does(package):
 
 
 def test_repeated_layers_share_a_row(keras_plan):
-    assert re.search(r"\d+% +[678] +sequential\w*/hidden\*", keras_plan.report())
+    assert re.search(
+        r"activations of sequential\w*/hidden\* +float32\[8192,64\] \+[567]", keras_plan.report()
+    )
 
 
 @pytest.mark.parametrize(
@@ -226,10 +229,11 @@ def test_a_long_path_wraps_between_its_parts():
 
 
 def test_a_loop_over_the_whole_step_is_not_blamed_on_one_layer():
-    report = plan_layers(lambda x, w: tf.tanh(x @ w)).report()
-    assert "working memory of a loop over most of the step" in report
-    assert "gradients and other results of a loop" in report
-    assert "in_chunks" not in report.partition("The peak is at")[0]
+    report = " ".join(plan_layers(lambda x, w: tf.tanh(x @ w)).report().split())
+    assert "Planned for the inputs float32[4096,256]." in report
+    assert re.search(r"The peak is at the loop over MatMul to \w+", report)
+    assert re.search(r"float32\[4096,256\] \d+ along axis 0", report)
+    assert "gradients of Variable and 7 more" in report and "in_chunks" not in report
 
 
 def test_the_allocators_waste_has_a_row_of_its_own(keras_plan):
@@ -238,7 +242,29 @@ def test_the_allocators_waste_has_a_row_of_its_own(keras_plan):
     assert re.search(rf"{waste} +\d+% +\(room for the waste of the allocator", keras_plan.report())
 
 
+def test_saving_does_not_search_for_advice(tmp_path):
+    plan = memsaver.plan(chain(40))
+    plan.save(tmp_path / "plan.json")
+    assert json.loads((tmp_path / "plan.json").read_text())["ways_out"] is None
+    assert "saved before" in " ".join(memsaver.Plan.load(tmp_path / "plan.json").report().split())
+
+
+def test_the_weight_to_freeze_is_named_and_adamw_is_not_taken_for_adam():
+    def planned(is_trained):
+        big = keras.layers.Dense(4096, name="wide", trainable=is_trained)
+        model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(256), big])
+        model.compile("adamw", "mse")
+        return memsaver.plan(model, tf.zeros((1, 8)), tf.zeros((1, 4096)))
+
+    plan = planned(True)
+    (remedy,) = (each for each in planning.remedies_of(plan) if "Freeze" in each.change)
+    assert "wide/kernel (float32[256,4096])" in remedy.change
+    assert planned(False).peak_bytes <= 1.1 * remedy.peak_bytes + 2**17 < plan.peak_bytes
+    assert "optimizer AdamW" in plan.report() and "Halve the batch" not in plan.report()
+
+
 def test_a_loaded_plan_reports_and_plots_the_same(keras_plan, tmp_path):
+    keras_plan.report()
     keras_plan.save(tmp_path / "plan.json")
     loaded = memsaver.Plan.load(tmp_path / "plan.json")
     assert loaded.report() == keras_plan.report()

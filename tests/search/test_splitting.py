@@ -10,6 +10,7 @@ from memsaver.search import splitting
 from memsaver.search.choose import Mode, choose_schedule
 from memsaver.search.loop_costs import body_graph, outer_graph
 from memsaver.search.regions import Regions
+from memsaver.search.stoppers import what_stopped
 from tests.helpers.array_programs import Program, random_program
 
 MIB = 2**20
@@ -182,10 +183,10 @@ def test_small_steps_are_not_tried():
 def test_the_op_that_stops_a_split_is_named():
     program, results = language_head(blocked=True)
     splittable, split = choose(program, results)
-    stopper, size = splitting.what_stopped(splittable, split, 128 * MIB)
-    assert program.functions[stopper] is np.flip and size == 64 * MIB
+    stopper = what_stopped(splittable, split, 128 * MIB)
+    assert program.functions[stopper.node] is np.flip and stopper.bytes == 64 * MIB
     splittable, split = choose(*language_head())
-    assert splitting.what_stopped(splittable, split, outcome(splittable, split)[0]) is None
+    assert what_stopped(splittable, split, outcome(splittable, split)[0]) is None
 
 
 def test_the_split_of_another_graph_is_refused():

@@ -10,8 +10,9 @@ import pytest
 import tensorflow as tf
 
 import memsaver
-from memsaver import cli, commands
-from memsaver.tools.max_batch import largest_within
+from memsaver import cli, commands, planning
+from memsaver.tools.dimensions import LENGTH, SIDE, resized
+from memsaver.tools.largest import largest_within
 from memsaver.tools.options import InputShape, read_options
 from memsaver.tools.outputs import check_outputs
 from tests.helpers import cli_models
@@ -61,7 +62,7 @@ def in_a_process(*words):
     return subprocess.run(command, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("command", [[], ["plan"], ["sweep"], ["max-batch"]])
+@pytest.mark.parametrize("command", [[], ["plan"], ["sweep"], ["max-batch"], ["max-length"]])
 def test_help_imports_nothing_heavy(command):
     done = in_a_process("-X", "importtime", "-m", "memsaver", *command, "--help")
     assert done.returncode == 0
@@ -74,8 +75,18 @@ def test_plan_prints_the_report_with_its_defaults_and_writes_its_files(run):
     status, output, _ = run(f"plan {CLASSIFIER} --batch 8192 --save p.json --plot p.png")
     assert status == 0
     assert all(default in output for default in (SPARSE, "Adam", "float32", "CPU:0"))
-    assert output.strip() == memsaver.Plan.load("p.json").report()
+    saved = memsaver.Plan.load("p.json")
+    assert output.strip() == planning.report_with_flags(saved)
     assert Path("p.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_advice_has_flags_in_the_command_and_keywords_in_python():
+    plan = commands.plan(CLASSIFIER, batch=8192, split=False, max_overhead=0.02)
+    keywords, flags = (
+        " ".join(text.split()) for text in (plan.report(), planning.report_with_flags(plan))
+    )
+    assert 'checkpoints="memory", without max_overhead' in keywords and "batch=4096" in keywords
+    assert "--checkpoints memory, without --max-overhead" in flags and "--batch 4096" in flags
 
 
 def test_a_saved_plan_applies_in_fit(answer):
@@ -259,6 +270,50 @@ def test_the_largest_batch_really_trains_within_the_memory():
     assert held_bytes + resident_bytes <= memory_bytes
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_the_printed_budget_trains_with_no_warning_in_the_printed_time():
+    model = compiled_classifier()
+    found = commands.max_batch(model, memory="32 MiB")
+    memsaver.checkpoint_model(model, budget=found.budget_bytes)
+    x, y = np.zeros((3 * found.batch, 16), "float32"), np.zeros(3 * found.batch, "int64")
+    model.fit(x, y, batch_size=found.batch, verbose=0)
+    assert memsaver.plan_of(model).overhead == pytest.approx(found.plan.overhead, abs=0.05)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_the_longest_sequence_trains_within_its_budget(answer):
+    found = answer("max-length tests.helpers.cli_models:of_length --memory 40MiB --batch 2")
+    assert found["size"] > 4 * found["plain_size"] > 0
+    assert found["settings"]["inputs"] == f"int32 (2, {found['size']})"
+    model, ids = cli_models.of_length(found["size"]), tf.zeros((2, found["size"]), tf.int32)
+    model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    memsaver.checkpoint_model(model, budget=found["budget_bytes"])
+    peak_bytes = memsaver.measure(model.train_on_batch, ids, ids, runs=1).peak_bytes
+    assert peak_bytes <= found["budget_bytes"]
+
+
+@pytest.mark.slow
+def test_the_largest_image_has_targets_to_suit_it(answer):
+    found = answer("max-image tests.helpers.cli_models:any_image --memory 24MiB")
+    side = found["size"]
+    assert side >= found["plain_size"] > 0 and found["total_bytes"] <= 24 * 2**20
+    assert found["settings"]["targets"] == f"float32 (1, {side // 2}, {side // 2}, 1)"
+
+
+@pytest.mark.parametrize(
+    ("dimension", "shapes", "expected"),
+    [
+        (LENGTH, [(2, 9), (2, 9, 4), (2,), (2, 5)], [(2, 64), (2, 64, 4), (2,), (2, 5)]),
+        (SIDE, [(2, 3, 8, 9), (2, 8, 9), (2, 8)], [(2, 3, 64, 64), (2, 64, 64), (2, 8)]),
+        (SIDE, [(2,), (2, 8, 8, 8, 1)], [(2,), (2, 64, 64, 64, 1)]),
+    ],
+)
+def test_labels_and_masks_are_resized_with_the_input(dimension, shapes, expected):
+    assert resized(shapes, dimension, 64) == expected
+
+
 def test_the_plain_batch_is_the_last_that_plan_says_fits(answer):
     batch = answer(f"max-batch {SMALL} --memory 1MB")["plain_batch"]
     plans = [answer(f"plan {SMALL} --batch {size}") for size in (batch, batch + 1)]
@@ -330,6 +385,10 @@ def test_the_search_finds_the_largest_batch_for_any_rising_total(total):
         (f"plan {SMALL} --plot picture", "format"),
         (f"sweep {SMALL} --measure --device gpu", "cannot measure"),
         (f"max-batch {SMALL} --memory 100B", "not even a batch of 1"),
+        (f"max-length {SMALL} --memory 1GB", "holds no sequence"),
+        (f"max-length {CLASSIFIER} --memory 1GB --length 8", "leave it out"),
+        (f"max-image {SMALL} --memory 1GB", "Write None for that size"),
+        (f"max-image {CLASSIFIER} --memory 1GB", "takes `side`"),
     ],
 )
 def test_a_mistake_gets_one_line_that_names_the_cause(run, line, cause):
