@@ -20,7 +20,7 @@ _SHARED_FILES = re.compile(
     r"(base_|loss_scale_)?(metric|optimizer)(_v2)?|reduction_metrics|.*utils"
 )
 _DEFINITION = re.compile(r"(?:class|def) (\w+)")
-_LOSS_FUNCTION = re.compile(r"(?!compute|_)\w*(_loss|cross_?entropy\w*|Loss)$")
+_LOSS_FUNCTION = re.compile(r"(?!compute|reduce|scale|add|get|_)\w*(_loss|cross_?entropy\w*|Loss)$")
 _OPTAX = re.compile(r"[/\\]optax[/\\](losses)?")
 # TensorFlow 2.16 leaves some of AutoGraph's lines unmapped.
 _OF_A_LIBRARY = re.compile(r"[/\\](site|dist)-packages[/\\]|^<frozen|__autograph_generated_file")

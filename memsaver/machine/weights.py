@@ -36,11 +36,14 @@ def values_of_weights(
     for index in reversed(graph.plain):
         if is_product[index] or not before.isdisjoint(graph.nodes[index].outputs):
             before.update(graph.nodes[index].inputs)
-    late = {v for v in alike if v in after or graph.nodes[graph.producer[v]].backward}
-    return (
-        {v: sizes for v, sizes in alike.items() if v not in late},
-        {v: sizes for v, sizes in alike.items() if v in late and v not in before},
-    )
+    copies, gradients = {}, {}
+    for value, sizes in alike.items():
+        node = graph.nodes[graph.producer[value]]
+        if not (value in after or node.backward) and (value in before or node.kept_because):
+            copies[value] = sizes
+        elif value not in before:
+            gradients[value] = sizes
+    return copies, gradients
 
 
 def name_of(weights: Iterable[Weight], sizes: Sizes) -> str:

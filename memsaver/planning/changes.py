@@ -8,7 +8,7 @@ from memsaver.core.graph import Graph, Reason
 
 # Ops that mixed precision computes in float32, on a float32 copy of their input.
 STAYS_IN_FLOAT32 = re.compile(
-    r"softmax|(layer|group|rms)_norm|loss|entropy|mean|reduce_|^(sum|max|exp|log|pow|square\w*)$",
+    r"softmax|(layer|group|rms)_norm|loss|entropy|mean|reduce_|^(exp|log|pow|square\w*)$",
     re.IGNORECASE,
 )
 

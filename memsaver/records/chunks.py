@@ -67,13 +67,11 @@ def _described(step: Step, loop: Loop, chunking: Chunking) -> Chunked:
     ]
     forward = [index for index in working if not graph.nodes[index].backward] or working[::-1]
     first, last = (name_and_line(step, splittable.origin(forward[at]))[0] for at in (0, -1))
-    op, _, home = first.partition(" in ")
-    first = op if first != last and home and last.endswith(f" in {home}") else first
     whole = type_in(step, splittable, value)
     along, shape = describe_cut(loop, chunking, value)
     return Chunked(
         name=str(step.names[node]),
-        layer=first if first == last else f"{first} to {last}",
+        layer=_span(first, last, name_and_line(step, node)[0]),
         source=step.locate(node).source,
         ops=len(loop.axis_splits),
         chunks=loop.chunks(chunking.chunk),
@@ -82,3 +80,11 @@ def _described(step: Step, loop: Loop, chunking: Chunking) -> Chunked:
         cut=along,
         chunk=str(whole._replace(shape=shape)),
     )
+
+
+def _span(first: str, last: str, largest: str) -> str:
+    """Name a loop by its first and its last layer, and by the one with its largest tensor."""
+    op, _, home = first.partition(" in ")
+    start = op if home and last.endswith(f" in {home}") else first
+    span = first if first == last else f"{start} to {last}"
+    return span if largest in (first, last) else f"{span}, largest at {largest}"

@@ -111,10 +111,10 @@ class _Search:
         first = min(4, dimension.most_growth) * plain or 1
         units = self._within(self._planned_total, first, _PLANNER_NOISE, most)
         hole_bytes = max(self.holes[units], 0) if units > plain else 0
-        plan, units = self._confirm(max(units, plain, 1), hole_bytes)
+        plan, units = self._confirm(max(units, plain, 1), plain, hole_bytes)
         if plain > units:
             plain, self.plain_totals[units] = units, plan.baseline_bytes + _resident(plan)
-        budget_bytes = self.usable_bytes - hole_bytes - _resident(plan)
+        budget_bytes = planning.budget_of(plan) or 0
         workload, batch = self.at(units)
         how = _how_to_train(workload, dimension, units * dimension.unit, batch, budget_bytes)
         if refusal := self.refusals.get(units + 1):
@@ -168,7 +168,7 @@ class _Search:
         self.holes[units] = limit_bytes - plan.peak_bytes - _resident(plan)
         return limit_bytes
 
-    def _confirm(self, units: int, hole_bytes: int) -> tuple[Plan, int]:
+    def _confirm(self, units: int, plain: int, hole_bytes: int) -> tuple[Plan, int]:
         """Plan the exact step that training will run, and return the plan and its size.
 
         The search used estimates, so the size is lowered until the plan fits with its margin:
@@ -178,11 +178,11 @@ class _Search:
         while True:
             workload, batch = self.at(units)
             resident_bytes = _resident(workload.plan(batch, AS_WRITTEN))
-            budget_bytes = max(self.usable_bytes - hole_bytes - resident_bytes, 1)
+            budget_bytes = max(self.usable_bytes - hole_bytes * (units > plain) - resident_bytes, 1)
             try:
                 request = Request(budget=budget_bytes, max_overhead=self.max_overhead)
                 plan = workload.plan(batch, request)
-                if units == 1 or planning.has_its_margin(plan):
+                if units <= max(plain, 1) or planning.has_its_margin(plan):
                     return plan, units
             except BudgetError as error:
                 needed_bytes = error.lowest_peak_bytes + resident_bytes
@@ -197,7 +197,8 @@ class _Search:
                         error.baseline_bytes,
                     ) from None
                 cut = max(cut, 1 - (budget_bytes + resident_bytes) / needed_bytes)
-            units, cut = max(int(units * (1 - cut)), 1), min(2 * cut, 0.5)
+            least = max(plain, 1) if units > plain else 1
+            units, cut = max(int(units * (1 - cut)), least), min(2 * cut, 0.5)
 
 
 def _how_to_train(

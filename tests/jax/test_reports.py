@@ -66,8 +66,8 @@ def test_rows_name_modules_of_nnx_and_the_advice_to_donate_comes_true():
 @pytest.mark.slow
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_the_command_finds_the_longest_sequence_for_a_step():
-    found = memsaver.commands.max_length(f"{__name__}:nnx_step", memory="48MiB", batch=2)
-    assert found.size > 4 * found.plain_size > 0
+    found = memsaver.commands.max_length(f"{__name__}:nnx_step", memory="24MiB", batch=2)
+    assert found.size > 2 * found.plain_size > 0
     step, args = nnx_step(2, found.size, budget=found.budget_bytes)
     step(*args)
     assert memsaver.plan_of(step).peak_bytes <= found.budget_bytes

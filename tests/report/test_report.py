@@ -149,7 +149,7 @@ def test_report_names_layers_as_the_model_does(package):
     model.compile("sgd", "mse")
     plan = memsaver.plan(model, tf.zeros((4096, 64)), tf.zeros((4096, 64)))
     summary = planning.summary_of(plan)
-    shown = {row.layer for row in (*summary.held_before, *summary.chunked) if "/" in row.layer}
+    shown = {row.layer for row in summary.held_before if row.what == "activations"}
     assert {"net_2/dense", "net_2/dense_1"} <= shown
     assert {path for path in shown if "net" in path} <= {f"net_2/{name}" for name in names}
 

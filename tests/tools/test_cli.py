@@ -388,7 +388,7 @@ def test_the_search_finds_the_largest_batch_for_any_rising_total(total):
         (f"max-length {SMALL} --memory 1GB", "holds no sequence"),
         (f"max-length {CLASSIFIER} --memory 1GB --length 8", "leave it out"),
         (f"max-image {SMALL} --memory 1GB", "Write None for that size"),
-        (f"max-image {CLASSIFIER} --memory 1GB", "takes `side`"),
+        ("max-image tests.helpers.cli_models:of_length --memory 1GB", "takes `side`"),
     ],
 )
 def test_a_mistake_gets_one_line_that_names_the_cause(run, line, cause):
