@@ -159,4 +159,4 @@ def name_and_line(step: Step, node: int, *, with_op: bool = False) -> tuple[str,
     if place.layer and not with_op:
         return place.layer, place.source
     home = place.layer or (place.function if place.function.isidentifier() else "")
-    return " in ".join(filter(None, (kind, home))), place.source
+    return " in ".join(dict.fromkeys(filter(None, (kind, home)))), place.source

@@ -201,7 +201,7 @@ def _held(title: str, groups: Sequence[Held], curve: Curve, peak_bytes: int) -> 
     for layer, size in by_layer.most_common(1):
         own = [held for held in groups if (held.layer or held.name) == layer]
         whats = " and ".join(dict.fromkeys(filter(None, (held.what for held in own))))
-        title += f", the most is {' of '.join(filter(None, (whats, layer)))}: {share(size)}"
+        title += f", the largest part is {' of '.join(filter(None, (whats, layer)))}: {share(size)}"
     return Table(title, [_SIZE, Column("Share", True), Column("What"), _TENSOR, _SOURCE], rows)
 
 

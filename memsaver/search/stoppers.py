@@ -55,8 +55,9 @@ def what_stopped(
     nodes = {axis: next(_refusing(splittable, value, axis), None) for axis in axes}
     if not axes or nodes[axes[0]] is None:
         return None
-    # An axis that is free, such as that of the features, is seldom of use if the first is not.
-    axis = axes[0] if None in nodes.values() else max(axes, key=sizes.__getitem__)
+    # The last axis holds features, which few ops can split. It is of use only if it is alone.
+    blocked = [axis for axis in axes[:-1] or axes if nodes[axis] is not None]
+    axis = max(blocked, key=sizes.__getitem__)
     node = nodes[axis]
     assert node is not None
     has_a_rule = node in splittable.rules
