@@ -20,6 +20,7 @@ from memsaver.report.document import Block, Column, Paragraph, Report, Table
 from memsaver.report.flags import as_flags
 
 _INPUTS_LISTED = 4
+_NOTICEABLE_TIME = 0.02  # of the plain time
 _KINDS_LISTED = 4  # types of recomputed op with a row of their own; the rest share one
 _SPARE = "(room for the waste of the allocator or compiler)"
 _LISTED_SHARE = 0.005  # rows below this share of the peak are left out, as they would show as 0%
@@ -107,6 +108,8 @@ def _what_was_done(record: Record) -> Iterator[Block]:
         yield Paragraph("Nothing is recomputed." + " The ops run in another order." * is_ordered)
     yield _chunked(summary.chunked)
     yield _recomputed(summary.recomputed)
+    if sum(row.overhead for row in summary.recomputed) > record.overhead + _NOTICEABLE_TIME:
+        yield Paragraph("The step as a whole loses less time, as it has less new memory to touch.")
     if record.loops:
         yield Paragraph("Loops keep only some of their steps, and run the others again.")
     rows = [

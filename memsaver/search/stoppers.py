@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
+from memsaver.core.graph import Reason
 from memsaver.machine.splittable import Combine, Cut, Shifted, Splittable
 from memsaver.search.regions import made_as
 from memsaver.search.split_loops import Layout
@@ -75,6 +76,8 @@ def _refusing(splittable: Splittable, start: int, axis: int) -> Iterator[int]:
             node = graph.nodes[index]
             if (axis_split := splittable.split_reading(index, slot, cut)) is None:
                 is_idle = index < graph.fixed_count or not graph.output_bytes[index]
+                # An op that only hands a result to the user is memsaver's own.
+                is_idle |= node.kept_because is Reason.RESULT and index not in splittable.rules
                 if not (is_idle or _takes_a_range(splittable, index, slot, cut.axis)):
                     yield index
                 continue

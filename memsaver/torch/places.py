@@ -92,9 +92,13 @@ class Places:
             while frame and id(frame) != self._outermost:
                 around += [frame.f_locals["self"]] if frame.f_code is private.MODULE_CALL else []
                 frame = frame.f_back
+            outer = ""
             for each in reversed(around):
                 if id(each) not in self._names:
                     self._names = self._names_in(each) | self._names
+                    if outer and next(each.parameters(), None) is None:  # it is only a function
+                        self._names[id(each)] = outer
+                outer = self._names[id(each)]
         return self._names[id(module)]
 
     def _names_in(self, root: torch.nn.Module) -> dict[int, str]:

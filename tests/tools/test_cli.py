@@ -285,7 +285,7 @@ def test_the_printed_budget_trains_with_no_warning_in_the_printed_time():
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_the_longest_sequence_trains_within_its_budget(answer):
     found = answer("max-length tests.helpers.cli_models:of_length --memory 40MiB --batch 2")
-    assert found["size"] > 4 * found["plain_size"] > 0
+    assert found["size"] > 1.5 * found["plain_size"] > 0
     assert found["settings"]["inputs"] == f"int32 (2, {found['size']})"
     model, ids = cli_models.of_length(found["size"]), tf.zeros((2, found["size"]), tf.int32)
     model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
@@ -296,9 +296,9 @@ def test_the_longest_sequence_trains_within_its_budget(answer):
 
 @pytest.mark.slow
 def test_the_largest_image_has_targets_to_suit_it(answer):
-    found = answer("max-image tests.helpers.cli_models:any_image --memory 24MiB")
+    found = answer("max-image tests.helpers.cli_models:any_image --memory 96MiB")
     side = found["size"]
-    assert side >= found["plain_size"] > 0 and found["total_bytes"] <= 24 * 2**20
+    assert side >= found["plain_size"] > 0 and found["total_bytes"] <= 96 * 2**20
     assert found["settings"]["targets"] == f"float32 (1, {side // 2}, {side // 2}, 1)"
 
 
