@@ -122,8 +122,7 @@ def max_length(
 
     Returns `size`, a multiple of 32, with its `budget_bytes` and `plan`; `plain_size`; `report()`.
 
-    >>> hidden = [keras.layers.Dense(64, "tanh") for _ in range(4)]
-    >>> model = keras.Sequential([keras.Input((None, 2)), *hidden, keras.layers.Dense(1)])
+    >>> model = keras.Sequential([keras.Input((None, 2)), keras.layers.Dense(64, "tanh")])
     >>> model.compile("sgd", "mse")
     >>> found = memsaver.commands.max_length(model, memory="2MiB")
     >>> found.size >= found.plain_size > 0

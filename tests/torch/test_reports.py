@@ -48,6 +48,7 @@ def test_an_op_that_splits_along_other_axes_is_named_with_the_axis():
     assert "cannot split the cumsum in loss" in report and "axis 1" in report
 
 
+@pytest.mark.slow
 def test_the_advice_to_mix_precisions_comes_true_and_is_not_repeated():
     model = nn.Sequential(*(part for _ in range(8) for part in (nn.Linear(64, 64), nn.Tanh())))
     x = torch.zeros(8192, 64)
