@@ -10,7 +10,9 @@ from memsaver.search.split_loops import Layout
 from memsaver.search.splitting import LEAST_TENSOR_BYTES, Split, loops_of
 
 _LEAST_SHARE = 1 / 8  # of the peak, for a tensor to be worth a word
-_SIMILAR = 4  # a cut is followed through tensors that are at most this many times smaller
+# A cut is followed through tensors that are at most this many times smaller. A loop may end at a
+# smaller one, so no op behind that stops it.
+_SIMILAR = 2
 
 
 class Stopper(NamedTuple):
