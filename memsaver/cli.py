@@ -20,10 +20,11 @@ _CONTINUATIONS = {
     "--length": "k",
     "--input-shape": r"[\d,x)\]]+(:\w+)?",
 }
-# Matches a Python keyword argument in an error message, to be reworded as a command-line option.
-_KEYWORDS = re.compile(
-    r'(?<![(\w])(budget|input_shape|max_overhead|checkpoints|device)=["\']([^"\']*)["\']'
-)
+_LARGEST = {
+    "max-batch": "largest batch",
+    "max-length": "longest sequence",
+    "max-image": "largest square image",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -40,11 +41,12 @@ def main(argv: Sequence[str] | None = None) -> int:
             from memsaver import commands
 
             answer = getattr(commands, command.replace("-", "_"))(**options)
+        text = _text_of(answer, as_json)  # first, so that a saved plan has the report's advice
         if save:
             getattr(answer, "plan", answer).save(save)
         if plot:
             answer.plot().savefig(plot, dpi=150)
-        _show(answer, as_json)
+        _show(text, as_json)
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # as under `| head`
@@ -112,10 +114,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--measure", action="store_true", help="also run each point, the plain step included")
     add("--plot", **plot)
 
-    add = command("max-batch", "the largest batch that fits, plain and with memsaver")
-    add("--memory", metavar="SIZE", required=True, help="in all, weights included: 16GiB")
-    add("--max-overhead", metavar="SHARE", help="the most extra time (50%%)")
-    add("--save", **save)
+    for name, what in _LARGEST.items():
+        add = command(name, f"the {what} that fits, plain and with memsaver")
+        add("--memory", metavar="SIZE", required=True, help="in all, weights included: 16GiB")
+        if name != "max-batch":
+            add("--batch", "--batch-size", metavar="N", help="the batch size (1)")
+        add("--max-overhead", metavar="SHARE", help="the most extra time (50%%)")
+        add("--save", **save)
     return parser
 
 
@@ -177,15 +182,22 @@ def _quiet_tensorflow(quiet: bool) -> Iterator[None]:
             os.dup2(real.fileno(), 2)
 
 
-def _show(answer: Any, as_json: bool) -> None:
+def _text_of(answer: Any, as_json: bool) -> str:
+    from memsaver import planning
+
     if as_json:
-        print(json.dumps(_as_data(answer), indent=2))
-    elif sys.stdout.isatty():
+        return json.dumps(_as_data(answer), indent=2)
+    is_a_plan = isinstance(answer, planning.Plan)
+    return planning.report_with_flags(answer) if is_a_plan else answer.report()
+
+
+def _show(text: str, as_json: bool) -> None:
+    if sys.stdout.isatty() and not as_json:
         import rich
 
-        rich.print(answer.report())
+        rich.print(text)
     else:
-        print(answer.report())
+        print(text)
     sys.stdout.flush()
 
 
@@ -197,7 +209,7 @@ def _as_data(answer: Any) -> dict[str, Any]:
     if isinstance(answer, planning.Plan):
         summary = planning.summary_of(answer)
         note = note_on_absent_device(summary)
-        lists = ("held_before", "held_after", "made_by", "recomputed", "kept")
+        lists = ("held_before", "held_after", "made_by", "recomputed", "kept", "chunked")
         return {
             "settings": _as_data(summary.settings),
             "peak_bytes": answer.peak_bytes,
@@ -223,8 +235,9 @@ def _as_data(answer: Any) -> dict[str, Any]:
 
 def _one_line(error: Exception) -> str:
     from memsaver.report.document import printable
+    from memsaver.report.flags import as_flags
 
-    text = _KEYWORDS.sub(lambda m: f"--{m[1].replace('_', '-')} {m[2]}", str(error))
+    text = as_flags(str(error))
     if not isinstance(error, ValueError | OSError | ImportError | RuntimeError):
         text = f"{type(error).__name__}: {text} (--debug shows the traceback)"
     return printable(" ".join(text.split()))
