@@ -28,6 +28,7 @@ class Request:
     # For a step that validates a model in training. Without a budget, it is left unchanged if it
     # peaks within this.
     enough_bytes: int | None = None
+    is_overhead_ours: bool = False  # a backend has set `max_overhead`, and the user has not
 
     @property
     def has_limit(self) -> bool:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from memsaver.core.graph import Graph, Reason, Schedule
 from memsaver.core.simulator import simulate
+from memsaver.core.units import format_bytes
 from memsaver.machine.arrays import ArrayType, Given
 from memsaver.machine.runtime import Runtime
 from memsaver.machine.splittable import Splittable
@@ -24,8 +25,10 @@ from memsaver.records.summary import Remedy
 from memsaver.report.advice import MORE_TIME
 from memsaver.search.choose import Mode, choose_schedule
 from memsaver.search.splitting import estimate
+from memsaver.search.tile_regions import has_few_images
 
 _WORTH_SAYING = 0.9  # a remedy is listed only if it lowers the peak to this share or less
+_SHARE_FOR_TILES, _ROOM = 0.3, 1.15  # of the peak, to aim at; a budget's margin over that
 _LARGE_SHARE = 0.02  # a metric's ops count only if they touch a tensor above this share of the peak
 _TYPED_SHARE = 1e-4  # a value below this share of the peak is left as it is by every change
 _MOST_FROZEN = 2  # weights of one shape, as an embedding and a head are; more are a whole model
@@ -53,6 +56,7 @@ class WhatIf:
     spent_overhead: float
     mode: Mode
     max_overhead: float | None
+    is_overhead_ours: bool
     metrics: dict[str, list[int]]  # the large nodes of each metric, by its name
     per_example: Collection[int]  # the values that grow with the batch
     given: Given
@@ -87,6 +91,7 @@ class WhatIf:
             planned.transformed_overhead,
             request.mode,
             request.max_overhead,
+            request.is_overhead_ours,
             _metrics(step, int(_LARGE_SHARE * planned.timeline.peak_bytes)),
             step.per_example(),
             original.given(),
@@ -105,7 +110,7 @@ class WhatIf:
         """
         if not self._simulated_bytes:
             return ()
-        found = [self._with_more_time()]
+        found = [self._with_more_time(), self._in_tiles()]
         # Rough searches are enough, since only a large saving is worth reporting.
         found += (
             self._searched(change, self.mode, self.max_overhead, rough=True)
@@ -119,7 +124,7 @@ class WhatIf:
 
     def _with_more_time(self) -> Remedy | None:
         change = MORE_TIME
-        if self.max_overhead is not None:
+        if self.max_overhead is not None and not self.is_overhead_ours:
             change += ", without max_overhead"
         elif self.mode is not Mode.AUTO:
             return None
@@ -131,6 +136,19 @@ class WhatIf:
         share = lowest[0] / self._simulated_bytes
         remedy = Remedy(change, int(share * self.peak_bytes), lowest[1])
         return remedy if share <= _WORTH_SAYING else None
+
+    def _in_tiles(self) -> Remedy | None:
+        """Offer a budget that tiles meet, in more time than a mode may spend, as norms need."""
+        if not (self.unsplit and has_few_images(self.unsplit[1])):
+            return None
+        aim_bytes = int(_SHARE_FOR_TILES * self._simulated_bytes)
+        found = estimate(*self.unsplit, Mode.AUTO, aim_bytes)
+        if not found or found[0] > 2 * aim_bytes:
+            return None
+        share = max(found[0], aim_bytes) / self._simulated_bytes
+        size = format_bytes(peak_bytes := int(_ROOM * share * self.peak_bytes), round_up=True)
+        change = f'Pass budget="{size.replace(" ", "")}", which runs the images in small tiles'
+        return Remedy(change, peak_bytes, found[1])
 
     def _searched(
         self, change: _Change, mode: Mode, max_overhead: float | None, *, rough: bool

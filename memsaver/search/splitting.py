@@ -33,7 +33,7 @@ from memsaver.search.loop_costs import body_graph, outer_graph, wide_sums_bytes
 from memsaver.search.regions import Regions, Seed, TileSeed
 from memsaver.search.remembering import remembered
 from memsaver.search.split_loops import Layout, lay_out
-from memsaver.search.tile_regions import SMALL_BATCH, add_tiles, grow_tiles
+from memsaver.search.tile_regions import add_tiles, grow_tiles, has_few_images
 from memsaver.search.tiles import sides_to_try
 
 # Tuned on the benchmark models. docs/benchmarks.md shows what each part buys.
@@ -270,10 +270,9 @@ class _Search:
     def _may_want_tiles(self, best: _Outcome | None) -> bool:
         """Return whether tiles, which take long to search for, may do better than this."""
         splittable, peak_bytes = self.splittable, best.peak_bytes if best else self.plain_bytes
-        batches = [splittable.planned(splittable.shapes[v][0]) for v in splittable.sliding_axes]
-        if not batches:
+        if not splittable.sliding_axes:
             return False
-        is_few = min(batches) <= SMALL_BATCH
+        is_few = has_few_images(splittable)
         if self.budget_bytes is None:
             return is_few and peak_bytes > _SHARE_FOR_TILES * self.plain_bytes
         if best and peak_bytes <= self.budget_bytes:

@@ -14,6 +14,12 @@ LEAST_UNITS = 8
 SMALL_BATCH = 8  # with more images than this, cutting between them does what tiles would
 
 
+def has_few_images(splittable: Splittable) -> bool:
+    """Return whether the step slides kernels over a batch that is too small to be split far."""
+    batches = (splittable.planned(splittable.shapes[value][0]) for value in splittable.sliding_axes)
+    return any(batch <= SMALL_BATCH for batch in batches)
+
+
 def add_tiles(regions: Regions, most_axes: int, stages: int, by_resolution: bool) -> None:
     """Add each useful region of tiles, starting from the largest values that a kernel makes."""
     splittable, seen = regions.splittable, set[int]()

@@ -224,7 +224,9 @@ class Planner:
             decision = other if _saving(other.plan) >= _AMPLE_SAVING else decision
         # Where one layer is most of a step, to split it takes more than a third more time.
         for overhead in _LONGER_TIMES if _is_held_up_by_one_op(request, decision.plan) else ():
-            other = decide(backend, replace(request, max_overhead=overhead), leeway)
+            other = decide(
+                backend, replace(request, is_overhead_ours=True, max_overhead=overhead), leeway
+            )
             if _WORTH_A_LONGER_TIME * other.plan.peak_bytes <= decision.plan.peak_bytes:
                 decision = other
             if not _is_held_up_by_one_op(request, decision.plan):
@@ -284,7 +286,9 @@ def _less_the_recording(request: Request, graph: Graph, share: float) -> Request
     ):
         return request
     most = goal_for(graph, Mode.AUTO, None, request.max_overhead).most_extra_seconds / graph.seconds
-    return replace(request, max_overhead=round(max(most - share, most / 2), 2))
+    return replace(
+        request, is_overhead_ours=True, max_overhead=round(max(most - share, most / 2), 2)
+    )
 
 
 def _elements(shapes: Sequence[tuple[int, ...]]) -> int:

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 from torch import nn
@@ -160,3 +162,21 @@ def test_the_patches_of_a_small_or_wide_convolution_are_predicted(dtype):
     predicted = memsaver.plan(lambda x: model(x).square().mean(), x, split=False).baseline_bytes
     measured = step_peak(model, lambda x: model(x).square().mean(), x)
     assert predicted == pytest.approx(measured, rel=0.1)
+
+
+@pytest.mark.slow
+def test_the_report_offers_a_budget_that_tiles_meet_behind_norms():
+    layers = [[nn.Conv2d(8, 8, 3, padding=1), nn.GroupNorm(2, 8), nn.SiLU()] for _ in range(4)]
+    model, x = (
+        nn.Sequential(*(each for three in layers for each in three)),
+        torch.ones(1, 8, 600, 600),
+    )
+
+    def loss(x):
+        return model(x).square().mean()
+
+    default = memsaver.plan(loss, x)
+    (budget,) = re.findall(r'budget="(\S+)"', default.report())
+    planned = memsaver.torch.compile(loss, budget=budget)
+    assert step_peak(model, planned, x) < default.peak_bytes / 2
+    assert "tiles along axes 2, 3" in memsaver.plan_of(planned).report()
