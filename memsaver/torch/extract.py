@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from memsaver.core.graph import Graph, Node, Reason, Value
 from memsaver.machine import batch
 from memsaver.machine.splittable import Splittable
-from memsaver.machine.step import LANDMARK_ELEMENTS, Step
+from memsaver.machine.step import LANDMARK_ELEMENTS, Place, Step
 from memsaver.torch import devices, kernels
 from memsaver.torch.program import NOWHERE, Op, Program
 from memsaver.torch.templates import Slot
@@ -53,11 +53,13 @@ def extract(
         for v, kind in enumerate(program.types[: program.input_count])
         if v not in program.allocated
     )
+    # The first node's working memory is that of what was drawn while the call was recorded.
+    first = Place("random draws, as for dropout") if program.transient_bytes else NOWHERE
     step = Step(
         graph,
         names=[f"{kind}_{node}" for node, kind in enumerate(kinds)],
         landmarks=_landmarks(program),
-        locate=lambda node: ops[node - 1].place if node else NOWHERE,
+        locate=lambda node: ops[node - 1].place if node else first,
         kinds=kinds,
         per_example=functools.partial(_per_example, program, graph),
         type_of=lambda value: program.types[value].for_users,

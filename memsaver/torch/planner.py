@@ -286,9 +286,8 @@ def _less_the_recording(request: Request, graph: Graph, share: float) -> Request
     ):
         return request
     most = goal_for(graph, Mode.AUTO, None, request.max_overhead).most_extra_seconds / graph.seconds
-    return replace(
-        request, is_overhead_ours=True, max_overhead=round(max(most - share, most / 2), 2)
-    )
+    less, is_ours = round(max(most - share, most / 2), 2), request.max_overhead is None
+    return replace(request, max_overhead=less, is_overhead_ours=is_ours)
 
 
 def _elements(shapes: Sequence[tuple[int, ...]]) -> int:
