@@ -25,7 +25,7 @@ from benchmarks.models.tf_sizes import SIZES
 
 MODELS = {
     "gpt": SIZES["gpt"]["medium"] | {"depth": 25, "batch": 4, "length": 128},
-    "llm": SIZES["llm"]["medium"],
+    "llm": SIZES["llm"]["medium"] | {"length": 2048},
 }
 _WARM_UP = SIZES["gpt"]["small"]
 _COLUMNS = "{:11}{:6}{:>6}  {:6}{:>8}{:>16}{:>16}"
@@ -51,7 +51,9 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--depth", type=options.positive, help="in place of each model's own")
     args = parser.parse_args(argv)
-    print(f"Seconds of the first step, on {results.device_in_words(results.describe_machine(None))}")
+    print(
+        f"Seconds of the first step, on {results.device_in_words(results.describe_machine(None))}"
+    )
     print(_COLUMNS.format("framework", "model", "layers", "clock", "plain", "memsaver", "cached"))
     for framework in args.frameworks:
         with processes.empty_cache():

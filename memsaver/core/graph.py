@@ -8,7 +8,8 @@ import enum
 import functools
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from operator import attrgetter
 from typing import Any
 
 MAX_NODES = 1_000_000  # `check_size` refuses a larger graph
@@ -90,6 +91,9 @@ class Borrowed:
     values: tuple[int, ...]
     bytes: int
     written_by: int | None = None
+
+
+_FIELDS_OF = {kind: attrgetter(*(each.name for each in fields(kind))) for kind in (Node, Value)}
 
 
 @dataclass(frozen=True)
@@ -207,7 +211,13 @@ class Graph:
     @functools.cached_property
     def digest(self) -> str:
         """A hash of everything that a planner can see."""
-        return hashlib.sha256(repr(self).encode()).hexdigest()
+        # Tuples print several times faster than dataclasses.
+        rows = [
+            list(map(_FIELDS_OF[kind], each))
+            for kind, each in ((Node, self.nodes), (Value, self.values))
+        ]
+        rest = replace(self, nodes=(), values=())
+        return hashlib.sha256(repr((rows, rest)).encode()).hexdigest()
 
 
 def check_size(count: int) -> None:

@@ -14,6 +14,7 @@ from memsaver.jax.extract import CompileContext
 from memsaver.jax.program import Program, flatten
 from memsaver.jax.staging import CannotBeTraced, Notices, stage
 from memsaver.planning import Plan, decide
+from memsaver.planning.conditions import while_planning
 from memsaver.planning.request import Request
 
 # True while memsaver traces a function to plan it. JAX includes it in the key of its trace caches.
@@ -86,8 +87,9 @@ def _run_planned(options: Options, jaxpr: Any, inputs: Sequence[Any]) -> Sequenc
     context = CompileContext(device, spreads=shards.follow(program, {}), is_outermost=True)
     is_judged = private.is_being_staged() or request.has_limit
     judge = _compiled_alone(device) if is_judged and _stands_alone(program) else None
-    backend = ProgramBackend(program, context, request, judge, _devices_under(program, device))
-    decision = decide(backend, request)
+    with while_planning():
+        backend = ProgramBackend(program, context, request, judge, _devices_under(program, device))
+        decision = decide(backend, request)
     decision.announce()
     options.latest_plan = decision.plan
     return run_with_plain_derivatives(decision.program().__call__, plain, jaxpr.jaxpr, inputs)

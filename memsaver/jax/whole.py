@@ -16,6 +16,7 @@ from memsaver.jax.extract import CompileContext
 from memsaver.jax.program import Program, flatten
 from memsaver.jax.traced import SIZES_ARE_SYMBOLIC, Options, call_planned, inside_a_plan
 from memsaver.planning import Plan, decide
+from memsaver.planning.conditions import while_planning
 from memsaver.planning.request import NO_LEEWAY, Request
 from memsaver.planning.sizes import Shape, for_a_smaller_batch, is_within
 
@@ -113,6 +114,7 @@ class PlannedJit:
             self._planned[key] = self._plan_and_jit(traced, args, kwargs)
         return self._planned[key]
 
+    @while_planning()
     def _plan_and_jit(self, traced: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, _Label]:
         """Plan a new trace, and return the `jax.jit` that runs it, with its label.
 

@@ -1,5 +1,6 @@
 """A Keras model's steps on TensorFlow, in Keras 3 and Keras 2."""
 
+import functools
 import itertools
 import warnings
 from collections.abc import Callable, Iterator
@@ -8,13 +9,17 @@ from typing import Any
 import tensorflow as tf
 
 from memsaver.keras import private, versions
+from memsaver.keras.tf_first_trace import without_needless_updates
 from memsaver.planning.request import Request
 from memsaver.planning.saved import PlanMismatch
 from memsaver.tf.api.function import PlannedFunction, planned_function
 
 
 def planned_step(model: Any, request: Request) -> PlannedFunction:
-    return planned_function(one_step(model), request)
+    check_can_be_planned(model)
+    step = planned_function(_one_step(model, "train"), request)
+    step.around_trace = functools.partial(without_needless_updates, model)
+    return step
 
 
 class _Runner:

@@ -12,6 +12,7 @@ from memsaver.machine.step import Step
 from memsaver.planning import describe, transforming
 from memsaver.planning.backend import UNCHANGED, Backend, Program, Transformations
 from memsaver.planning.budget import PlainPeak, budget_in_bytes
+from memsaver.planning.conditions import while_planning
 from memsaver.planning.device_schedule import DeviceSchedule
 from memsaver.planning.plan import (
     CompiledPeaks,
@@ -70,6 +71,7 @@ class Decision(Generic[Program]):
             warnings.warn(message, stacklevel=2)
 
 
+@while_planning()
 def decide(
     backend: Backend[Any, Program],
     request: Request,

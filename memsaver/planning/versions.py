@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Sequence
 from typing import Any, Generic
 
+from memsaver.core import progress
 from memsaver.machine.step import Step
 from memsaver.planning.backend import UNCHANGED, Backend, Program, Transformations, Version
 from memsaver.planning.device_schedule import DeviceSchedule
@@ -40,7 +41,9 @@ class Versions(Generic[Program]):
         if not self.backend.can_compile:
             return None
         if (key := _key(transformations, devices)) not in self._peaks:
-            self._peaks[key] = self.backend.compiled_peak(self.program(transformations, devices))
+            with progress.busy("compiling"):
+                program = self.program(transformations, devices)
+                self._peaks[key] = self.backend.compiled_peak(program)
         return self._peaks[key]
 
 

@@ -128,7 +128,7 @@ def anneal(
     peak, extra = float(timeline.peak_bytes), timeline.seconds - graph.seconds
     best_rank = goal.rank(peak, extra)
     price = _FIRST_PRICE * plain_seconds
-    for turn in track(range(_ROUNDS), "Planning"):
+    for turn in track(range(_ROUNDS), "searching"):
         progress = turn / (_ROUNDS - 1)
         walls = math.inf, math.inf
         if progress > _FREE_SHARE:

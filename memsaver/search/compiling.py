@@ -30,7 +30,7 @@ class _ShowsCompiles(event.Listener):
         self._shown.append(stack := contextlib.ExitStack())
         function = started.data["dispatcher"].py_func
         if len(self._shown) == 1 and function.__module__.startswith(__package__):
-            stack.enter_context(progress.busy("Compiling the planner, on its first use only"))
+            stack.enter_context(progress.busy("compiling the planner, on its first use only"))
 
     def on_end(self, ended: Any) -> None:
         if self._shown:

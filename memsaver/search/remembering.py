@@ -9,9 +9,10 @@ from pathlib import Path
 from memsaver.core import cache
 from memsaver.core.graph import Graph
 
-_MOST_IN_MEMORY = 64  # with more results than this in memory, the oldest is dropped
+_MOST_IN_MEMORY = 128  # with more results than this in memory, the oldest is dropped
 _FEWEST_NODES_FOR_DISK = 100  # a smaller graph is quick to search again
-_DECIDING_PACKAGES = ("core", "machine", "search")  # an edit of these may change a result
+# An edit of these may change a result.
+_DECIDING_PACKAGES = ("core", "machine", "search", "tf/runtime")
 
 _schedules: OrderedDict[tuple, tuple] = OrderedDict()
 

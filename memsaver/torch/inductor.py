@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from memsaver.core import progress
 from memsaver.core.graph import Graph, Schedule
 from memsaver.core.simulator import simulate
 from memsaver.torch import private, running
@@ -122,5 +123,7 @@ def _run(
         *map(TensorType.of, inputs),
     )
     if key not in _compiled:
-        _compiled[key] = private.compiled_by_inductor(function, [each.detach() for each in inputs])
+        with progress.busy("compiling with Inductor"):
+            examples = [each.detach() for each in inputs]
+            _compiled[key] = private.compiled_by_inductor(function, examples)
     return _compiled[key](*inputs)

@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
-from memsaver.core import collector
 from memsaver.core.graph import Graph
 from memsaver.planning import Plan, budget_of, decide, sizes, summary_of
+from memsaver.planning.conditions import while_planning
 from memsaver.planning.plan import with_notes
 from memsaver.planning.request import Leeway, Request
 from memsaver.planning.supervision import Correction
@@ -168,7 +168,7 @@ class Planner:
             found = self._planned.find(program.key)
             if found and (is_step or _suits(found.plan, request)):
                 return found
-            with collector.paused():
+            with while_planning():
                 key = program.key
                 program = rows.picked_early(program) if request.may_split else program
                 if self.correction.factor != 1:

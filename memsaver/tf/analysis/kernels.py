@@ -54,7 +54,18 @@ _ELEMENTWISE = _UNARY | _BROADCASTING | _TRANSCENDENTAL
 _FUSED_READERS = _ELEMENTWISE | _REDUCTIONS | _SHAPE_READERS
 # An operand at least this many times smaller than the output counts as free for XLA to keep alive.
 _BROADCAST_FACTOR = 64
+_PRICED_BY_TYPES = _ELEMENTWISE - {"IdentityN"} | _names(
+    "Const Placeholder ReadVariableOp AssignVariableOp AssignAddVariableOp AssignSubVariableOp"
+)
 _IN_PLACE = _ELEMENTWISE | _SOFTMAX | _names("FusedBatchNormV3")
+
+
+def is_priced_by_types(op: tf.Operation) -> bool:
+    """Return whether the op's type and its tensors' shapes and dtypes decide its work and memory.
+
+    Such an op has no attribute or operand value that matters, and its outputs are not views.
+    """
+    return op.type in _PRICED_BY_TYPES
 
 
 def viewed_input(op: tf.Operation, shapes: Shapes) -> tf.Tensor | None:

@@ -1,5 +1,6 @@
 """Estimates the time and the memory of one op, by the cost model or by profiling."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
 import tensorflow as tf
@@ -32,10 +33,22 @@ class Pricing:
     def __init__(self, target: Target, profile_on: str | None = None) -> None:
         self.target, self.is_profiled = target, bool(profile_on)
         self._profiler = Profiler(profile_on) if profile_on else None
+        self._by_types: dict[Hashable, Price] = {}
         self._runs: dict[Shapes, KernelCost] = {}
         self._compiled = self if target.compiled else Pricing(replace(target, compiled=True))
 
     def of(self, op: tf.Operation, shapes: Shapes) -> Price:
+        # Most ops of a step repeat a few small ones. Under XLA a price also depends on the readers.
+        if self.target.compiled or self.is_profiled or not kernels.is_priced_by_types(op):
+            return self._price(op, shapes)
+        key = (op.type, *[(t.dtype, shapes.of(t)) for t in (*op.inputs, *op.outputs)])
+        if (price := self._by_types.get(key)) is None:
+            price = self._price(op, shapes)
+            if not nested.is_opaque(op):  # the size of a list is not in its shape
+                self._by_types[key] = price
+        return price
+
+    def _price(self, op: tf.Operation, shapes: Shapes) -> Price:
         if rules.is_chunked(op):
             cost = KernelCost(
                 op.get_attr(rules.CHUNKED_SECONDS), op.get_attr(rules.CHUNKED_SCRATCH)

@@ -147,9 +147,15 @@ class Shapes:
         return self._trips[loop]
 
     def _visit(self, op: tf.Operation) -> None:
+        outputs, is_loop = op.outputs, op.type in rules.LOOPS
+        if (
+            len(outputs) == 1
+            and not (is_loop or op in self._given)
+            and self._note_if_static(outputs[0])
+        ):
+            return
         self._visit_shapes(op)
-        outputs = op.outputs
-        if op.type in rules.LOOPS:
+        if is_loop:
             self._visit_loop(op)
         elif any(t.dtype == tf.variant and id(t) not in self._contents for t in outputs):
             found: Sequence[Contents] = [contents.after(op, self)] * len(outputs)
@@ -161,6 +167,14 @@ class Shapes:
             elif op.type == "IdentityN":
                 found = [self.contents(tensor) for tensor in op.inputs]
             self._contents.update(zip(map(id, outputs), found, strict=True))
+
+    def _note_if_static(self, tensor: tf.Tensor) -> bool:
+        """Note the shape of a tensor that is no list and has only known sizes, as most have."""
+        shape = tensor.shape
+        if shape.rank is None or None in (sizes := shape.as_list()) or tensor.dtype == tf.variant:
+            return False
+        self._shapes[id(tensor)] = tuple(sizes)
+        return True
 
     def _returned(self, op: tf.Operation) -> list[tuple["Shapes", Sequence[tf.Tensor]]]:
         """Return the shapes and the outputs of each function that a call or a conditional runs."""
@@ -321,7 +335,7 @@ class Shapes:
             found = [np.asarray(self._given_values[op])]
         elif op.type == "Const":
             if self.elements(op.outputs[0]) <= SHAPE_ELEMENTS and op.outputs[0].dtype != tf.variant:
-                found = [tf.make_ndarray(op.get_attr("value"))]
+                found = [tf.make_ndarray(op.node_def.attr["value"].tensor)]
         elif op.type == "TensorListLength":
             length = self.contents(op.inputs[0]).length
             found = [None if length is None else np.array(length, np.int32)]

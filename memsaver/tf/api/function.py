@@ -14,6 +14,7 @@ from memsaver import planning
 from memsaver.core.errors import BudgetError, NothingSavedWarning
 from memsaver.core.units import FreeOnDevice, Share
 from memsaver.planning import Plan
+from memsaver.planning.conditions import while_planning
 from memsaver.planning.request import NO_LEEWAY, Leeway, Request, read_request
 from memsaver.planning.sizes import InputSizes, ShapeHistory, for_a_smaller_batch, is_within
 from memsaver.tf.analysis import devices, input_sizes
@@ -26,6 +27,7 @@ from memsaver.tf.api.arguments import (
 )
 from memsaver.tf.api.replanning import Choice, Need, TracePlans
 from memsaver.tf.api.supervisor import Run, SupervisedPlan, Supervisor
+from memsaver.tf.graph.joint import Joint, finished_joint
 from memsaver.tf.graph.state import state_of
 from memsaver.tf.graph.trace_context import TraceContext
 from memsaver.tf.passes.dump import Dumper
@@ -130,6 +132,7 @@ class PlannedFunction(stand_ins.ServedFunction):
     request: Request
     context = TraceContext()
     plans_whole_step = True
+    is_first_trace_partial = False  # set if the trace that made variables has left out some ops
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -247,12 +250,13 @@ class PlannedFunction(stand_ins.ServedFunction):
             if is_planned or self.is_making_variables():  # a variable-creating trace gets replaced
                 return
             (request, leeway), dumper = self._request_for(graph, asked), Dumper(graph)
-            pipeline.run_passes(graph, request, dumper)
-            plans = TracePlans(graph, asked, request, self._running.call, compiled=compiled)
-            if not self.context.dry:
-                plans.keep_original()
-            need = plans.need_of(self._running.call, self._running.is_on)
-            self._plan(graph, plans, request, leeway, need, dumper)
+            with while_planning():
+                joint, call = pipeline.run_passes(graph, request, dumper), self._running.call
+                plans = TracePlans(graph, joint, asked, request, call, compiled=compiled)
+                if not self.context.dry and plans.keep_original(joint):
+                    joint = finished_joint(graph)
+                need = plans.need_of(call, self._running.is_on)
+                self._plan(graph, joint, plans, request, leeway, need, dumper)
             self._plans[graph] = plans
 
         pipeline.plan_when_traced(graph, finish)
@@ -284,10 +288,12 @@ class PlannedFunction(stand_ins.ServedFunction):
         if isinstance(request.budget, Share):
             leeway = replace(leeway, may_miss_budget=True)
 
+        @while_planning()
         def plan_for(need: Need) -> Choice:
             graph, own_request = plans.unplanned(request)
             with graph.as_default():
-                choice = self._plan(graph, plans, own_request, leeway, need, Dumper(graph))
+                joint, dumper = finished_joint(graph), Dumper(graph)
+                choice = self._plan(graph, joint, plans, own_request, leeway, need, dumper)
             choice.function = stand_ins.function_like(traced, graph)
             return choice
 
@@ -300,6 +306,7 @@ class PlannedFunction(stand_ins.ServedFunction):
     def _plan(
         self,
         graph: FuncGraph,
+        joint: Joint,
         plans: TracePlans,
         request: Request,
         leeway: Leeway,
@@ -316,7 +323,7 @@ class PlannedFunction(stand_ins.ServedFunction):
             observed={**context.observed, **need.foreseen},
         )
         revision = self._supervisor.revision
-        outcome = pipeline.plan_after_passes(graph, request, context, dumper)
+        outcome = pipeline.plan_after_passes(graph, joint, request, context, dumper)
         supervised = SupervisedPlan(replace(outcome, shapes={}), request, leeway, revision)
         shapes = need.shapes
         if outcome.shapes and request.max_shapes is None:
@@ -357,6 +364,11 @@ class PlannedFunction(stand_ins.ServedFunction):
         )
 
     def on_running_first_trace(self) -> None:
+        if self.is_first_trace_partial:
+            raise RuntimeError(
+                "a metric initializes a variable from the first batch, in a trace from which "
+                "memsaver has left out the optimizer's updates. Make that variable before training."
+            )
         warnings.warn(
             "memsaver.function saves nothing in this first call, which initializes a variable "
             "from the step's arguments. Make that variable before the call.",

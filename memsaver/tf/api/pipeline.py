@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 import tensorflow as tf
 
 from memsaver import planning
-from memsaver.core import collector
 from memsaver.core.errors import BudgetError, NothingSavedWarning
 from memsaver.core.units import Share
 from memsaver.planning import Plan
+from memsaver.planning.conditions import while_planning
 from memsaver.planning.plan import loop_choice_of
 from memsaver.planning.request import AS_WRITTEN, Request
 from memsaver.planning.saved import PlanMismatch
@@ -110,7 +110,7 @@ def warn_if_hooks_are_missing() -> None:
         warnings.warn(MISSING_HOOK, NothingSavedWarning, stacklevel=2)
 
 
-@collector.paused()
+@while_planning()
 def plan_gradients(
     tensors: Sequence[tf.Tensor], request: Request, context: TraceContext, first_new: int
 ) -> None:
@@ -172,7 +172,7 @@ def _may_split(ops: set[tf.Operation], request: Request) -> bool:
     )
 
 
-@collector.paused()
+@while_planning()
 def plan_finished(
     graph: FuncGraph, request: Request, context: TraceContext, *, is_whole_program: bool = True
 ) -> Outcome:
@@ -182,20 +182,20 @@ def plan_finished(
     `is_whole_program` is false for a function that another step calls.
     """
     dumper = Dumper(graph)
-    run_passes(graph, request, dumper)
-    return _plan(graph, finished_joint(graph), request, context, dumper, True, is_whole_program)
+    joint = run_passes(graph, request, dumper)
+    return _plan(graph, joint, request, context, dumper, True, is_whole_program)
 
 
-@collector.paused()
+@while_planning()
 def plan_after_passes(
-    graph: FuncGraph, request: Request, context: TraceContext, dumper: Dumper
+    graph: FuncGraph, joint: Joint, request: Request, context: TraceContext, dumper: Dumper
 ) -> Outcome:
-    return _plan(graph, finished_joint(graph), request, context, dumper, is_finished=True)
+    return _plan(graph, joint, request, context, dumper, is_finished=True)
 
 
-@collector.paused()
-def run_passes(graph: FuncGraph, request: Request, dumper: Dumper) -> None:
-    """Make the graph edits that depend on neither the input sizes nor the budget."""
+@while_planning()
+def run_passes(graph: FuncGraph, request: Request, dumper: Dumper) -> Joint:
+    """Make the edits that depend on neither sizes nor the budget, and return the joint graph."""
     if calls.inline_calls(graph):
         dumper.dump("inline_calls")
     only_marked = request.mode is Mode.BLOCKS
@@ -211,6 +211,7 @@ def run_passes(graph: FuncGraph, request: Request, dumper: Dumper) -> None:
             joint = finished_joint(graph)
     if updates.interleave_updates(graph, joint):
         dumper.dump("interleave_updates")
+    return finished_joint(graph)
 
 
 def _plan_inner(graph: FuncGraph, request: Request, context: TraceContext) -> Outcome:

@@ -22,7 +22,7 @@ from memsaver.tf.analysis.shapes import Shape, Shapes
 from memsaver.tf.api.arguments import Call
 from memsaver.tf.api.supervisor import SupervisedPlan
 from memsaver.tf.graph import drafts
-from memsaver.tf.graph.joint import finished_joint
+from memsaver.tf.graph.joint import Joint, finished_joint
 from memsaver.tf.graph.state import state_of
 from memsaver.tf.passes.streams import Streams, number_streams
 from memsaver.tf.private import stand_ins
@@ -64,9 +64,16 @@ class TracePlans:
     """All the plans of one trace, and the unplanned graph from which to make more."""
 
     def __init__(
-        self, graph: FuncGraph, asked: Request, request: Request, call: Call, *, compiled: bool
+        self,
+        graph: FuncGraph,
+        joint: Joint,
+        asked: Request,
+        request: Request,
+        call: Call,
+        *,
+        compiled: bool,
     ) -> None:
-        """Start with no plans. `graph` must already have been through `pipeline.run_passes`.
+        """Start with no plans. `joint` is what `pipeline.run_passes` returned for `graph`.
 
         `asked` holds the options given to the step's own calls of `memsaver.gradients`.
         """
@@ -89,24 +96,26 @@ class TracePlans:
         self._chosen = None
         if request.mode is Mode.CHOSEN:
             self._chosen = {op.name for op in chosen_ops(request.chosen, graph)}
-        ops = finished_joint(graph).ops
-        shapes = Shapes(ops, call.given_to(graph))
+        shapes = Shapes(joint.ops, call.given_to(graph))
         if size_values.unknown_sizes(shapes):
-            self._find_deciding(ops, call)
+            self._find_deciding(joint.ops, call)
         inputs = filter(_is_dense_input, graph.inputs)
         self._has_open_inputs = not all(tensor.shape.is_fully_defined() for tensor in inputs)
         has_open_sizes = self._has_open_inputs or bool(shapes.guessed or self._deciding)
         self._may_need_more = has_open_sizes or self._has_budget or self._has_limit
 
-    def keep_original(self) -> None:
+    def keep_original(self, joint: Joint) -> bool:
         """Save an unplanned copy of the graph, if the step may ever need another plan.
 
         Call this before the first plan is applied. Without XLA it also numbers the seeded ops, so
-        that all plans can share their random streams.
+        that all plans can share their random streams. Returns whether that has edited the graph.
         """
         if self._may_need_more:
             self.has_streams = not self.compiled and number_streams(self._graph)
-            self._graph = self._original = _copy_of(self._graph)
+            self._graph = self._original = _copy_of(
+                self._graph, None if self.has_streams else joint
+            )
+        return self.has_streams
 
     def drawing_twin(self, function: Any, inputs: list[tf.Tensor]) -> Any:
         """Return a cached copy of a planned function that draws from the shared random streams.
@@ -248,7 +257,7 @@ def _is_dense_input(tensor: tf.Tensor) -> bool:
     return tensor.dtype not in (tf.resource, tf.variant)
 
 
-def _copy_of(graph: FuncGraph) -> FuncGraph:
-    draft = drafts.draft_of(graph, finished_joint(graph).ops, graph.outputs)
+def _copy_of(graph: FuncGraph, joint: Joint | None = None) -> FuncGraph:
+    draft = drafts.draft_of(graph, (joint or finished_joint(graph)).ops, graph.outputs)
     stand_ins.make_callable_like(draft.graph, graph, draft.copies.__getitem__)
     return draft.graph

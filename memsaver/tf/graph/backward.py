@@ -22,7 +22,7 @@ def makes_gradient(op: tf.Operation) -> bool:
     name, graph = op.name, op.graph
     if name in state_of(graph).backward:
         return True
-    for scope in GRADIENT_SCOPE.finditer(name):
+    for scope in GRADIENT_SCOPE.finditer(name) if "gradient" in name else ():
         if scope[2] != _TAPE_SCOPE:
             if any(_has_op(graph, f"{name[: scope.end()]}/{seed}") for seed in _FIRST_GRADIENTS):
                 return True

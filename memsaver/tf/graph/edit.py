@@ -30,7 +30,7 @@ def as_op(item: tf.Operation | tf.Tensor) -> tf.Operation:
 
 def producers(op: tf.Operation) -> list[tf.Operation]:
     """The ops that must finish before `op` starts, by data or control edges."""
-    return [*(tensor.op for tensor in op.inputs), *op.control_inputs]
+    return [tensor.op for tensor in op.inputs] + op.control_inputs
 
 
 def ancestors(ops: Iterable[tf.Operation]) -> set[tf.Operation]:

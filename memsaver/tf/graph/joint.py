@@ -58,9 +58,9 @@ def joint_graph(
     ops = [ops[index] for index in order]
     backward: set[tf.Operation] = set()
     for op in ops:
-        if makes_gradient(op) or any(tensor.op in backward for tensor in op.inputs):
+        if not backward.isdisjoint([tensor.op for tensor in op.inputs]) or makes_gradient(op):
             backward.add(op)
-    fixed_count = sum(op_facts.creation_index(op) < fixed_before for op in ops)
+    fixed_count = sum(op_facts.creation_index(op) < fixed_before for op in ops if fixed_before > 0)
     _order_writes(ops, after)
     return Joint(ops, results, after, backward, fixed_count)
 
@@ -142,6 +142,8 @@ def _communicates(op: tf.Operation) -> bool:
 
     All workers must reach such ops in the same order, or they deadlock.
     """
+    if op.type not in functions.CALLERS:
+        return rules.reason_for_type(op.type) is Reason.COLLECTIVE
     inside = (inner for function in functions.called_by([op]) for inner in function.ops)
     return any(rules.reason_for_type(o.type) is Reason.COLLECTIVE for o in (op, *inside))
 

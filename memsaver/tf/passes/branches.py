@@ -34,6 +34,8 @@ def part_conditionals(graph: FuncGraph, only_marked: bool = False) -> int:
 
     Returns how many were divided. With `only_marked`, only those in `checkpointed` blocks are.
     """
+    if rules.CONDITIONALS.isdisjoint(op.type for op in graph.get_operations()):
+        return 0
     live = functions.in_order(functions.live_ops(graph, graph.outputs))
     forward: dict[tf.Operation, None] = {}
     for reader in live:

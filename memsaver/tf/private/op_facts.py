@@ -143,10 +143,19 @@ def captured_constants(graph: tf.Graph) -> set[tf.Operation]:
 
 
 def attribute(op: tf.Operation, name: str, default: Any = None) -> Any:
+    if not _may_have_attribute(op.type, name):  # a failed `get_attr` is slow to format its error
+        return default
     try:
         return op.get_attr(name)
     except ValueError:
         return default
+
+
+@functools.cache
+def _may_have_attribute(op_type: str, name: str) -> bool:
+    """Whether the op's definition has the attribute, or it is one that any op may be given."""
+    definition = op_definition(op_type)
+    return name.startswith("_") or not definition or any(a.name == name for a in definition.attr)
 
 
 def has_attribute(op: tf.Operation, name: str) -> bool:

@@ -99,6 +99,10 @@ class HookedFunction(polymorphic_function.Function):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        # Given this function, a context in which the user's code is traced.
+        self.around_trace: Callable[[Any], contextlib.AbstractContextManager[Any]] = (
+            contextlib.nullcontext
+        )
         self._function_cache: Any = _VariantCache(weakref.WeakMethod(self.variant))
 
     @classmethod
@@ -109,6 +113,9 @@ class HookedFunction(polymorphic_function.Function):
 
     def before_trace(self, graph: FuncGraph) -> None:
         """Called with each new graph, before the user's code runs."""
+
+    def count_of_made_variables(self) -> int:
+        return len(self._created_variables or ())
 
     def is_making_variables(self) -> bool:
         """Whether the current trace has created variables, so that a second one will replace it."""
@@ -134,12 +141,14 @@ class HookedFunction(polymorphic_function.Function):
 
     def _generate_tracing_options(self, *args: Any, **kwargs: Any) -> Any:
         options = super()._generate_tracing_options(*args, **kwargs)
-        inner, before_trace = options.python_function, weakref.WeakMethod(self.before_trace)
+        inner, owner = options.python_function, weakref.ref(self)
 
         def traced(*args: Any, **kwargs: Any) -> Any:
-            if hook := before_trace():
-                hook(ops.get_default_graph())
-            return inner(*args, **kwargs)
+            if (function := owner()) is None:
+                return inner(*args, **kwargs)
+            function.before_trace(ops.get_default_graph())
+            with function.around_trace(function):
+                return inner(*args, **kwargs)
 
         traced = tf.__internal__.decorator.make_decorator(inner, traced)
         return dataclasses.replace(options, python_function=traced)

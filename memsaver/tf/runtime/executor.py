@@ -1,5 +1,6 @@
 """The `Runtime` of a step that TensorFlow runs op by op, with its BFC allocator."""
 
+import hashlib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -9,6 +10,7 @@ from memsaver.core.graph import Borrowed, Graph
 from memsaver.core.order import breadth_first_order
 from memsaver.core.simulator import Timeline, simulate
 from memsaver.machine.runtime import Runtime, Simulated
+from memsaver.search.remembering import remembered
 from memsaver.tf.runtime import replay
 
 _FIRST_AIM = 0.92  # the share of a budget that the first search aims at; a replay then checks it
@@ -49,7 +51,11 @@ class Executor(Runtime):
             for node, held_bytes in zip(order, seen.timeline.held_bytes, strict=True)
             if node in self.wasted_in_loops
         )
-        replayed_bytes = replay.highest_peak(self._allocations(seen))
+        allocations = self._allocations(seen)
+        terms = "replay", hashlib.sha256(repr(allocations).encode()).hexdigest()
+        (replayed_bytes,) = remembered(
+            run.graph, terms, lambda: (replay.highest_peak(allocations),)
+        )
         return max(seen.timeline.peak_bytes, replayed_bytes, *in_loops)
 
     def likely_bytes(self, peak_bytes: int) -> int:

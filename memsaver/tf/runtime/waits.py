@@ -26,11 +26,13 @@ class _Finished(NamedTuple):
     prefix: int
     more: int
 
-    def has(self, position: int) -> bool:
-        return position < self.prefix or bool(self.more >> (position - self.prefix) & 1)
+    def last_missing_before(self, end: int) -> int:
+        """Return the highest number below `end` that is not in the set, or -1 if there is none."""
+        missing = ~self.more & ((1 << max(end - self.prefix, 0)) - 1)
+        return self.prefix + missing.bit_length() - 1 if missing else -1
 
     def union(self, other: "_Finished") -> "_Finished":
-        low, high = sorted((self, other))
+        low, high = (self, other) if self < other else (other, self)
         more = high.more | low.more >> (high.prefix - low.prefix)
         run = (~more & (more + 1)).bit_length() - 1
         return _Finished(high.prefix + run, more >> run)
@@ -68,21 +70,18 @@ def find_waits(
         twin = twin if max(sources, default=-1) < twin else -1
         may_wait = index not in unorderable.cannot_wait and position >= graph.fixed_count
         if twin >= 0 or (may_wait and needed > small):
-            due = len(large_positions) - 1
-            while due >= known.prefix:
-                if not known.has(due):
-                    is_too_early = (
-                        len(large_positions) - due > _MOST_LEAD or large_positions[due] <= twin
-                    )
-                    if is_too_early or room[due] < needed:
-                        break
-                    room[due] -= needed
-                due -= 1
-            while due >= known.prefix:
-                if not known.has(due):
-                    waits.setdefault(position, []).append(large_positions[due])
-                    known = known.union(finished[large_positions[due]])
-                due -= 1
+            due = len(large_positions)
+            while (due := known.last_missing_before(due)) >= 0:
+                is_too_early = (
+                    len(large_positions) - due > _MOST_LEAD or large_positions[due] <= twin
+                )
+                if is_too_early or room[due] < needed:
+                    break
+                room[due] -= needed
+            while due >= 0:
+                waits.setdefault(position, []).append(large_positions[due])
+                known = known.union(finished[large_positions[due]])
+                due = known.last_missing_before(due)
         if node.fused and node.expensive:
             fused_bytes = max(fused_bytes, int(timeline.held_bytes[position]))
         if index not in unorderable.cannot_be_awaited and graph.touched_bytes[index] > small:
