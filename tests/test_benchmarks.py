@@ -246,3 +246,14 @@ def test_on_pytorch_ten_other_architectures_equal_plain_in_less_memory(tmp_path)
     assert len(found) == 10
     for plain, planned in (result.rows for result in found):
         assert planned.peak_bytes < plain.peak_bytes / 2 and planned.gradient_error < 1e-3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("framework", "package"), [("tensorflow",) * 2, ("jax",) * 2, ("torch", "transformers")]
+)
+def test_first_call_has_three_times_by_each_clock(framework, package, capsys):
+    pytest.importorskip(package)
+    main(["first-call", "--frameworks", framework, "--models", "gpt", "--depth", "1"])
+    row = rf"^{framework} +gpt +1 +(\w+) +[\d.]+(?: +[\d.]+ \([\d.]+x\)){{2}}$"
+    assert re.findall(row, capsys.readouterr().out, re.M) == ["wall", "CPU"]

@@ -23,6 +23,16 @@ def options_for(device: str, given: dict[str, Any] | None) -> dict[str, Any] | N
     return given | {_DISABLED: ",".join(filter(None, [given.get(_DISABLED), _EXPANDER]))}
 
 
+def options_for_a_check(device: str) -> dict[str, Any] | None:
+    """Return the options for a compilation that only reads the peak, and never runs.
+
+    On a CPU the optimization level is LLVM's, which takes a third of the time and comes after
+    buffers are assigned (`CodeGenOptLevel` in cpu_compiler.cc). A GPU's autotuner runs the code.
+    """
+    unoptimized = {"xla_backend_optimization_level": 0} if device.startswith("CPU") else None
+    return options_for(device, unoptimized)
+
+
 def drops_barriers(device: str) -> bool:
     """Return whether XLA ignores optimization barriers here, in a `jit` with no compiler options.
 
@@ -47,13 +57,13 @@ def peak_bytes(compiled: Any) -> int:
     return memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
 
 
-def peak_if_it_compiles(lowered: Any, options: dict[str, Any] | None = None) -> int | None:
+def peak_if_it_compiles(lowered: Any) -> int | None:
     """Compile a lowered function and return its peak, or `None` if XLA runs out of memory.
 
     A TPU's compiler and a GPU's autotuner can both run out of memory while compiling.
     """
     try:
-        return peak_bytes(lowered.compile(options))
+        return peak_bytes(lowered.compile())
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise

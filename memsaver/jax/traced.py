@@ -11,6 +11,7 @@ from memsaver.jax import compiler, devices, private, shards
 from memsaver.jax.backend import ProgramBackend
 from memsaver.jax.derivatives import has_a_rule_on_a_reference, run_with_plain_derivatives
 from memsaver.jax.extract import CompileContext
+from memsaver.jax.judge import Judge
 from memsaver.jax.program import Program, flatten
 from memsaver.jax.staging import CannotBeTraced, Notices, stage
 from memsaver.planning import Plan, decide
@@ -89,7 +90,7 @@ def _run_planned(options: Options, jaxpr: Any, inputs: Sequence[Any]) -> Sequenc
     judge = _compiled_alone(device) if is_judged and _stands_alone(program) else None
     with while_planning():
         backend = ProgramBackend(program, context, request, judge, _devices_under(program, device))
-        decision = decide(backend, request)
+        decision = (judge.decide if judge else decide)(backend, request)
     decision.announce()
     options.latest_plan = decision.plan
     return run_with_plain_derivatives(decision.program().__call__, plain, jaxpr.jaxpr, inputs)
@@ -111,14 +112,15 @@ def _stands_alone(program: Program) -> bool:
     )
 
 
-def _compiled_alone(device: str) -> Callable[[Program], int | None]:
-    def peak_bytes(program: Program) -> int | None:
+def _compiled_alone(device: str) -> Judge:
+    options = compiler.options_for_a_check(device)
+
+    def lower(program: Program) -> Any:
         kinds = (program.types[value] for value in program.inputs)
         args = [jax.ShapeDtypeStruct(k.shape, k.dtype, weak_type=k.weak_type) for k in kinds]
         try:
-            lowered = jax.jit(program.__call__).lower(*args)
+            return jax.jit(program.__call__, compiler_options=options).lower(*args)
         except (ValueError, NotImplementedError):  # it needs a transformation, such as `checkify`
             return None
-        return compiler.peak_if_it_compiles(lowered, compiler.options_for(device, None))
 
-    return peak_bytes
+    return Judge(lower, options, jax.local_devices()[0])

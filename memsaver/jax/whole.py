@@ -13,11 +13,12 @@ from memsaver.jax import compiler, devices, private, shards
 from memsaver.jax.backend import ProgramBackend
 from memsaver.jax.derivatives import Function, is_reference, run_with_plain_derivatives
 from memsaver.jax.extract import CompileContext
+from memsaver.jax.judge import Judge
 from memsaver.jax.program import Program, flatten
 from memsaver.jax.traced import SIZES_ARE_SYMBOLIC, Options, call_planned, inside_a_plan
-from memsaver.planning import Plan, decide
+from memsaver.planning import Decision, Plan, decide
 from memsaver.planning.conditions import while_planning
-from memsaver.planning.request import NO_LEEWAY, Request
+from memsaver.planning.request import NO_LEEWAY, Leeway, Request
 from memsaver.planning.sizes import Shape, for_a_smaller_batch, is_within
 
 
@@ -99,8 +100,7 @@ class PlannedJit:
         traced = self.trace_plain(*args)
         if (program := flatten(traced.jaxpr)).has_symbolic_sizes:
             raise ValueError("JAX plans for known sizes: give a number for each symbolic one")
-        backend, _ = self._backend(traced, program, args, {}, request, device)
-        return decide(backend, request).plan
+        return self._decided(traced, program, args, {}, request, NO_LEEWAY, device)[0].plan
 
     def _new_router(self) -> Any:
         # A strong reference would keep the executables until the next garbage collection.
@@ -131,8 +131,7 @@ class PlannedJit:
             request, leeway = for_a_smaller_batch(request.without_saved_plan(), full)
         if request.enough_bytes:  # a validation step ran without memsaver, and may still fit
             leeway = replace(leeway, may_miss_budget=True)
-        backend, jitted = self._backend(traced, program, args, kwargs, request)
-        decision = decide(backend, request, leeway)
+        decision, jitted = self._decided(traced, program, args, kwargs, request, leeway)
         if full is None:
             self._largest = shapes, decision.plan
             if request.enough_bytes:
@@ -155,16 +154,18 @@ class PlannedJit:
 
         return jax.jit(run, **(self.keywords | keywords))
 
-    def _backend(
+    @while_planning()
+    def _decided(
         self,
         traced: Any,
         program: Program,
         args: tuple,
         kwargs: dict[str, Any],
         request: Request,
+        leeway: Leeway,
         device: str | None = None,
-    ) -> tuple[ProgramBackend, Callable[[Program], Any]]:
-        """Return the planner's backend for a trace, and a function that jits a planned program."""
+    ) -> tuple[Decision[Program], Callable[[Program], Any]]:
+        """Return the planner's decision for a trace, and a function that jits a planned program."""
         shardings = private.input_shardings(traced)
         runs_on = _devices_of([*shardings, *jax.tree.leaves(self.keywords.get("out_shardings"))])
         here = compiler.name_of(runs_on[0].platform)
@@ -187,13 +188,13 @@ class PlannedJit:
             function = functools.partial(_run, program, traced.jaxpr)
             return self._jit_of(traced, function, compiler_options=options)
 
-        def compiled_peak(program: Program) -> int | None:
-            return compiler.peak_if_it_compiles(jitted(program).lower(*args, **kwargs))
-
         if context.device.partition(":")[0] != here.partition(":")[0]:
             others = devices.local_devices(context.device)[:1]
-            return ProgramBackend(program, context, request, runs_on=others), jitted
-        return ProgramBackend(program, context, request, compiled_peak, runs_on), jitted
+            backend = ProgramBackend(program, context, request, runs_on=others)
+            return decide(backend, request, leeway), jitted
+        judge = Judge(lambda each: jitted(each).lower(*args, **kwargs), options, runs_on[0])
+        backend = ProgramBackend(program, context, request, judge, runs_on)
+        return judge.decide(backend, request, leeway), jitted
 
 
 def _run(program: Program, jaxpr: Any, *inputs: Any) -> Sequence[Any]:

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 import memsaver
+from tests.helpers.terminal import shown_during
 from tests.helpers.torch_steps import (
     MIB,
     Layer,
@@ -205,3 +206,8 @@ def test_it_needs_no_other_framework_or_compiler_and_changes_no_setting(monkeypa
     monkeypatch.setenv("PATH", "")
     done = subprocess.run([sys.executable, "-c", ALONE], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_planning_shows_progress():
+    loss = memsaver.torch.compile(loss_of(stack()))
+    assert "planning" in shown_during(lambda: loss(batch()).backward())
