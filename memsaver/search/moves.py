@@ -16,6 +16,7 @@ from memsaver.search.slots import (
     WRITE,
     Slots,
     called_from_python,
+    commit,
     compiled,
     edit,
     inlined,
@@ -56,11 +57,11 @@ def run_moves(
             if new_peak <= max(wall_bytes, peak) and (
                 rise <= 0 or rise < -temperature * math.log(_uniform(s))
             ):
-                peak, soft_peak, totals.edits = new_peak, new_soft_peak, 0
+                peak, soft_peak = new_peak, new_soft_peak
+                commit(s)
                 continue
         undo(s)
         totals.seconds = seconds
-    peaks(s)
 
 
 @inlined

@@ -42,7 +42,7 @@ _VALUE = np.dtype([("bytes", "f8"), ("first_event", "i8"), ("end_event", "i8"), 
 _SLOT = np.dtype([("freed_bytes", "f8"), ("node", "i4"), ("overwritable", "i2"), ("stale", "i2")])
 _TOTALS = np.dtype(
     [(name, "f8") for name in ("seconds", "softness")]
-    + [(name, "i8") for name in ("edits", "stale", "first_free", "end_free")]
+    + [(name, "i8") for name in ("edits", "stale", "replaced", "first_free", "end_free")]
     + [("random", "u8")]
 )
 
@@ -56,6 +56,8 @@ class Slots(NamedTuple):
     tree: np.ndarray
     stale: np.ndarray  # slots that the tree does not reflect yet
     edits: np.ndarray  # (node, slot, +1 or -1) for each edit of the current move, for `undo`
+    # The tree's rows as they were before the current move, for `undo`. Each ends with its index.
+    replaced: np.ndarray
     totals: np.ndarray
 
 
@@ -101,6 +103,7 @@ def make_slots(graph: Graph, most_runs: list[int], fewest_runs: list[int]) -> Sl
         tree=np.zeros((0, 4)),
         stale=np.zeros(0, np.int32),
         edits=np.zeros((MOST_EDITS, 3), np.int32),
+        replaced=np.zeros((0, 5)),
         totals=totals,
     )
 
@@ -113,6 +116,7 @@ def load(s: Slots, schedule: np.ndarray, fixed_count: int, softness: float) -> S
             slots=np.zeros(count, _SLOT),
             tree=np.zeros((2 * count, 4)),
             stale=np.zeros(count, np.int32),
+            replaced=np.zeros((2 * count, 5)),
         )
     places = (np.arange(1, len(schedule) + 1) * (count - 1)) // (len(schedule) + 1)
     s.slots.fill(0)
@@ -141,7 +145,8 @@ def _fill(s: Slots, schedule: np.ndarray, places: np.ndarray) -> None:
         _set_leaf(s, slot)
     for branch in range(len(s.slots) - 1, 0, -1):
         _set_branch(s.tree, branch)
-    s.totals[0].stale = s.totals[0].edits = 0
+    s.totals[0].stale = 0
+    commit(s)
 
 
 @inlined
@@ -155,13 +160,26 @@ def edit(s: Slots, node: int, slot: int, change: int) -> None:
     _edit(s, node, slot, change)
 
 
+@inlined
+def commit(s: Slots) -> None:
+    """Keep the current move. `peaks` must have been called after its last edit."""
+    s.totals[0].edits = s.totals[0].replaced = 0
+
+
 @compiled
 def undo(s: Slots) -> None:
+    """Take back the current move. Most moves end so, and to restore the tree beats updating it."""
     totals = s.totals[0]
     for index in range(totals.edits - 1, -1, -1):
         node, slot, change = s.edits[index, 0], s.edits[index, 1], s.edits[index, 2]
         _edit(s, int64(node), int64(slot), -int64(change))
-    totals.edits = 0
+    for index in range(totals.stale):
+        s.slots[s.stale[index]].stale = 0
+    for index in range(totals.replaced):
+        row = np.uint64(s.replaced[index, 4])
+        for column in range(4):
+            s.tree[row, column] = s.replaced[index, column]
+    totals.edits = totals.stale = totals.replaced = 0
 
 
 @inlined
@@ -227,10 +245,11 @@ def _touch(s: Slots, slot: int) -> None:
 
 @compiled
 def peaks(s: Slots) -> tuple[float, float]:
-    """Bring the tree up to date, and return the peak and the soft peak."""
-    count, stale = s.totals[0].stale, s.stale
+    """Bring the tree up to date, and return the peak and the soft peak. Call it once for a move."""
+    count, stale, saved = s.totals[0].stale, s.stale, 0
     for index in range(count):  # an insertion sort, as few slots are stale
         slot = stale[index]
+        saved = _save_row(s, slot + len(s.slots), saved)
         _set_leaf(s, int64(slot))
         while index and stale[index - 1] > slot + len(s.slots):
             stale[index] = stale[index - 1]
@@ -241,12 +260,23 @@ def peaks(s: Slots) -> tuple[float, float]:
         for index in range(count):
             parent = stale[index] >> 1
             if not parents or stale[parents - 1] != parent:
+                saved = _save_row(s, int64(parent), saved)
                 _set_branch(s.tree, int64(parent))
                 stale[parents] = parent
                 parents += 1
         count = parents
-    s.totals[0].stale = 0
+    s.totals[0].stale, s.totals[0].replaced = 0, saved
     return s.tree[1, PEAK], s.totals[0].softness * math.log(s.tree[1, EXP_SUM])
+
+
+@inlined
+def _save_row(s: Slots, row: int, count: int) -> int:
+    """Add a row of the tree to the `count` rows in `s.replaced`, and return their new count."""
+    at = np.uint64(count)
+    for column in range(4):
+        s.replaced[at, column] = s.tree[np.uint64(row), column]
+    s.replaced[at, 4] = row
+    return count + 1
 
 
 @inlined
