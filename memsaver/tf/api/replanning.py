@@ -112,9 +112,8 @@ class TracePlans:
         """
         if self._may_need_more:
             self.has_streams = not self.compiled and number_streams(self._graph)
-            self._graph = self._original = _copy_of(
-                self._graph, None if self.has_streams else joint
-            )
+            spare = _copy_of(self._graph, None if self.has_streams else joint, is_spare=True)
+            self._graph = self._original = spare
         return self.has_streams
 
     def drawing_twin(self, function: Any, inputs: list[tf.Tensor]) -> Any:
@@ -257,7 +256,8 @@ def _is_dense_input(tensor: tf.Tensor) -> bool:
     return tensor.dtype not in (tf.resource, tf.variant)
 
 
-def _copy_of(graph: FuncGraph, joint: Joint | None = None) -> FuncGraph:
-    draft = drafts.draft_of(graph, (joint or finished_joint(graph)).ops, graph.outputs)
+def _copy_of(graph: FuncGraph, joint: Joint | None = None, *, is_spare: bool = False) -> FuncGraph:
+    ops = (joint or finished_joint(graph)).ops
+    draft = drafts.draft_of(graph, ops, graph.outputs, is_spare=is_spare)
     stand_ins.make_callable_like(draft.graph, graph, draft.copies.__getitem__)
     return draft.graph

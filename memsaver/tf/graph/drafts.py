@@ -9,7 +9,7 @@ from memsaver.tf.graph import functions
 from memsaver.tf.graph.replace import Replacement, replace
 from memsaver.tf.graph.splice import Splice
 from memsaver.tf.graph.state import carry_marks, state_of
-from memsaver.tf.private import libraries, op_facts
+from memsaver.tf.private import graph_edits, libraries, op_facts
 from memsaver.tf.private.op_facts import FuncGraph
 
 
@@ -19,13 +19,22 @@ class Draft:
     copies: Splice
 
 
-def draft_of(source: FuncGraph, ops: Iterable[tf.Operation], outputs: Sequence[tf.Tensor]) -> Draft:
+def draft_of(
+    source: FuncGraph,
+    ops: Iterable[tf.Operation],
+    outputs: Sequence[tf.Tensor],
+    *,
+    is_spare: bool = False,
+) -> Draft:
     """Return a draft: a new function that holds copies of `ops` and returns those of `outputs`.
 
-    The copies keep their names. `ops` must be in topological order.
+    The copies keep their names. `ops` must be in topological order. A spare draft is never
+    planned or run, but only copied again.
     """
     with source.outer_graph.as_default():
         graph = FuncGraph(libraries.unique_function_name(source.name))
+    if is_spare:
+        graph_edits.defer_stacks(graph)
     copies, inputs = Splice(graph, ""), op_facts.listed_inputs(source)
     copies.copy_all(dict.fromkeys([*ops, *(tensor.op for tensor in inputs)]))
     # Until its trace ends, a graph lists only its captures as inputs.

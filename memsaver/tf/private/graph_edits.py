@@ -28,9 +28,22 @@ def create_op(
     Run-time errors in the new op point at the Python lines that made `stack_of`.
     """
     c_op = ops._create_c_op(graph, node_def, inputs, control_inputs, extract_traceback=False)
+    stack_of = getattr(stack_of, "memsaver_stack_of", stack_of)
+    if getattr(graph, "memsaver_defers_stacks", False):
+        op = tf.Operation._from_c_op(c_op, graph)
+        op.memsaver_stack_of = stack_of
+        return op
     if (stack := stack_of.traceback) is not None:
         pywrap_tf_session.TF_SetOpStackTrace(c_op, stack[:])  # only a slice can be shared
     return tf.Operation._from_c_op(c_op, graph)
+
+
+def defer_stacks(graph: tf.Graph) -> None:
+    """Give no Python stacks to the ops that `create_op` adds to a graph, but only to their copies.
+
+    This is for a graph that never runs. To copy a stack takes a third of the time of copying an op.
+    """
+    graph.memsaver_defers_stacks = True
 
 
 def inherit(copy: tf.Operation, original: tf.Operation) -> None:

@@ -279,3 +279,19 @@ def test_a_value_that_decides_no_size_needs_no_new_plan():
         planned(tf.fill([4], index), tf.constant(index), tf.constant(2))
         plans.append(memsaver.plan_of(planned))
     assert plans[0] is plans[2]
+
+
+def test_a_later_plan_still_knows_the_users_lines():
+    @memsaver.function(budget=0.5, input_signature=[tf.TensorSpec([None, 128])], autograph=False)
+    def step(x):
+        with tf.GradientTape() as tape:
+            tape.watch(h := x)
+            for _ in range(12):
+                h = tf.tanh(h)
+        return tape.gradient(h, x)
+
+    step(tf.ones([256, 128]))
+    first = memsaver.plan_of(step)
+    step(tf.ones([2048, 128]))
+    assert memsaver.plan_of(step) is not first
+    assert "test_replanning.py:" in str(memsaver.plan_of(step).report())
