@@ -1,7 +1,7 @@
 """The time of the first training step: plain, with memsaver, and with a plan from its cache.
 
     python -m benchmarks first-call                    # about five minutes on two cores
-    python -m benchmarks first-call --frameworks jax --models gpt --depth 100
+    python -m benchmarks first-call --frameworks jax --models gpt --depth 25
 
 "gpt" is a deep transformer on a small batch, so its first step is mostly tracing and compiling.
 "llm" is a shallow one on a long sequence. Both train with Adam.
@@ -24,7 +24,7 @@ from benchmarks.methods.first_steps import FRAMEWORKS
 from benchmarks.models.tf_sizes import SIZES
 
 MODELS = {
-    "gpt": SIZES["gpt"]["medium"] | {"depth": 25, "batch": 4, "length": 128},
+    "gpt": SIZES["gpt"]["medium"] | {"batch": 4, "length": 128},
     "llm": SIZES["llm"]["medium"] | {"length": 2048},
 }
 _WARM_UP = SIZES["gpt"]["small"]
