@@ -258,3 +258,14 @@ def test_on_pytorch_a_far_larger_image_trains_within_the_limit(tmp_path):
     plain, blocks, ours = results.load(tmp_path / "found.json")[0].rows
     assert plain.largest < blocks.largest < ours.largest / 2
     assert ours.peak_bytes + ours.resident_bytes <= 16 * 2**20
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("framework", "package"), [("tensorflow",) * 2, ("jax",) * 2, ("torch", "transformers")]
+)
+def test_first_call_has_three_times_by_each_clock(framework, package, capsys):
+    pytest.importorskip(package)
+    main(["first-call", "--frameworks", framework, "--models", "gpt", "--depth", "1"])
+    row = rf"^{framework} +gpt +1 +(\w+) +[\d.]+(?: +[\d.]+ \([\d.]+x\)){{2}}$"
+    assert re.findall(row, capsys.readouterr().out, re.M) == ["wall", "CPU"]
