@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from memsaver.core.graph import Graph
 from memsaver.machine.costs import Target
+from memsaver.machine.operators import Formula
 
 Labels = tuple[Hashable | None, ...]
 """A label for each axis of a tensor. `None` is an axis that is never cut, or is broadcast."""
@@ -200,6 +201,8 @@ class Splittable:
     # For each node that tests floats for equality, the pairs of values that it compares. Chunks of
     # different sizes may round differently, and such a test would notice.
     comparisons: Mapping[int, Sequence[tuple[int, int]]] = field(default_factory=dict)
+    # By node. With none, no loop skips the keys that a mask hides.
+    formulas: Mapping[int, Formula] = field(default_factory=dict)
 
     def origin(self, node: int) -> int:
         return self.origins[node] if self.origins else node
@@ -216,7 +219,7 @@ class Splittable:
         """A hash of all that the search for splits can see."""
         parts = self.rules, self.shapes, self.item_bytes, self.target, self.unknown_sizes
         return hashlib.sha256(
-            repr((self.graph.digest, parts, self.comparisons)).encode()
+            repr((self.graph.digest, parts, self.comparisons, self.formulas)).encode()
         ).hexdigest()
 
     @functools.cached_property

@@ -18,6 +18,8 @@ from memsaver.machine.splittable import Combine, Cut
 from memsaver.planning import DeviceSchedule
 from memsaver.planning.loop_bodies import cost_of_loop, plan_body
 from memsaver.search.chunk_loop import Loop, Lowering
+from memsaver.search.key_ranges import with_checks_first
+from memsaver.search.mask_costs import worth_checking
 from memsaver.search.splitting import Chunking
 from memsaver.tf.analysis.extract import Extracted, extract
 from memsaver.tf.analysis.shapes import Shapes
@@ -34,6 +36,7 @@ from memsaver.tf.splitting.chunks import Chunk, sum_dtype
 from memsaver.tf.splitting.einsums import Order, arrangements
 from memsaver.tf.splitting.formulas import Size
 from memsaver.tf.splitting.gradient import WholeGradient
+from memsaver.tf.splitting.masks import SkippingChunk
 from memsaver.tf.splitting.size_tensors import SizeTensors
 from memsaver.tf.splitting.sizes import Dims, is_known
 from memsaver.tf.splitting.spans import Spans
@@ -161,8 +164,10 @@ class LoopBuilder:
             self.like,
             self.einsums,
         )
-        lowering = Lowering(chunk, dict(results))
-        for instruction in loop.instructions:
+        attentions = worth_checking(loop, self.chunk)
+        self.emitter = SkippingChunk(chunk, attentions)
+        lowering = Lowering(self.emitter, dict(results))
+        for instruction in with_checks_first(loop, attentions).instructions:
             first = op_facts.op_count(body)
             lowering.emit(instruction)
             if nodes[instruction.node].backward:
@@ -198,6 +203,7 @@ class LoopBuilder:
             given[result.op] = tuple(map(self.planned, self._result(value)[0]))
         values = {new.op: np.int32(self.planned(prime)) for prime, new in self.unknowns.items()}
         values[body.inputs[2].op] = np.int32(self.planned(self.spans.chunk))
+        values |= self.emitter.planned_values
         if self.loop.windows:
             values[self.like.op] = np.int32(self._fullest_start())
         joint = finished_joint(body)

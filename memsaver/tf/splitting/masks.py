@@ -1,0 +1,199 @@
+"""Builds the ops of a chunk so that an attention skips the keys which its mask hides.
+
+`search/key_ranges.py` finds the ops that can, and `search/mask_bounds.py` the keys. The range of
+keys differs from chunk to chunk, so XLA, which needs fixed shapes, cannot run this.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+import tensorflow as tf
+
+from memsaver.machine.splittable import Cut
+from memsaver.search.chunk_loop import Accumulate, Part, Run, Slice, Store
+from memsaver.search.key_ranges import Attention, Operand
+from memsaver.search.mask_bounds import Interval, hidden_keys
+from memsaver.tf.splitting import formulas
+from memsaver.tf.splitting.chunks import Chunk
+from memsaver.tf.splitting.einsums import Order
+from memsaver.tf.splitting.formulas import Size
+from memsaver.tf.splitting.size_tensors import SizeTensors, vector
+from memsaver.tf.splitting.sizes import Derived, Dims
+
+
+class SkippingChunk:
+    """The `Emitter` that wraps a `Chunk`, and runs each attention on its visible keys.
+
+    The instructions must be in the order of `with_checks_first`.
+    """
+
+    def __init__(self, chunk: Chunk, attentions: Sequence[Attention]) -> None:
+        self._chunk = chunk
+        self._attention_of = {node: each for each in attentions for node in each.key_splits}
+        self._ranges: dict[int, _KeyRange] = {}  # by softmax
+        self._parts: dict[Part, tf.Tensor] = {}
+
+    @property
+    def planned_values(self) -> dict[tf.Operation, np.ndarray]:
+        """The ranges to plan the body for, as the values of the ops that compute them."""
+        return {op: n for each in self._ranges.values() for op, n in each.planned_values.items()}
+
+    def slice(self, instruction: Slice) -> tf.Tensor:
+        if (part := instruction[1:]) not in self._parts:
+            self._parts[part] = self._chunk.slice(instruction)
+        return self._parts[part]
+
+    def run(self, instruction: Run, inputs: Sequence[tf.Tensor | None]) -> Sequence[tf.Tensor]:
+        if attention := self._attention_of.get(instruction.node):
+            if attention.softmax not in self._ranges:
+                self._ranges[attention.softmax] = _KeyRange(self._chunk, attention, self._read)
+            made = self._ranges[attention.softmax].run(instruction, inputs)
+        else:
+            made = self._chunk.run(instruction, inputs)
+        self._parts.update(zip(instruction.makes, made, strict=True))
+        return made
+
+    def store(self, instruction: Store, total: tf.Tensor, part: tf.Tensor) -> tf.Tensor:
+        return self._chunk.store(instruction, total, part)
+
+    def accumulate(self, instruction: Accumulate, total: tf.Tensor, term: tf.Tensor) -> tf.Tensor:
+        return self._chunk.accumulate(instruction, total, term)
+
+    def _read(self, operand: Operand) -> tf.Tensor:
+        value, cut, _ = operand
+        node = self._chunk.loop.splittable.graph.producer[value]
+        return self.slice(Slice(node, value, cut)) if cut else self._chunk.whole(value)
+
+
+class _KeyRange:
+    """Finds the range of keys that a chunk can see, and builds an attention's ops on it."""
+
+    def __init__(
+        self, chunk: Chunk, attention: Attention, read: Callable[[Operand], tf.Tensor]
+    ) -> None:
+        self._chunk, self._attention, self._read = chunk, attention, read
+        self._made: dict[int, tf.Tensor] = {}  # by node
+        self._reads: list[Operand] = []  # of the node that is being built
+        analysis = chunk.analysis
+        axes = self._key_axes()
+        keys = analysis.dims[attention.logits.value][-1]
+        lengths = sorted({analysis.dims[value][axis] for value, axis in axes})
+
+        is_hidden, is_exact = hidden_keys(attention, _Arrays(chunk, attention, read))
+        # Unknown sizes may differ, as when one is 1 and is broadcast. Nothing is skipped then.
+        for length in set(lengths) - {keys}:
+            is_exact &= tf.equal(chunk.sizes[length], chunk.sizes[keys])
+        self._first, self._skipped = _range_to_run(is_hidden, is_exact, chunk.sizes[keys])
+        # The most memory is needed with all keys but one, for which slices and pads still copy.
+        skipped = min(analysis.sizes.planned(keys) - 1, 1)
+        self.planned_values = {self._first.op: np.int32(0), self._skipped.op: np.int32(skipped)}
+
+        # The ops are built as for any chunk, from sizes in which each key axis is a new unknown.
+        new = analysis.sizes.new
+        shorter = {n: new(Derived(formulas.total, (n,)), analysis.sizes.planned(n)) for n in lengths}
+        known = {shorter[n]: chunk.sizes[n] - self._skipped for n in lengths}
+        dims = list(analysis.dims)
+        for value, axis in axes:
+            dims[value] = _with_size(dims[value], axis, shorter[analysis.dims[value][axis]])
+        sizes = SizeTensors(
+            analysis.sizes, lambda n: known[n] if n in known else chunk.sizes[n], derives=False
+        )
+        self._on_range = replace(
+            chunk, analysis=replace(analysis, dims=dims), sizes=sizes, capture=self._capture
+        )
+
+    def _key_axes(self) -> set[tuple[int, int]]:
+        """Return each value that the attention's nodes read or make, with its key axis."""
+        attention, found = self._attention, set[tuple[int, int | None]]()
+        for node in attention.key_splits:
+            found.update((value, axis) for value, _, axis in attention.reads(node))
+            found.add((attention.output(node), attention.key_axis(node)))
+        return {(value, axis) for value, axis in found if axis is not None}
+
+    def run(self, instruction: Run, inputs: Sequence[tf.Tensor | None]) -> Sequence[tf.Tensor]:
+        attention, node = self._attention, instruction.node
+        self._reads, parts = attention.reads(node), list(inputs)
+        arranged = self._chunk.einsums.get(node)
+        transposed = {slot for slot, order in arranged.operands if order} if arranged else set()
+        for slot, operand in enumerate(self._reads):
+            if (maker := attention.maker(operand)) is not None:
+                parts[slot] = self._made[maker]
+            elif operand.key_axis is not None and slot not in transposed:
+                parts[slot] = self._narrowed(self._read(operand), operand.value, operand.key_axis)
+        (made,) = self._on_range.run(instruction, parts)
+        self._made[node] = made
+        return [self._padded(instruction, made) if node in attention.padded else made]
+
+    def _capture(self, value: int, order: Order) -> tf.Tensor:
+        """Return a whole value, narrowed if it is one that an `Einsum` reads transposed."""
+        whole = self._chunk.capture(value, order)
+        for operand in self._reads if order else ():
+            if operand.value == value and not operand.cut and operand.key_axis is not None:
+                return self._narrowed(whole, value, order.index(operand.key_axis))
+        return whole
+
+    def _narrowed(self, tensor: tf.Tensor, value: int, axis: int) -> tf.Tensor:
+        zeros = (0,) * len(self._chunk.analysis.dims[value])
+        count = (tensor.shape.with_rank(len(zeros))[axis] or tf.shape(tensor)[axis]) - self._skipped
+        begin, size = _with_size(zeros, axis, self._first), _with_size((-1,) * len(zeros), axis, count)
+        return tf.slice(tensor, vector(begin), vector(size))
+
+    def _padded(self, instruction: Run, tensor: tf.Tensor) -> tf.Tensor:
+        ((value, cut),), axis = instruction.makes, self._attention.key_axis(instruction.node)
+        assert axis is not None
+        dims = self._chunk.analysis.dims[value]
+        if (arranged := self._chunk.einsums.get(instruction.node)) and arranged.result:
+            axis, dims = arranged.result.index(axis), tuple(dims[a] for a in arranged.result)
+        margins = [0] * 2 * len(dims)
+        margins[2 * axis : 2 * axis + 2] = self._first, self._skipped - self._first
+        padded = tf.pad(tensor, tf.reshape(vector(margins), (-1, 2)))
+        return tf.reshape(padded, self._chunk.shape(dims, cut if isinstance(cut, Cut) else None))
+
+
+def _with_size(dims: Dims, axis: int, size: Size) -> Dims:
+    return (*dims[:axis], size, *dims[axis + 1 :])
+
+
+def _range_to_run(is_hidden: tf.Tensor, is_exact: tf.Tensor, keys: Size) -> tuple[tf.Tensor, ...]:
+    """Return the first visible key, and how many keys lie outside the range of the visible ones."""
+    positions = tf.range(keys)
+    is_hidden &= is_exact
+    first = tf.reduce_min(tf.where(is_hidden, keys, positions))
+    last = tf.reduce_max(tf.where(is_hidden, -1, positions))
+    has_any = tf.cast(first <= last, tf.int32)  # an empty chunk sees no key, and skips none
+    return has_any * first, has_any * (first + keys - 1 - last)
+
+
+class _Arrays:
+    """TensorFlow's `Arrays`. Its minima and maxima propagate NaN."""
+
+    minimum, maximum, where = map(staticmethod, (tf.minimum, tf.maximum, tf.where))
+
+    def __init__(
+        self, chunk: Chunk, attention: Attention, read: Callable[[Operand], tf.Tensor]
+    ) -> None:
+        self.read, self._chunk, self._tensors = read, chunk, chunk.extracted.tensors
+        values = [each.value for node in attention.key_splits for each in attention.operands(node)]
+        values += map(attention.output, attention.key_splits)
+        is_wide = any(self._tensors[value].dtype == tf.float64 for value in values)
+        self._dtype = tf.float64 if is_wide else tf.float32
+
+    def extremes(self, tensor: tf.Tensor, axes: Sequence[int] | None = None) -> Interval:
+        if tensor.shape.rank == 0:
+            return Interval(*[tf.cast(tensor, self._dtype)] * 2)
+        is_boolean = tensor.dtype.is_bool
+        pair = (tf.reduce_all, tf.reduce_any) if is_boolean else (tf.reduce_min, tf.reduce_max)
+        return Interval(*(tf.cast(reduce(tensor, axes), self._dtype) for reduce in pair))
+
+    def length(self, operand: Operand, axis: int) -> tf.Tensor:
+        chunk = self._chunk
+        size = chunk.dims(chunk.analysis.dims[operand.value], operand.cut)[axis]
+        return tf.cast(size, self._dtype)
+
+    def constant(self, number: float) -> tf.Tensor:
+        return tf.constant(number, self._dtype)
+
+    def rounded(self, bound: tf.Tensor, value: int) -> tf.Tensor:
+        dtype = self._tensors[value].dtype
+        return bound if dtype.is_bool else tf.cast(tf.cast(bound, dtype), self._dtype)
