@@ -264,7 +264,9 @@ def _is_plain_mask(loop: Loop, value: int, keys: Cut) -> bool:
     """
     splittable, graph = loop.splittable, loop.splittable.graph
     formula = splittable.formulas.get(node := graph.producer[value])
-    if not (formula and node in loop.axis_splits and (split := splittable.split_making(value, keys))):
+    if not (
+        formula and node in loop.axis_splits and (split := splittable.split_making(value, keys))
+    ):
         return True
     parts = [(v, cut) for v, cut in zip(graph.nodes[node].inputs, split.inputs, strict=True) if cut]
     return (

@@ -26,6 +26,7 @@ from memsaver.machine.splittable import Cut, Splittable
 from memsaver.search.choose import Mode, choose_schedule, goal_for
 from memsaver.search.chunk_loop import Loop
 from memsaver.search.loop_costs import body_graph, outer_graph, wide_sums_bytes
+from memsaver.search.mask_costs import likely_saved_seconds
 from memsaver.search.regions import Regions, Seed
 from memsaver.search.remembering import remembered
 from memsaver.search.split_loops import Layout, lay_out
@@ -79,6 +80,7 @@ class _Option:
     chunking: Chunking
     scratch_bytes: int
     seconds: float
+    likely_saved_seconds: float = 0.0  # by skipping hidden keys; see `mask_costs.py`
 
 
 @dataclass(frozen=True)
@@ -420,7 +422,10 @@ class _Search:
             spare_seconds = self.most_extra_seconds + self.graph.paging_seconds(self.plain_bytes)
             if option.seconds - loop.seconds > min(spare_seconds, self.graph.seconds):
                 break
-        return found
+        if self.most_extra_seconds < math.inf:  # a limit on time must hold for any mask
+            return found
+        saved = likely_saved_seconds(loop, [option.chunking.chunk for option in found])
+        return [replace(o, likely_saved_seconds=s) for o, s in zip(found, saved, strict=True)]
 
     def _option(self, loop: Loop, chunking: Chunking, body: Graph, order: Schedule) -> _Option:
         timeline = simulate(body, order)
@@ -475,7 +480,10 @@ class _Search:
 
 def _fastest(options: list[_Option], room_bytes: int) -> _Option:
     """Return the fastest option that fits, or the smallest if none does."""
-    return min(options, key=lambda o: (max(o.scratch_bytes - room_bytes, 0), o.seconds))
+    return min(
+        options,
+        key=lambda o: (max(o.scratch_bytes - room_bytes, 0), o.seconds - o.likely_saved_seconds),
+    )
 
 
 def _chunk_sizes(extent: int) -> list[int]:

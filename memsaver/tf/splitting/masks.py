@@ -4,6 +4,7 @@
 keys differs from chunk to chunk, so XLA, which needs fixed shapes, cannot run this.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -75,6 +76,7 @@ class _KeyRange:
         self._chunk, self._attention, self._read = chunk, attention, read
         self._made: dict[int, tf.Tensor] = {}  # by node
         self._reads: list[Operand] = []  # of the node that is being built
+        self._bounds: dict[tuple, tuple[tf.Tensor, tf.Tensor]] = {}  # of slices, made once
         analysis = chunk.analysis
         axes = self._key_axes()
         keys = analysis.dims[attention.logits.value][-1]
@@ -91,8 +93,11 @@ class _KeyRange:
 
         # The ops are built as for any chunk, from sizes in which each key axis is a new unknown.
         new = analysis.sizes.new
-        shorter = {n: new(Derived(formulas.total, (n,)), analysis.sizes.planned(n)) for n in lengths}
-        known = {shorter[n]: chunk.sizes[n] - self._skipped for n in lengths}
+        shorter = {
+            n: new(Derived(formulas.total, (n,)), analysis.sizes.planned(n)) for n in lengths
+        }
+        self._counts = {n: chunk.sizes[n] - self._skipped for n in lengths}
+        known = {shorter[n]: self._counts[n] for n in lengths}
         dims = list(analysis.dims)
         for value, axis in axes:
             dims[value] = _with_size(dims[value], axis, shorter[analysis.dims[value][axis]])
@@ -120,7 +125,7 @@ class _KeyRange:
             if (maker := attention.maker(operand)) is not None:
                 parts[slot] = self._made[maker]
             elif operand.key_axis is not None and slot not in transposed:
-                parts[slot] = self._narrowed(self._read(operand), operand.value, operand.key_axis)
+                parts[slot] = self._narrowed(self._read(operand), operand)
         (made,) = self._on_range.run(instruction, parts)
         self._made[node] = made
         return [self._padded(instruction, made) if node in attention.padded else made]
@@ -130,14 +135,18 @@ class _KeyRange:
         whole = self._chunk.capture(value, order)
         for operand in self._reads if order else ():
             if operand.value == value and not operand.cut and operand.key_axis is not None:
-                return self._narrowed(whole, value, order.index(operand.key_axis))
+                return self._narrowed(whole, operand, order)
         return whole
 
-    def _narrowed(self, tensor: tf.Tensor, value: int, axis: int) -> tf.Tensor:
-        zeros = (0,) * len(self._chunk.analysis.dims[value])
-        count = (tensor.shape.with_rank(len(zeros))[axis] or tf.shape(tensor)[axis]) - self._skipped
-        begin, size = _with_size(zeros, axis, self._first), _with_size((-1,) * len(zeros), axis, count)
-        return tf.slice(tensor, vector(begin), vector(size))
+    def _narrowed(self, tensor: tf.Tensor, operand: Operand, order: Order = ()) -> tf.Tensor:
+        assert operand.key_axis is not None
+        axis = order.index(operand.key_axis) if order else operand.key_axis
+        rank = len(self._chunk.analysis.dims[operand.value])
+        count = self._counts[self._chunk.analysis.dims[operand.value][operand.key_axis]]
+        if (key := (rank, axis, id(count))) not in self._bounds:
+            begin = _with_size((0,) * rank, axis, self._first)
+            self._bounds[key] = vector(begin), vector(_with_size((-1,) * rank, axis, count))
+        return tf.slice(tensor, *self._bounds[key])
 
     def _padded(self, instruction: Run, tensor: tf.Tensor) -> tf.Tensor:
         ((value, cut),), axis = instruction.makes, self._attention.key_axis(instruction.node)
@@ -173,18 +182,28 @@ class _Arrays:
     def __init__(
         self, chunk: Chunk, attention: Attention, read: Callable[[Operand], tf.Tensor]
     ) -> None:
-        self.read, self._chunk, self._tensors = read, chunk, chunk.extracted.tensors
+        self._read, self._chunk, self._tensors = read, chunk, chunk.extracted.tensors
+        self._axes = functools.cache(vector)
         values = [each.value for node in attention.key_splits for each in attention.operands(node)]
         values += map(attention.output, attention.key_splits)
         is_wide = any(self._tensors[value].dtype == tf.float64 for value in values)
         self._dtype = tf.float64 if is_wide else tf.float32
 
+    def read(self, operand: Operand) -> tf.Tensor:
+        tensor = self._read(operand)
+        tensor.set_shape([None] * len(self._chunk.analysis.dims[operand.value]))
+        return tensor
+
     def extremes(self, tensor: tf.Tensor, axes: Sequence[int] | None = None) -> Interval:
         if tensor.shape.rank == 0:
             return Interval(*[tf.cast(tensor, self._dtype)] * 2)
-        is_boolean = tensor.dtype.is_bool
-        pair = (tf.reduce_all, tf.reduce_any) if is_boolean else (tf.reduce_min, tf.reduce_max)
-        return Interval(*(tf.cast(reduce(tensor, axes), self._dtype) for reduce in pair))
+        pair = tf.reduce_min, tf.reduce_max
+        if tensor.dtype.is_bool and axes == [tensor.shape.rank - 1]:
+            pair = tf.reduce_all, tf.reduce_any
+        elif tensor.dtype.is_bool:  # Eigen reduces outer axes of floats four times as fast
+            tensor = tf.cast(tensor, tf.float32)
+        over = self._axes(tuple(range(tensor.shape.rank) if axes is None else axes))
+        return Interval(*(tf.cast(reduce(tensor, over), self._dtype) for reduce in pair))
 
     def length(self, operand: Operand, axis: int) -> tf.Tensor:
         chunk = self._chunk

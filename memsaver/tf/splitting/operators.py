@@ -54,7 +54,11 @@ def _is_scalar_cast(op: tf.Operation) -> bool:
 
 
 def _is_zero(constant: tf.Tensor) -> bool:
-    return constant.shape.rank == 0 and constant.dtype in _FLOATS and tf.get_static_value(constant) == 0
+    return (
+        constant.shape.rank == 0
+        and constant.dtype in _FLOATS
+        and tf.get_static_value(constant) == 0
+    )
 
 
 def _keeps_order(op: tf.Operation, slots: tuple[int, ...]) -> bool:
