@@ -6,7 +6,10 @@ or booleans. A boolean counts as 0 or 1.
 """
 
 import enum
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
+
+from memsaver.core.graph import Node
 
 
 class Operator(enum.Enum):
@@ -22,8 +25,27 @@ class Operator(enum.Enum):
     TANH_GRADIENT = enum.auto()  # of the tanh's output, and that output's gradient
     CONTRACT = enum.auto()  # a matrix product or a sum, over the labels that its `Rule` drops
     SOFTMAX = enum.auto()  # over the last axis
+    SOFTMAX_GRADIENT = enum.auto()  # of such a softmax's output, and that output's gradient
 
 
 class Formula(NamedTuple):
     operator: Operator
-    slots: tuple[int, ...]  # the inputs that are its operands; any others hold sizes or axes
+    # An `int` is the index of an input, and a `float` is a number that the op holds itself.
+    operands: tuple[int | float, ...]
+
+
+def triangles_in(
+    nodes: Sequence[Node], makers: Collection[int], spoilers: Collection[int]
+) -> frozenset[int]:
+    """Return the values that are, or come from, a triangle that is the same in every call.
+
+    `makers` are the nodes that keep one side of a diagonal, or compare the order of positions.
+    `spoilers` are those that bring in data, or may open a mask again, as an "or" does.
+    """
+    found, spoiled = set[int](), set[int]()
+    for index, node in enumerate(nodes):
+        if index in spoilers or not spoiled.isdisjoint(node.inputs):
+            spoiled.update(node.outputs)
+        elif index in makers or not found.isdisjoint(node.inputs):
+            found.update(node.outputs)
+    return frozenset(found)

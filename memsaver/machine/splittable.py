@@ -203,6 +203,7 @@ class Splittable:
     comparisons: Mapping[int, Sequence[tuple[int, int]]] = field(default_factory=dict)
     # By node. With none, no loop skips the keys that a mask hides.
     formulas: Mapping[int, Formula] = field(default_factory=dict)
+    triangles: frozenset[int] = frozenset()  # see `operators.triangles_in`
 
     def origin(self, node: int) -> int:
         return self.origins[node] if self.origins else node
@@ -218,8 +219,9 @@ class Splittable:
     def digest(self) -> str:
         """A hash of all that the search for splits can see."""
         parts = self.rules, self.shapes, self.item_bytes, self.target, self.unknown_sizes
+        masks = self.formulas, sorted(self.triangles)
         return hashlib.sha256(
-            repr((self.graph.digest, parts, self.comparisons, self.formulas)).encode()
+            repr((self.graph.digest, parts, self.comparisons, masks)).encode()
         ).hexdigest()
 
     @functools.cached_property

@@ -9,6 +9,7 @@ from memsaver.machine.step import Step
 from memsaver.planning.device_schedule import DeviceSchedule
 from memsaver.search.chunk_loop import Loop
 from memsaver.search.loop_costs import body_graph, wide_sums_bytes
+from memsaver.search.mask_costs import skipped_seconds
 from memsaver.search.splitting import Chunking, schedule_body
 
 
@@ -35,4 +36,5 @@ def cost_of_loop(loop: Loop, chunk: int, body: DeviceSchedule) -> Cost:
     exceed the overhead that it was allowed.
     """
     seconds = loop.chunks(chunk) * body_graph(loop, chunk).seconds * (1 + body.overhead)
+    seconds -= skipped_seconds(loop, chunk)
     return Cost(seconds, body.timeline.peak_bytes + wide_sums_bytes(loop))

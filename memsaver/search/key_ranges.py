@@ -7,19 +7,20 @@ would have made at a hidden key is either read only among them, or is zero.
 """
 
 import functools
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from memsaver.core.order import topological_order
 from memsaver.machine.operators import Operator
-from memsaver.machine.splittable import AxisSplit, Combine, Cut
-from memsaver.search.chunk_loop import Loop
+from memsaver.machine.splittable import AxisSplit, Combine, Cut, Splittable
+from memsaver.search.chunk_loop import Chunk, Loop
 
 # The result of these is zero if any operand is zero and the others are finite.
 _PRODUCTS = (Operator.MULTIPLY, Operator.CONTRACT)
 # The result of these is zero if the operand at this index is zero, and the other is harmless.
-_SCALED_OPERAND = {Operator.DIVIDE: 0, Operator.TANH_GRADIENT: 1}
+_SCALED_OPERAND = {Operator.DIVIDE: 0, Operator.TANH_GRADIENT: 1, Operator.SOFTMAX_GRADIENT: 0}
 
 
 class Operand(NamedTuple):
@@ -28,6 +29,7 @@ class Operand(NamedTuple):
     value: int
     cut: Cut | None  # by the loop
     key_axis: int | None
+    number: float | None = None  # set if the op holds the operand itself; `value` is its output
 
 
 @dataclass(frozen=True)
@@ -44,18 +46,45 @@ class Attention:
     def logits(self) -> Operand:
         return self.operands(self.softmax)[0]
 
+    def has_rows_in(self, chunk: Chunk) -> bool:
+        """Return whether a chunk has any of the softmax's rows, as it may not outside a window."""
+        return bool(self.logits.cut and chunk.covered(self.logits.cut))
+
     def operator(self, node: int) -> Operator:
         return self.loop.splittable.formulas[node].operator
 
-    def reads(self, node: int) -> list[Operand]:
-        """Return all inputs of one of its nodes."""
-        values = self.loop.splittable.graph.nodes[node].inputs
-        axes = (cut and cut.axis for cut in self.key_splits[node].inputs)
-        return list(map(Operand, values, self.loop.axis_splits[node].inputs, axes))
+    @functools.cached_property
+    def reads(self) -> dict[int, list[Operand]]:
+        """All inputs of each node."""
+        nodes, found = self.loop.splittable.graph.nodes, {}
+        for node, split in self.key_splits.items():
+            cuts, axes = self.loop.axis_splits[node].inputs, (c and c.axis for c in split.inputs)
+            found[node] = list(map(Operand, nodes[node].inputs, cuts, axes))
+        return found
 
     def operands(self, node: int) -> list[Operand]:
-        reads = self.reads(node)
-        return [reads[slot] for slot in self.loop.splittable.formulas[node].slots]
+        return [
+            self.reads[node][each]
+            if isinstance(each, int)
+            else Operand(self.output(node), None, None, each)
+            for each in self.loop.splittable.formulas[node].operands
+        ]
+
+    @functools.cached_property
+    def given(self) -> list[Operand]:
+        """The operands that the check may read: those that exist before any of the nodes runs."""
+        found = dict.fromkeys(each for node in self.key_splits for each in self.operands(node))
+        return [
+            operand
+            for operand in found
+            if operand.number is None and self.maker(operand) is None and not self.is_late(operand)
+        ]
+
+    @functools.cached_property
+    def values(self) -> set[int]:
+        """The operands and the outputs of its nodes."""
+        read = (each.value for node in self.key_splits for each in self.operands(node))
+        return {*read, *map(self.output, self.key_splits)}
 
     def output(self, node: int) -> int:
         return self.loop.splittable.graph.nodes[node].outputs[0]
@@ -82,7 +111,7 @@ class Attention:
 
         def is_read_whole(value: int) -> bool:
             return value in loop.outputs or any(
-                reader not in self.key_splits or self.maker(self.reads(reader)[slot]) is None
+                reader not in self.key_splits or self.maker(self.reads[reader][slot]) is None
                 for reader, slot in splittable.readers[value]
                 if reader in loop.axis_splits
             )
@@ -106,40 +135,52 @@ class Attention:
         return found
 
     def _is_zero(self, operand: Operand, zeros: set[int]) -> bool:
+        if operand.number is not None:
+            return operand.number == 0
         if (node := self.maker(operand)) is not None:
             return node in zeros
         splittable, graph = self.loop.splittable, self.loop.splittable.graph
         formula = splittable.formulas.get(node := graph.producer[operand.value])
         while formula and formula.operator is Operator.COPY:
-            node = graph.producer[graph.nodes[node].inputs[formula.slots[0]]]
+            node = graph.producer[graph.nodes[node].inputs[int(formula.operands[0])]]
             formula = splittable.formulas.get(node)
         return formula is not None and formula.operator is Operator.ZEROS
 
-    def factors_of_zeros(self) -> Iterator[tuple[Operator, Operand]]:
-        """Yield what a zero is multiplied or divided by. An infinity there would give NaN."""
+    @functools.cached_property
+    def factors_of_zeros(self) -> list[tuple[Operator, Operand]]:
+        """What a zero is multiplied or divided by. An infinity there would give NaN."""
+        found = []
         for node in sorted(self.zeros):
-            if (operator := self.operator(node)) in (*_PRODUCTS, *_SCALED_OPERAND):
-                others = (o for o in self.operands(node) if not self._is_zero(o, self.zeros))
-                yield from ((operator, operand) for operand in others)
-                if operator is Operator.DIVIDE:  # a divisor that is zero is not harmless
-                    yield operator, self.operands(node)[1]
+            operator, operands = self.operator(node), self.operands(node)
+            if operator is Operator.DIVIDE:
+                found.append((operator, operands[1]))
+            elif operator in (*_PRODUCTS, *_SCALED_OPERAND):
+                found += [(operator, o) for o in operands if not self._is_zero(o, self.zeros)]
+        return list(dict.fromkeys(found))
 
-    def biases(self, operand: Operand) -> Iterator[Operand]:
-        """Yield the masks and biases that an operand is made of, once for each path from them.
+    def biases(self, operand: Operand) -> Counter[Operand]:
+        """Return the masks and biases that an operand is made of, each with its number of paths.
 
         These are the tensors with a key axis that reach it other than through a matrix product.
         """
-        if (node := self.maker(operand)) is None:
-            if operand.key_axis is not None:
-                yield operand
-        elif self.operator(node) is not Operator.CONTRACT:
-            for each in self.operands(node):
-                yield from self.biases(each)
+        if (node := self.maker(operand)) is not None:
+            return self._biases[node]
+        return Counter([] if operand.key_axis is None else [operand])
+
+    @functools.cached_property
+    def _biases(self) -> dict[int, Counter[Operand]]:
+        found: dict[int, Counter[Operand]] = {}
+        for node in self.key_splits:
+            found[node] = Counter()
+            for each in () if self.operator(node) is Operator.CONTRACT else self.operands(node):
+                maker = self.maker(each)
+                found[node] += self.biases(each) if maker is None else found[maker]
+        return found
 
     @property
     def masks(self) -> list[Operand]:
         """The masks and biases of the logits that differ from chunk to chunk."""
-        return [operand for operand in dict.fromkeys(self.biases(self.logits)) if operand.cut]
+        return [operand for operand in self.biases(self.logits) if operand.cut]
 
 
 def attentions_in(loop: Loop) -> list[Attention]:
@@ -169,21 +210,16 @@ def attentions_in(loop: Loop) -> list[Attention]:
     return found
 
 
-def with_checks_first(loop: Loop, attentions: list[Attention]) -> Loop:
-    """Return the loop in an order in which all that a check reads precedes the ops that it rules."""
+def with_checks_first(loop: Loop, attentions: Sequence[Attention]) -> Loop:
+    """Return the loop reordered so that all that a check reads precedes its attention."""
     if not attentions:
         return loop
     nodes, producer = list(loop.axis_splits), loop.splittable.graph.producer
     earlier = {node: set(_makers(loop, node)) for node in nodes}
     for attention in attentions:
-        given = {
-            producer[operand.value]
-            for node in attention.key_splits
-            for operand in attention.operands(node)
-            if loop.is_inside(operand.value, operand.cut)
-        }
+        given = {producer[o.value] for o in attention.given if loop.is_inside(o.value, o.cut)}
         for node in attention.key_splits:
-            earlier[node] |= given - attention.late - attention.key_splits.keys()
+            earlier[node] |= given
     position = {node: at for at, node in enumerate(nodes)}
     order = topological_order([[position[before] for before in earlier[node]] for node in nodes])
     assert len(order) == len(nodes), "a check reads nothing that is late"
@@ -193,8 +229,9 @@ def with_checks_first(loop: Loop, attentions: list[Attention]) -> Loop:
 def _inexact_nodes(attention: Attention, after_softmax: set[int]) -> Iterator[int]:
     """Yield the nodes that have to run on all keys."""
     for node in attention.key_splits:
-        is_handed_on = node in attention.padded or attention.key_axis(node) is None
-        if is_handed_on and not (node in attention.zeros and node in after_softmax):
+        sums_keys = attention.key_axis(node) is None
+        sums_keys |= attention.operator(node) is Operator.SOFTMAX_GRADIENT
+        if (sums_keys or node in attention.padded) and not (node in attention.zeros and node in after_softmax):
             yield node
         for operand in attention.operands(node):
             is_given = operand.key_axis is not None and attention.maker(operand) is None
@@ -217,7 +254,7 @@ def _grown(loop: Loop, softmax: int, barred: set[int]) -> dict[int, AxisSplit]:
             continue
         found[node], inputs = split, graph.nodes[node].inputs
         is_product = splittable.formulas[node].operator is Operator.CONTRACT and (
-            len(splittable.formulas[node].slots) > 1
+            len(splittable.formulas[node].operands) > 1
         )
         for value, cut, key_cut in zip(
             inputs, loop.axis_splits[node].inputs, split.inputs, strict=True
@@ -230,7 +267,7 @@ def _grown(loop: Loop, softmax: int, barred: set[int]) -> dict[int, AxisSplit]:
         (value,), (made,) = graph.nodes[node].outputs, split.outputs
         if isinstance(made, Cut) and (is_asked_for or not is_product):
             pending += [
-                (reader, splittable.split_reading(reader, slot, made), False)
+                (reader, _split_reading(splittable, reader, slot, made), False)
                 for reader, slot in splittable.readers[value]
                 if reader in loop.axis_splits
                 and loop.is_inside(value, loop.axis_splits[reader].inputs[slot])
@@ -238,8 +275,17 @@ def _grown(loop: Loop, softmax: int, barred: set[int]) -> dict[int, AxisSplit]:
     return dict(sorted(found.items()))
 
 
+def _split_reading(splittable: Splittable, node: int, slot: int, keys: Cut) -> AxisSplit | None:
+    """Like `Splittable.split_reading`, but it also cuts the axis of a softmax's gradient."""
+    formula = splittable.formulas.get(node)
+    if not (formula and formula.operator is Operator.SOFTMAX_GRADIENT):
+        return splittable.split_reading(node, slot, keys)
+    shape = splittable.shapes[splittable.graph.nodes[node].outputs[0]]
+    return AxisSplit((keys, keys), (keys,), shape[-1]) if keys == Cut(len(shape) - 1) else None
+
+
 def _is_usable(loop: Loop, node: int, split: AxisSplit, keys: int) -> bool:
-    """Return whether the keys are a whole axis of each tensor, and not the one that the loop cuts."""
+    """Return whether the keys are a whole axis of each tensor, which the loop does not cut."""
     splittable, own = loop.splittable, loop.axis_splits[node]
     if node not in splittable.formulas or split.outputs[0] is None:
         return False

@@ -14,7 +14,6 @@ gradients of skipped keys stay free of that.
 import functools
 import math
 import operator
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -23,7 +22,7 @@ from memsaver.search.key_ranges import Attention, Operand
 
 Array = Any  # a backend's tensor, with the operators of arithmetic, comparison and logic
 
-# Below minus this, `exp` gives 0 even with denormal numbers: in float32 or narrower, and in float64.
+# Below minus this, `exp` gives 0 even with denormals: in float32 or narrower, and in float64.
 _UNDERFLOW, _WIDE_UNDERFLOW = 105.0, 746.0
 _SUM_SLACK = 2.0  # allows for the rounding of a long sum
 
@@ -80,13 +79,13 @@ def hidden_keys(attention: Attention, arrays: Arrays) -> tuple[Array, Array]:
     # No row's maximum is below any of these. The first holds if all rows see one key, and the
     # others if each row sees a key of its own, as under a narrow sliding window.
     floors = [arrays.extremes(at_each_key.low).high]
-    for mask, paths in Counter(attention.biases(logits)).items():
+    for mask, paths in attention.biases(logits).items():
         if mask.cut and paths == 1:
             floors += [bounds.of(logits, _Witness(mask, side)).low for side in (True, False)]
     is_wide = attention.loop.splittable.item_bytes[logits.value] > 4
     gaps = functools.reduce(arrays.maximum, floors) - at_each_key.high
     conditions = [arrays.extremes(at_each_key.high).high < math.inf]
-    for kind, factor in dict.fromkeys(attention.factors_of_zeros()):
+    for kind, factor in attention.factors_of_zeros:
         if kind is Operator.DIVIDE:
             low, high = bounds.of(factor, "hidden")
             conditions.append((low > 0) | (high < 0))
@@ -109,10 +108,10 @@ class _Bounds:
         self.attention, self.arrays = attention, arrays
         self.splittable, self.constant = attention.loop.splittable, functools.cache(arrays.constant)
         self._found: dict[tuple[Operand, _Scope], Interval] = {}
-        self._biases = set(attention.biases(attention.logits))
+        self._biases = attention.biases(attention.logits)
 
     def of(self, operand: Operand, scope: _Scope) -> Interval:
-        biases = set(self.attention.biases(operand))
+        biases = self.attention.biases(operand)
         is_apart = isinstance(scope, _Witness) and scope.mask not in biases
         is_plain = not biases and self.attention.maker(operand) not in self.attention.late
         if is_apart or is_plain:
@@ -130,6 +129,8 @@ class _Bounds:
     def _given(self, operand: Operand, scope: _Scope) -> Interval:
         """Return the interval of an operand that the attention's own nodes do not make."""
         arrays, keys = self.arrays, operand.key_axis
+        if operand.number is not None:
+            return Interval(*[self.constant(operand.number)] * 2)
         if self.attention.is_late(operand):
             return Interval(self.constant(-1.0), self.constant(1.0))
         if scope == "hidden":
@@ -154,7 +155,8 @@ class _Bounds:
 
     def _made(self, node: int, scope: _Scope) -> Interval:
         kind, operands = self.attention.operator(node), self.attention.operands(node)
-        if kind in (Operator.ZEROS, Operator.SOFTMAX):  # a softmax is asked about at hidden keys
+        # These two are asked about only at hidden keys, or they would have to precede the logits.
+        if kind in (Operator.SOFTMAX, Operator.SOFTMAX_GRADIENT) or kind is Operator.ZEROS:
             return Interval(self.constant(0.0), self.constant(0.0))
         if kind in (Operator.CONTRACT, Operator.TANH, Operator.TANH_GRADIENT):
             size = self._largest(node, "hidden" if scope == "hidden" else "all")
@@ -179,8 +181,8 @@ class _Bounds:
                 return self._at_the_corners(operator.mul, first, last)
             case Operator.DIVIDE:
                 has_one_sign = (last.low > 0) | (last.high < 0)
-                ends = (arrays.where(has_one_sign, end, self.constant(math.nan)) for end in last)
-                return self._at_the_corners(operator.truediv, first, Interval(*ends))
+                usable = (arrays.where(has_one_sign, end, self.constant(math.nan)) for end in last)
+                return self._at_the_corners(operator.truediv, first, Interval(*usable))
         assert kind is Operator.SELECT
         # These are the values if the condition is at its lowest, and at its highest.
         conditions = [end > 0 for end in first]
@@ -210,8 +212,8 @@ class _Bounds:
         rule = self.splittable.rules[node]
         summed = {
             label: (operand, axis)
-            for operand, slot in zip(operands, self.splittable.formulas[node].slots, strict=True)
-            for axis, label in enumerate(rule.inputs[slot])
+            for operand, labels in zip(self.attention.reads[node], rule.inputs, strict=True)
+            for axis, label in enumerate(labels)
             if label is not None and label not in rule.outputs[0]
         }
         lengths = [self.arrays.length(*where) for where in summed.values()]

@@ -26,7 +26,7 @@ from memsaver.machine.splittable import Cut, Splittable
 from memsaver.search.choose import Mode, choose_schedule, goal_for
 from memsaver.search.chunk_loop import Loop
 from memsaver.search.loop_costs import body_graph, outer_graph, wide_sums_bytes
-from memsaver.search.mask_costs import likely_saved_seconds
+from memsaver.search.mask_costs import most_skipped_seconds, skipped_seconds
 from memsaver.search.regions import Regions, Seed
 from memsaver.search.remembering import remembered
 from memsaver.search.split_loops import Layout, lay_out
@@ -80,7 +80,6 @@ class _Option:
     chunking: Chunking
     scratch_bytes: int
     seconds: float
-    likely_saved_seconds: float = 0.0  # by skipping hidden keys; see `mask_costs.py`
 
 
 @dataclass(frozen=True)
@@ -341,9 +340,8 @@ class _Search:
         outer, places = outer_graph(self.splittable, layout)
         base_seconds = outer.seconds - self.graph.seconds
         floor_bytes = lower_bound_bytes(outer)
-        hope = self._outcome(
-            None, floor_bytes, base_seconds + sum(lp.seconds for lp in layout.loops)
-        )
+        least_seconds = sum(lp.seconds - most_skipped_seconds(lp) for lp in layout.loops)
+        hope = self._outcome(None, floor_bytes, base_seconds + least_seconds)
         if hope.extra_seconds > self.most_extra_seconds or (
             rival and self._rank(hope) >= self._rank(rival)
         ):
@@ -422,15 +420,13 @@ class _Search:
             spare_seconds = self.most_extra_seconds + self.graph.paging_seconds(self.plain_bytes)
             if option.seconds - loop.seconds > min(spare_seconds, self.graph.seconds):
                 break
-        if self.most_extra_seconds < math.inf:  # a limit on time must hold for any mask
-            return found
-        saved = likely_saved_seconds(loop, [option.chunking.chunk for option in found])
-        return [replace(o, likely_saved_seconds=s) for o, s in zip(found, saved, strict=True)]
+        return found
 
     def _option(self, loop: Loop, chunking: Chunking, body: Graph, order: Schedule) -> _Option:
         timeline = simulate(body, order)
         scratch_bytes = timeline.peak_bytes + wide_sums_bytes(loop)
-        return _Option(chunking, scratch_bytes, loop.chunks(chunking.chunk) * timeline.seconds)
+        seconds = loop.chunks(chunking.chunk) * timeline.seconds
+        return _Option(chunking, scratch_bytes, seconds - skipped_seconds(loop, chunking.chunk))
 
     def _with_recomputation(
         self, loop: Loop, options: list[_Option], at: int, around_bytes: int, without: _Outcome
@@ -480,10 +476,7 @@ class _Search:
 
 def _fastest(options: list[_Option], room_bytes: int) -> _Option:
     """Return the fastest option that fits, or the smallest if none does."""
-    return min(
-        options,
-        key=lambda o: (max(o.scratch_bytes - room_bytes, 0), o.seconds - o.likely_saved_seconds),
-    )
+    return min(options, key=lambda o: (max(o.scratch_bytes - room_bytes, 0), o.seconds))
 
 
 def _chunk_sizes(extent: int) -> list[int]:

@@ -9,9 +9,10 @@ from memsaver.machine.splittable import Splittable
 from memsaver.planning import DeviceSchedule, Plan, Transformations
 from memsaver.search.splitting import Split, loops_of
 from memsaver.torch.extract import Extracted, extract, graph_of
+from memsaver.torch.operators import formulas_of
 from memsaver.torch.program import Program
 from memsaver.torch.rules import rules_of, splittable_of
-from memsaver.torch.running import Runnable
+from memsaver.torch.running import Runnable, runnable
 from memsaver.torch.splitting import LoopBuilder, MakeRunnable
 
 
@@ -28,7 +29,9 @@ class ProgramBackend:
     ) -> None:
         """`state_bytes` are the optimizer's, which the program does not show."""
         self._extract = functools.partial(extract, device=device, state_bytes=state_bytes)
-        self.original = self._extract(program, splittable=splittable_of)
+        # A compiler would compile an attention again for each range of keys.
+        splittable = functools.partial(splittable_of, skips_keys=make_runnable is runnable)
+        self.original = self._extract(program, splittable=splittable)
         self.loop_builder = LoopBuilder(device, make_runnable, {})
         self._free_bytes = free_bytes
 
@@ -81,7 +84,8 @@ class Reusable:
         """Return the program under this plan, or `None` if its sizes need other loops."""
         if self.split and self.splittable:
             shapes = [kind.shape for kind in program.types]
-            resized = replace(self.splittable, rules=rules_of(program), shapes=shapes)
+            formulas = formulas_of(program) if self.splittable.formulas else {}
+            resized = replace(self.splittable, rules=rules_of(program), shapes=shapes, formulas=formulas)
             vars(resized)["elements"] = self.splittable.elements  # so the same tensors are large
             try:
                 before, now = loops_of(self.splittable, self.split), loops_of(resized, self.split)

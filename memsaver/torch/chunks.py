@@ -1,5 +1,6 @@
 """Builds the body of a loop over chunks, in which each op runs on a chunk of its operands."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,7 +18,10 @@ from memsaver.search.chunk_loop import (
     Store,
     local_indices,
 )
+from memsaver.search.key_ranges import Attention, with_checks_first
+from memsaver.search.skipping import Skipping
 from memsaver.torch.inference import Results
+from memsaver.torch.masks import VisibleKeys
 from memsaver.torch.program import Builder, Op, Program, aten
 from memsaver.torch.templates import FIRST, SECOND, THIRD, Slot, Template
 from memsaver.torch.tensor_types import NO_TENSOR, TensorType
@@ -43,15 +47,16 @@ class Body:
     That takes the chunk's start, the loop's inputs, and the totals, which it writes in place.
     """
 
-    def __init__(self, outer: Program, loop: Loop, chunk: Chunk) -> None:
+    def __init__(self, outer: Program, loop: Loop, chunk: Chunk, attentions: Sequence[Attention] = ()) -> None:
         self._outer, self._loop, self._chunk = outer, loop, chunk
         self._builder = builder = Builder()
         builder.new(NO_TENSOR)
         self._whole = {value: builder.new(outer.types[value]) for value in loop.inputs}
         totals = {value: builder.new(total_type(outer, loop, value)) for value in loop.outputs}
         count, self._shares, self._updates = len(builder.types), dict[int, float](), list[int]()
-        lowering = Lowering(self, totals)
-        for instruction in loop.instructions:
+        find_range = functools.partial(VisibleKeys, builder, outer.types, self)
+        lowering = Lowering(Skipping(self, attentions, self._whole.__getitem__, find_range), totals)
+        for instruction in with_checks_first(loop, attentions).instructions:
             op = outer.ops[instruction.node - 1]
             builder.context = {"backward": op.backward, "place": op.place}
             lowering.emit(instruction)

@@ -12,6 +12,7 @@ from memsaver.machine.signatures import Shape, Signature, numbered
 from memsaver.machine.splittable import Combine, Grouped, Indexed, Labels, Rule, Splittable
 from memsaver.torch import devices, kernels
 from memsaver.torch.decompositions import ELEMENTWISE_LOSSES
+from memsaver.torch.operators import formulas_of, triangles_of
 from memsaver.torch.program import Op, Program
 from memsaver.torch.templates import Slot
 
@@ -96,7 +97,7 @@ def rules_of(program: Program) -> dict[int, Rule]:
     return {node: rule for node, rule in found if rule} if program.may_split else {}
 
 
-def splittable_of(program: Program, graph: Graph, device: str) -> Splittable:
+def splittable_of(program: Program, graph: Graph, device: str, skips_keys: bool = True) -> Splittable:
     return Splittable(
         graph,
         rules := rules_of(program),
@@ -108,6 +109,8 @@ def splittable_of(program: Program, graph: Graph, device: str) -> Splittable:
             for node in rules
             if compares_floats(program, op := program.ops[node - 1])
         },
+        formulas=(formulas := formulas_of(program) if skips_keys else {}),
+        triangles=triangles_of(program, graph) if formulas else frozenset(),
     )
 
 

@@ -13,6 +13,7 @@ from memsaver.machine.splittable import Combine, Cut
 from memsaver.planning import DeviceSchedule
 from memsaver.planning.loop_bodies import cost_of_loop, plan_body
 from memsaver.search.chunk_loop import Loop, Stretch, stretches
+from memsaver.search.mask_costs import worth_checking
 from memsaver.search.split_loops import Layout
 from memsaver.search.splitting import Chunking
 from memsaver.torch.chunks import Body, total_type
@@ -55,7 +56,11 @@ class LoopBuilder:
     def _loop_op(self, program: Program, loop: Loop, chunking: Chunking) -> Op:
         chunk = min(chunking.chunk, loop.extent)
         runs = stretches(loop.extent, loop.windows, chunk)
-        bodies = [Body(program, loop, run.chunk) for run in runs]
+        attentions = worth_checking(loop, chunk)
+        bodies = [
+            Body(program, loop, run.chunk, [a for a in attentions if a.has_rows_in(run.chunk)])
+            for run in runs
+        ]
         plans = [self._planned(body.program, chunking) for body in bodies]
         run = ChunkLoop(
             runs,

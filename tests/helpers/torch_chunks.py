@@ -40,7 +40,11 @@ class Case:
     def __init__(self, fn, leaves, tolerance=1e-4):
         self.fn, self.leaves, self.tolerance = fn, leaves, tolerance
         self.planner = ToldWhatToSplit(read_request("auto", None, None), announces=False)
-        self.expected = self._results(fn)
+        self.expect_again()
+
+    def expect_again(self):
+        """Take the plain results, as when an input has changed."""
+        self.expected = self._results(self.fn)
 
     def _results(self, fn):
         torch.manual_seed(0)

@@ -16,7 +16,7 @@ from memsaver.tf.analysis.shapes import SHAPE_ELEMENTS, Shape
 from memsaver.tf.graph import edit, rules
 from memsaver.tf.graph.backward import makes_gradient
 from memsaver.tf.splitting.arithmetic import Arithmetic
-from memsaver.tf.splitting.operators import formulas_of
+from memsaver.tf.splitting.operators import formulas_of, triangles_of
 from memsaver.tf.splitting.signatures import SIGNATURES, NoRule, Operands
 from memsaver.tf.splitting.sizes import Dims, Measured, Sizes
 
@@ -117,7 +117,8 @@ class _Reader:
             self.extracted.target,
             {p: self.sizes.planned(p) for p in self.sizes.unknown if self.sizes.nominal(p) == p},
             comparisons=self._comparisons(),
-            formulas=formulas_of(self.extracted, self.rules),
+            formulas=(formulas := formulas_of(self.extracted, self.rules)),
+            triangles=triangles_of(self.extracted.ops, nodes, values) if formulas else frozenset(),
         )
         planned = list(map(self.shapes.of, self.extracted.tensors))
         readers = list(self.shape_readers)

@@ -4,6 +4,7 @@ The step's schedule can therefore delay the whole loop at once. The call's attri
 time and its memory.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -20,6 +21,7 @@ from memsaver.planning.loop_bodies import cost_of_loop, plan_body
 from memsaver.search.chunk_loop import Loop, Lowering
 from memsaver.search.key_ranges import with_checks_first
 from memsaver.search.mask_costs import worth_checking
+from memsaver.search.skipping import Skipping
 from memsaver.search.splitting import Chunking
 from memsaver.tf.analysis.extract import Extracted, extract
 from memsaver.tf.analysis.shapes import Shapes
@@ -36,7 +38,7 @@ from memsaver.tf.splitting.chunks import Chunk, sum_dtype
 from memsaver.tf.splitting.einsums import Order, arrangements
 from memsaver.tf.splitting.formulas import Size
 from memsaver.tf.splitting.gradient import WholeGradient
-from memsaver.tf.splitting.masks import SkippingChunk
+from memsaver.tf.splitting.masks import VisibleKeys
 from memsaver.tf.splitting.size_tensors import SizeTensors
 from memsaver.tf.splitting.sizes import Dims, is_known
 from memsaver.tf.splitting.spans import Spans
@@ -76,6 +78,7 @@ class LoopBuilder:
         # The body's argument for each whole value that it reads.
         self.values: dict[tuple[int, Order], tf.Tensor] = {}
         self.unknowns: dict[int, tf.Tensor] = {}
+        self.key_ranges: dict[tf.Operation, np.int32] = {}  # see `VisibleKeys`
         # Whether the body's last argument picks a store (see `stores.py`).
         self.is_convertible = False
         self.wrapper = _function_in(origin.graph, "split")
@@ -165,8 +168,8 @@ class LoopBuilder:
             self.einsums,
         )
         attentions = worth_checking(loop, self.chunk)
-        self.emitter = SkippingChunk(chunk, attentions)
-        lowering = Lowering(self.emitter, dict(results))
+        find_range = functools.partial(VisibleKeys, chunk, self.key_ranges)
+        lowering = Lowering(Skipping(chunk, attentions, chunk.whole, find_range), dict(results))
         for instruction in with_checks_first(loop, attentions).instructions:
             first = op_facts.op_count(body)
             lowering.emit(instruction)
@@ -203,7 +206,7 @@ class LoopBuilder:
             given[result.op] = tuple(map(self.planned, self._result(value)[0]))
         values = {new.op: np.int32(self.planned(prime)) for prime, new in self.unknowns.items()}
         values[body.inputs[2].op] = np.int32(self.planned(self.spans.chunk))
-        values |= self.emitter.planned_values
+        values |= self.key_ranges
         if self.loop.windows:
             values[self.like.op] = np.int32(self._fullest_start())
         joint = finished_joint(body)

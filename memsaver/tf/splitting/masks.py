@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from memsaver.machine.splittable import Cut
-from memsaver.search.chunk_loop import Accumulate, Part, Run, Slice, Store
+from memsaver.search.chunk_loop import Run
 from memsaver.search.key_ranges import Attention, Operand
 from memsaver.search.mask_bounds import Interval, hidden_keys
 from memsaver.tf.splitting import formulas
@@ -22,59 +22,25 @@ from memsaver.tf.splitting.formulas import Size
 from memsaver.tf.splitting.size_tensors import SizeTensors, vector
 from memsaver.tf.splitting.sizes import Derived, Dims
 
+# A chunk skips keys only if it can skip one in this many. The allocator hands out a hole whole if
+# it is under twice the size asked for, so one of many sizes near the largest would raise the peak.
+_LEAST_SKIPPED = 4
 
-class SkippingChunk:
-    """The `Emitter` that wraps a `Chunk`, and runs each attention on its visible keys.
 
-    The instructions must be in the order of `with_checks_first`.
+class VisibleKeys:
+    """TensorFlow's `KeyRange`. It builds the check, and then the attention's ops on the range.
+
+    It enters in `planned_values` the range to plan the body for, by the ops that compute it.
     """
 
-    def __init__(self, chunk: Chunk, attentions: Sequence[Attention]) -> None:
-        self._chunk = chunk
-        self._attention_of = {node: each for each in attentions for node in each.key_splits}
-        self._ranges: dict[int, _KeyRange] = {}  # by softmax
-        self._parts: dict[Part, tf.Tensor] = {}
-
-    @property
-    def planned_values(self) -> dict[tf.Operation, np.ndarray]:
-        """The ranges to plan the body for, as the values of the ops that compute them."""
-        return {op: n for each in self._ranges.values() for op, n in each.planned_values.items()}
-
-    def slice(self, instruction: Slice) -> tf.Tensor:
-        if (part := instruction[1:]) not in self._parts:
-            self._parts[part] = self._chunk.slice(instruction)
-        return self._parts[part]
-
-    def run(self, instruction: Run, inputs: Sequence[tf.Tensor | None]) -> Sequence[tf.Tensor]:
-        if attention := self._attention_of.get(instruction.node):
-            if attention.softmax not in self._ranges:
-                self._ranges[attention.softmax] = _KeyRange(self._chunk, attention, self._read)
-            made = self._ranges[attention.softmax].run(instruction, inputs)
-        else:
-            made = self._chunk.run(instruction, inputs)
-        self._parts.update(zip(instruction.makes, made, strict=True))
-        return made
-
-    def store(self, instruction: Store, total: tf.Tensor, part: tf.Tensor) -> tf.Tensor:
-        return self._chunk.store(instruction, total, part)
-
-    def accumulate(self, instruction: Accumulate, total: tf.Tensor, term: tf.Tensor) -> tf.Tensor:
-        return self._chunk.accumulate(instruction, total, term)
-
-    def _read(self, operand: Operand) -> tf.Tensor:
-        value, cut, _ = operand
-        node = self._chunk.loop.splittable.graph.producer[value]
-        return self.slice(Slice(node, value, cut)) if cut else self._chunk.whole(value)
-
-
-class _KeyRange:
-    """Finds the range of keys that a chunk can see, and builds an attention's ops on it."""
-
     def __init__(
-        self, chunk: Chunk, attention: Attention, read: Callable[[Operand], tf.Tensor]
+        self,
+        chunk: Chunk,
+        planned_values: dict[tf.Operation, np.int32],
+        attention: Attention,
+        read: Callable[[Operand], tf.Tensor],
     ) -> None:
         self._chunk, self._attention, self._read = chunk, attention, read
-        self._made: dict[int, tf.Tensor] = {}  # by node
         self._reads: list[Operand] = []  # of the node that is being built
         self._bounds: dict[tuple, tuple[tf.Tensor, tf.Tensor]] = {}  # of slices, made once
         analysis = chunk.analysis
@@ -87,9 +53,9 @@ class _KeyRange:
         for length in set(lengths) - {keys}:
             is_exact &= tf.equal(chunk.sizes[length], chunk.sizes[keys])
         self._first, self._skipped = _range_to_run(is_hidden, is_exact, chunk.sizes[keys])
-        # The most memory is needed with all keys but one, for which slices and pads still copy.
+        # Planned for all keys but one, the body has its largest tensors, and slices still copy.
         skipped = min(analysis.sizes.planned(keys) - 1, 1)
-        self.planned_values = {self._first.op: np.int32(0), self._skipped.op: np.int32(skipped)}
+        planned_values |= {self._first.op: np.int32(0), self._skipped.op: np.int32(skipped)}
 
         # The ops are built as for any chunk, from sizes in which each key axis is a new unknown.
         new = analysis.sizes.new
@@ -112,23 +78,22 @@ class _KeyRange:
         """Return each value that the attention's nodes read or make, with its key axis."""
         attention, found = self._attention, set[tuple[int, int | None]]()
         for node in attention.key_splits:
-            found.update((value, axis) for value, _, axis in attention.reads(node))
+            found.update((each.value, each.key_axis) for each in attention.reads[node])
             found.add((attention.output(node), attention.key_axis(node)))
         return {(value, axis) for value, axis in found if axis is not None}
 
-    def run(self, instruction: Run, inputs: Sequence[tf.Tensor | None]) -> Sequence[tf.Tensor]:
-        attention, node = self._attention, instruction.node
-        self._reads, parts = attention.reads(node), list(inputs)
-        arranged = self._chunk.einsums.get(node)
+    def run(self, instruction: Run, inputs: Sequence[tf.Tensor | None]) -> tf.Tensor:
+        self._reads, parts = self._attention.reads[instruction.node], list(inputs)
+        arranged = self._chunk.einsums.get(instruction.node)
         transposed = {slot for slot, order in arranged.operands if order} if arranged else set()
         for slot, operand in enumerate(self._reads):
-            if (maker := attention.maker(operand)) is not None:
-                parts[slot] = self._made[maker]
-            elif operand.key_axis is not None and slot not in transposed:
+            if parts[slot] is not None or slot in transposed:
+                continue
+            if operand.key_axis is not None:
                 parts[slot] = self._narrowed(self._read(operand), operand)
-        (made,) = self._on_range.run(instruction, parts)
-        self._made[node] = made
-        return [self._padded(instruction, made) if node in attention.padded else made]
+            elif operand.cut:
+                parts[slot] = self._read(operand)
+        return self._on_range.run(instruction, parts)[0]
 
     def _capture(self, value: int, order: Order) -> tf.Tensor:
         """Return a whole value, narrowed if it is one that an `Einsum` reads transposed."""
@@ -148,7 +113,7 @@ class _KeyRange:
             self._bounds[key] = vector(begin), vector(_with_size((-1,) * rank, axis, count))
         return tf.slice(tensor, *self._bounds[key])
 
-    def _padded(self, instruction: Run, tensor: tf.Tensor) -> tf.Tensor:
+    def padded(self, instruction: Run, tensor: tf.Tensor) -> tf.Tensor:
         ((value, cut),), axis = instruction.makes, self._attention.key_axis(instruction.node)
         assert axis is not None
         dims = self._chunk.analysis.dims[value]
@@ -168,10 +133,12 @@ def _range_to_run(is_hidden: tf.Tensor, is_exact: tf.Tensor, keys: Size) -> tupl
     """Return the first visible key, and how many keys lie outside the range of the visible ones."""
     positions = tf.range(keys)
     is_hidden &= is_exact
-    first = tf.reduce_min(tf.where(is_hidden, keys, positions))
-    last = tf.reduce_max(tf.where(is_hidden, -1, positions))
-    has_any = tf.cast(first <= last, tf.int32)  # an empty chunk sees no key, and skips none
-    return has_any * first, has_any * (first + keys - 1 - last)
+    first = tf.minimum(tf.reduce_min(tf.where(is_hidden, keys, positions)), keys)
+    last = tf.maximum(tf.reduce_max(tf.where(is_hidden, -1, positions)), -1)
+    count = last + 1 - first
+    # An empty chunk sees no key, and skips none.
+    skips = tf.cast((count > 0) & (count <= keys - keys // _LEAST_SKIPPED), tf.int32)
+    return skips * first, skips * (keys - count)
 
 
 class _Arrays:
@@ -184,9 +151,7 @@ class _Arrays:
     ) -> None:
         self._read, self._chunk, self._tensors = read, chunk, chunk.extracted.tensors
         self._axes = functools.cache(vector)
-        values = [each.value for node in attention.key_splits for each in attention.operands(node)]
-        values += map(attention.output, attention.key_splits)
-        is_wide = any(self._tensors[value].dtype == tf.float64 for value in values)
+        is_wide = any(self._tensors[value].dtype == tf.float64 for value in attention.values)
         self._dtype = tf.float64 if is_wide else tf.float32
 
     def read(self, operand: Operand) -> tf.Tensor:

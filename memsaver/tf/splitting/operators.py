@@ -1,10 +1,13 @@
 """The table of what each op of an attention computes. See `machine/operators.py`."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 
+import numpy as np
 import tensorflow as tf
 
-from memsaver.machine.operators import Formula, Operator
+from memsaver.core.graph import Node
+from memsaver.machine.operators import Formula, Operator, triangles_in
 from memsaver.tf.analysis.extract import Extracted
 from memsaver.tf.private.op_facts import captured_constants
 
@@ -12,7 +15,8 @@ _FLOATS = (tf.float16, tf.bfloat16, tf.float32, tf.float64)
 
 _NAMES = {
     Operator.ZEROS: "ZerosLike",
-    Operator.COPY: "Identity StopGradient Cast Reshape ExpandDims Squeeze Transpose BroadcastTo Fill",
+    Operator.COPY: "Identity StopGradient Cast Reshape ExpandDims Squeeze Transpose "
+    "BroadcastTo Fill",
     Operator.NEGATE: "Neg",
     Operator.ADD: "Add AddV2 AddN",
     Operator.SUBTRACT: "Sub",
@@ -24,6 +28,7 @@ _NAMES = {
     Operator.CONTRACT: "Sum MatMul BatchMatMul BatchMatMulV2 BatchMatMulV3 Einsum",
     Operator.SOFTMAX: "Softmax",
 }
+_ORDERS = ("Less", "LessEqual", "Greater", "GreaterEqual")
 _OPERATORS = {name: operator for operator, names in _NAMES.items() for name in names.split()}
 
 
@@ -47,6 +52,25 @@ def formulas_of(extracted: Extracted, with_rules: Collection[int]) -> dict[int, 
             elif slots and _keeps_order(op, slots):
                 found[index] = Formula(operator, slots)
     return found
+
+
+def triangles_of(
+    ops: Sequence[tf.Operation], nodes: Sequence[Node], values: Mapping[int, np.ndarray]
+) -> frozenset[int]:
+    """Return a step's fixed causal masks. `values` has the contents of small integer tensors."""
+    makers, spoilers = set(), set()
+    for index, (op, node) in enumerate(zip(ops, nodes, strict=True)):
+        if op.type == "MatrixBandPart":
+            if any(value in values and values[value] == 0 for value in node.inputs[1:]):
+                makers.add(index)
+        elif op.type in _ORDERS and all(tensor.shape.rank for tensor in op.inputs):
+            makers.add(index)
+        elif op.type == "LogicalOr" or (node.kept_because and op.type != "Const"):
+            spoilers.add(index)
+    # A size depends on the shapes of the data at most.
+    sizes = {index for index, node in enumerate(nodes) if node.outputs[:1] and node.outputs[0] in values}
+    nodes = [replace(node, inputs=()) if index in sizes else node for index, node in enumerate(nodes)]
+    return triangles_in(nodes, makers, spoilers)
 
 
 def _is_scalar_cast(op: tf.Operation) -> bool:

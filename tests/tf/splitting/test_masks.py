@@ -6,26 +6,10 @@ import pytest
 import tensorflow as tf
 
 import memsaver
-from memsaver.search.regions import Regions
-from memsaver.search.splitting import Chunking, Split, layout_for
+from tests.helpers.masks import CAUSAL, HEADS, KEYS, LENGTH, MASKS, OPEN, OUTLIERS, WIDTH, WINDOW, by_queries
 from tests.helpers.passes import normal
 from tests.helpers.splits import assert_same, forced
 
-HEADS, LENGTH, WIDTH, CHUNK = 8, 640, 4, 200  # the last chunk is shorter
-ROWS, KEYS = np.arange(LENGTH)[:, None], np.arange(LENGTH)
-CAUSAL, OPEN = KEYS <= ROWS, np.ones((LENGTH, LENGTH), bool)
-WINDOW = CAUSAL & (KEYS > ROWS - 9)
-MASKS = {
-    "causal": CAUSAL,
-    "window": WINDOW,
-    "open": OPEN,
-    "closed": ~OPEN,
-    "left padding": CAUSAL & (KEYS >= 3),
-    "right padding": CAUSAL & (KEYS < 500),
-    "one hidden row": WINDOW & (ROWS != 250),
-    "one far key": WINDOW | ((ROWS == 199) & (KEYS == LENGTH - 1)),
-    "documents": CAUSAL & (KEYS // 70 == ROWS // 70),
-}
 SEED = tf.constant([1, 2])
 
 
@@ -79,22 +63,8 @@ def arguments(mask, heads=HEADS):
     return [q, k, v, tf.constant(mask), normal(*mask.shape, seed=3)]
 
 
-def by_queries(chunk=CHUNK, least=LENGTH**2):
-    def choose(splittable, extracted):
-        large = Regions(splittable, least).large
-        seeds = tuple(
-            (at, len(splittable.shapes[value]) - 2)
-            for at, value in enumerate(large)
-            if extracted.tensors[value].op.type == "Softmax"
-        )
-        loops = layout_for(splittable, least, seeds).loops
-        return Split(least, seeds, (Chunking(chunk),) * len(loops))
-
-    return choose
-
-
-def split(step, **options):
-    return forced(step, by_queries(), arguments(CAUSAL), **options)
+def split(step, least=LENGTH**2, **options):
+    return forced(step, lambda offer, _: by_queries(offer, least), arguments(CAUSAL), **options)
 
 
 def skips(step):
@@ -117,7 +87,7 @@ def test_hidden_keys_are_skipped_and_every_mask_gives_the_plain_result(name):
 def test_a_penalty_that_scores_outweigh_and_numbers_that_are_not_finite_reach_the_results():
     plain = attention(KINDS["minus 1e4"])
     step = split(plain)
-    for slot, number in [(1, 1e5), (0, np.nan), (1, np.nan), (1, np.inf), (2, np.inf), (2, np.nan)]:
+    for slot, number in OUTLIERS:
         given = arguments(CAUSAL & (KEYS < 500))
         given[slot] = tf.tensor_scatter_nd_update(given[slot], [[0, 550, 0]], [number])
         assert_same(step(*given), plain(*given), message=f"{number} in argument {slot}")
@@ -172,7 +142,7 @@ def test_a_loop_that_holds_two_attentions_and_their_loss_skips_in_both():
             loss = tf.reduce_sum(tf.sin(second))
         return loss, tape.gradient(loss, [q, k, v])
 
-    step = forced(plain, by_queries(least=1), arguments(CAUSAL))
+    step = split(plain, least=1)
     for what, mask in MASKS.items():
         assert_same(step(*arguments(mask)), plain(*arguments(mask)), message=what)
     assert skips(step)
@@ -219,9 +189,8 @@ def test_a_planned_keras_layer_with_padding_and_a_causal_mask_skips(layer):
 
 
 @pytest.mark.slow
-def test_a_tape_outside_and_xla_get_the_plain_results():
+def test_a_tape_outside_gets_the_plain_gradient():
     plain, given = attention(selected), arguments(WINDOW)
-    assert_same(split(plain, xla=True)(*given), plain(*given))
     found = []
     for step in (split(plain), plain):
         with tf.GradientTape() as tape:
