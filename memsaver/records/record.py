@@ -7,7 +7,7 @@ from memsaver.core.loops import LoopChoice
 from memsaver.records.summary import Remedy, Summary
 from memsaver.search.splitting import Split
 
-EDITION = 3  # see `Record.edition`
+EDITION = 4  # see `Record.edition`
 
 
 @dataclass(frozen=True)

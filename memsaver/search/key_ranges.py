@@ -149,7 +149,7 @@ class Attention:
     @functools.cached_property
     def factors_of_zeros(self) -> list[tuple[Operator, Operand]]:
         """What a zero is multiplied or divided by. An infinity there would give NaN."""
-        found = []
+        found = list[tuple[Operator, Operand]]()
         for node in sorted(self.zeros):
             operator, operands = self.operator(node), self.operands(node)
             if operator is Operator.DIVIDE:
@@ -231,7 +231,9 @@ def _inexact_nodes(attention: Attention, after_softmax: set[int]) -> Iterator[in
     for node in attention.key_splits:
         sums_keys = attention.key_axis(node) is None
         sums_keys |= attention.operator(node) is Operator.SOFTMAX_GRADIENT
-        if (sums_keys or node in attention.padded) and not (node in attention.zeros and node in after_softmax):
+        if (sums_keys or node in attention.padded) and not (
+            node in attention.zeros and node in after_softmax
+        ):
             yield node
         for operand in attention.operands(node):
             is_given = operand.key_axis is not None and attention.maker(operand) is None

@@ -37,8 +37,12 @@ class Interval(NamedTuple):
 class Arrays(Protocol):
     """The arithmetic of a check. It is done in one float type, as wide as any in the attention.
 
-    Every method must propagate NaN.
+    Each function must propagate NaN.
     """
+
+    minimum: Callable[[Array, Array], Array]
+    maximum: Callable[[Array, Array], Array]
+    where: Callable[[Array, Array, Array], Array]
 
     def read(self, operand: Operand) -> Array:
         """Return the chunk's tensor at all keys, in its own type."""
@@ -46,18 +50,15 @@ class Arrays(Protocol):
     def extremes(self, tensor: Array, axes: Sequence[int] | None = None) -> Interval:
         """Return the minimum and the maximum over some axes, or over all, in the check's type."""
 
+    def overall(self, operand: Operand) -> Interval:
+        """Return the extremes of all of an operand. One that no chunk cuts needs them only once."""
+
     def length(self, operand: Operand, axis: int) -> Array: ...
 
     def constant(self, number: float) -> Array: ...
 
     def rounded(self, bound: Array, value: int) -> Array:
         """Round a bound as storing it in the type of a value would."""
-
-    def minimum(self, a: Array, b: Array) -> Array: ...
-
-    def maximum(self, a: Array, b: Array) -> Array: ...
-
-    def where(self, condition: Array, a: Array, b: Array) -> Array: ...
 
 
 class _Witness(NamedTuple):
@@ -151,7 +152,7 @@ class _Bounds:
         if operand in self._biases:
             low, high = self.of(operand, "each key")
             return Interval(arrays.extremes(low).low, arrays.extremes(high).high)
-        return arrays.extremes(arrays.read(operand))
+        return arrays.overall(operand)
 
     def _made(self, node: int, scope: _Scope) -> Interval:
         kind, operands = self.attention.operator(node), self.attention.operands(node)
@@ -173,8 +174,8 @@ class _Bounds:
             case Operator.NEGATE:
                 return Interval(-first.high, -first.low)
             case Operator.ADD:
-                lows, highs = zip(*given, strict=True)
-                return Interval(*(functools.reduce(operator.add, ends) for ends in (lows, highs)))
+                sides = zip(*given, strict=True)
+                return Interval(*(functools.reduce(operator.add, ends) for ends in sides))
             case Operator.SUBTRACT:
                 return Interval(first.low - last.high, first.high - last.low)
             case Operator.MULTIPLY:
@@ -206,7 +207,9 @@ class _Bounds:
         kind, operands = self.attention.operator(node), self.attention.operands(node)
         sizes = [self.magnitude(operand, scope) for operand in operands]
         if kind is Operator.TANH:
-            return 1 + 0 * sizes[0]  # or NaN, if the operand may be
+            return self.arrays.where(
+                sizes[0] < math.inf, self.constant(1.0), self.constant(math.nan)
+            )
         if kind is Operator.TANH_GRADIENT:
             return (1 + sizes[0] * sizes[0]) * sizes[1]
         rule = self.splittable.rules[node]

@@ -85,7 +85,9 @@ class Reusable:
         if self.split and self.splittable:
             shapes = [kind.shape for kind in program.types]
             formulas = formulas_of(program) if self.splittable.formulas else {}
-            resized = replace(self.splittable, rules=rules_of(program), shapes=shapes, formulas=formulas)
+            resized = replace(
+                self.splittable, rules=rules_of(program), shapes=shapes, formulas=formulas
+            )
             vars(resized)["elements"] = self.splittable.elements  # so the same tensors are large
             try:
                 before, now = loops_of(self.splittable, self.split), loops_of(resized, self.split)

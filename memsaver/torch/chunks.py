@@ -47,7 +47,9 @@ class Body:
     That takes the chunk's start, the loop's inputs, and the totals, which it writes in place.
     """
 
-    def __init__(self, outer: Program, loop: Loop, chunk: Chunk, attentions: Sequence[Attention] = ()) -> None:
+    def __init__(
+        self, outer: Program, loop: Loop, chunk: Chunk, attentions: Sequence[Attention] = ()
+    ) -> None:
         self._outer, self._loop, self._chunk = outer, loop, chunk
         self._builder = builder = Builder()
         builder.new(NO_TENSOR)

@@ -127,9 +127,10 @@ def padded_to_all_keys(
 class _Arrays:
     """PyTorch's `Arrays`, which computes at once."""
 
-    minimum, maximum, where = torch.minimum, torch.maximum, torch.where
-
     def __init__(self, check: _Check, tensors: Mapping[Operand, torch.Tensor]) -> None:
+        self.minimum: Callable = torch.minimum
+        self.maximum: Callable = torch.maximum
+        self.where: Callable = torch.where
         self._tensors, self._dtypes = tensors, check.dtypes
         self._shapes = check.attention.loop.splittable.shapes
         self._dtype = functools.reduce(torch.promote_types, check.dtypes.values(), torch.float32)
@@ -143,8 +144,11 @@ class _Arrays:
             return Interval(*[tensor.to(self._device, self._dtype)] * 2)
         if tensor.dtype == torch.bool:  # ATen reduces bytes faster
             tensor = tensor.view(torch.uint8)
-        ends = tensor.amin(axes or ()), tensor.amax(axes or ())
+        ends = tensor.amin(tuple(axes or ())), tensor.amax(tuple(axes or ()))
         return Interval(*(end.to(self._dtype) for end in ends))
+
+    def overall(self, operand: Operand) -> Interval:
+        return self.extremes(self.read(operand))
 
     def length(self, operand: Operand, axis: int) -> int:
         return self._shapes[operand.value][axis]  # a chunk has at most this many

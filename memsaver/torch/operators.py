@@ -62,9 +62,9 @@ def _formula_of(program: Program, op: Op) -> Formula | None:
     arguments, made = list(map(get, names)), program.types[op.outputs[0]]
     if not all(isinstance(each, Slot | int | float) for each in arguments):
         return None
-    if operator in (Operator.SOFTMAX, Operator.SOFTMAX_GRADIENT):
-        if not made.shape or get("dim") % len(made.shape) != len(made.shape) - 1:
-            return None
+    has_axis = operator in (Operator.SOFTMAX, Operator.SOFTMAX_GRADIENT)
+    if has_axis and not (made.shape and get("dim") in (-1, len(made.shape) - 1)):
+        return None
     read = [program.types[value] for value in op.inputs]
     if any(each.device != made.device and each.shape for each in read):
         return None

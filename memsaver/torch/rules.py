@@ -97,7 +97,9 @@ def rules_of(program: Program) -> dict[int, Rule]:
     return {node: rule for node, rule in found if rule} if program.may_split else {}
 
 
-def splittable_of(program: Program, graph: Graph, device: str, skips_keys: bool = True) -> Splittable:
+def splittable_of(
+    program: Program, graph: Graph, device: str, skips_keys: bool = True
+) -> Splittable:
     return Splittable(
         graph,
         rules := rules_of(program),

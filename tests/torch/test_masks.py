@@ -65,9 +65,13 @@ class Attention:
         return allocated_bytes(lambda: self.case.check(self.loops))
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=() if n == "fill" else pytest.mark.slow) for n in KINDS]
-)
+def test_a_window_skips_keys_unless_a_row_sees_none():
+    attention = Attention(filled)
+    assert attention.check(WINDOW) < 0.9 * attention.check(MASKS["closed"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", KINDS)
 def test_hidden_keys_are_skipped_and_every_mask_gives_the_plain_result(name):
     tolerance = 1e-2 if name == "bfloat16" else 1e-4
     attention = Attention(KINDS[name], tolerance=tolerance)

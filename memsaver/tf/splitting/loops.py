@@ -38,7 +38,7 @@ from memsaver.tf.splitting.chunks import Chunk, sum_dtype
 from memsaver.tf.splitting.einsums import Order, arrangements
 from memsaver.tf.splitting.formulas import Size
 from memsaver.tf.splitting.gradient import WholeGradient
-from memsaver.tf.splitting.masks import VisibleKeys
+from memsaver.tf.splitting.masks import Checks, VisibleKeys, extremes_of
 from memsaver.tf.splitting.size_tensors import SizeTensors
 from memsaver.tf.splitting.sizes import Dims, is_known
 from memsaver.tf.splitting.spans import Spans
@@ -78,7 +78,7 @@ class LoopBuilder:
         # The body's argument for each whole value that it reads.
         self.values: dict[tuple[int, Order], tf.Tensor] = {}
         self.unknowns: dict[int, tf.Tensor] = {}
-        self.key_ranges: dict[tf.Operation, np.int32] = {}  # see `VisibleKeys`
+        self.checks = Checks()  # for hidden keys
         # Whether the body's last argument picks a store (see `stores.py`).
         self.is_convertible = False
         self.wrapper = _function_in(origin.graph, "split")
@@ -90,7 +90,7 @@ class LoopBuilder:
             updated = self._fill_body()
             planned = self._plan_body(updated)
             self._make_convertible(updated)
-        values = list(dict.fromkeys(value for value, _ in self.values))
+        values = list(dict.fromkeys([*(value for value, _ in self.values), *self.checks.extremes]))
         with self.wrapper.as_default(), tf.device(self.origin.device):
             gradient = self._fill_wrapper(values)
         tensors = self.extracted.tensors
@@ -168,7 +168,7 @@ class LoopBuilder:
             self.einsums,
         )
         attentions = worth_checking(loop, self.chunk)
-        find_range = functools.partial(VisibleKeys, chunk, self.key_ranges)
+        find_range = functools.partial(VisibleKeys, chunk, self.checks)
         lowering = Lowering(Skipping(chunk, attentions, chunk.whole, find_range), dict(results))
         for instruction in with_checks_first(loop, attentions).instructions:
             first = op_facts.op_count(body)
@@ -176,7 +176,7 @@ class LoopBuilder:
             if nodes[instruction.node].backward:
                 state_of(body).backward.update(op.name for op in op_facts.ops_since(body, first))
         updated = lowering.totals
-        read = [*self.values.values(), *self.unknowns.values()]
+        read = [*self.values.values(), *self.unknowns.values(), *self.checks.extremes.values()]
         read += [] if self.like is start else [self.like]
         body.inputs = [*counters, *results.values(), *read]
         # Each result is returned through an `Identity`, which can be delayed like any other op.
@@ -206,7 +206,7 @@ class LoopBuilder:
             given[result.op] = tuple(map(self.planned, self._result(value)[0]))
         values = {new.op: np.int32(self.planned(prime)) for prime, new in self.unknowns.items()}
         values[body.inputs[2].op] = np.int32(self.planned(self.spans.chunk))
-        values |= self.key_ranges
+        values |= self.checks.planned_values
         if self.loop.windows:
             values[self.like.op] = np.int32(self._fullest_start())
         joint = finished_joint(body)
@@ -256,6 +256,7 @@ class LoopBuilder:
             ]
         read = [tf.cast(tensor, _stored_dtype(tensor.dtype)) for tensor in read]
         read += [sizes[prime] for prime in self.unknowns]
+        read += [extremes_of(values[value]) for value in self.checks.extremes]
         if self.is_convertible:
             read.append(stores.is_run_by_tensorflow(self.extracted.step.device))
         functions = libraries.register(self._condition()), libraries.register(self.body)

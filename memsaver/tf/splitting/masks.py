@@ -6,7 +6,7 @@ keys differs from chunk to chunk, so XLA, which needs fixed shapes, cannot run t
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import tensorflow as tf
@@ -27,16 +27,27 @@ from memsaver.tf.splitting.sizes import Derived, Dims
 _LEAST_SKIPPED = 4
 
 
-class VisibleKeys:
-    """TensorFlow's `KeyRange`. It builds the check, and then the attention's ops on the range.
+@dataclass
+class Checks:
+    """What the checks in a loop's body need from the code that builds the loop."""
 
-    It enters in `planned_values` the range to plan the body for, by the ops that compute it.
-    """
+    # The ranges of keys to plan the body for, as the values of the ops that compute them.
+    planned_values: dict[tf.Operation, np.int32] = field(default_factory=dict)
+    # By value, the body's argument for its `extremes_of`, which is the same for all chunks.
+    extremes: dict[int, tf.Tensor] = field(default_factory=dict)
+
+
+def extremes_of(tensor: tf.Tensor) -> tf.Tensor:
+    return tf.stack([tf.reduce_min(tensor), tf.reduce_max(tensor)])
+
+
+class VisibleKeys:
+    """TensorFlow's `KeyRange`. It builds the check, and then the attention's ops on the range."""
 
     def __init__(
         self,
         chunk: Chunk,
-        planned_values: dict[tf.Operation, np.int32],
+        checks: Checks,
         attention: Attention,
         read: Callable[[Operand], tf.Tensor],
     ) -> None:
@@ -48,14 +59,14 @@ class VisibleKeys:
         keys = analysis.dims[attention.logits.value][-1]
         lengths = sorted({analysis.dims[value][axis] for value, axis in axes})
 
-        is_hidden, is_exact = hidden_keys(attention, _Arrays(chunk, attention, read))
+        is_hidden, is_exact = hidden_keys(attention, _Arrays(chunk, checks, attention, read))
         # Unknown sizes may differ, as when one is 1 and is broadcast. Nothing is skipped then.
         for length in set(lengths) - {keys}:
             is_exact &= tf.equal(chunk.sizes[length], chunk.sizes[keys])
         self._first, self._skipped = _range_to_run(is_hidden, is_exact, chunk.sizes[keys])
         # Planned for all keys but one, the body has its largest tensors, and slices still copy.
         skipped = min(analysis.sizes.planned(keys) - 1, 1)
-        planned_values |= {self._first.op: np.int32(0), self._skipped.op: np.int32(skipped)}
+        checks.planned_values |= {self._first.op: np.int32(0), self._skipped.op: np.int32(skipped)}
 
         # The ops are built as for any chunk, from sizes in which each key axis is a new unknown.
         new = analysis.sizes.new
@@ -144,13 +155,16 @@ def _range_to_run(is_hidden: tf.Tensor, is_exact: tf.Tensor, keys: Size) -> tupl
 class _Arrays:
     """TensorFlow's `Arrays`. Its minima and maxima propagate NaN."""
 
-    minimum, maximum, where = map(staticmethod, (tf.minimum, tf.maximum, tf.where))
-
     def __init__(
-        self, chunk: Chunk, attention: Attention, read: Callable[[Operand], tf.Tensor]
+        self,
+        chunk: Chunk,
+        checks: Checks,
+        attention: Attention,
+        read: Callable[[Operand], tf.Tensor],
     ) -> None:
+        self.minimum, self.maximum, self.where = tf.minimum, tf.maximum, tf.where
         self._read, self._chunk, self._tensors = read, chunk, chunk.extracted.tensors
-        self._axes = functools.cache(vector)
+        self._axes, self._extremes = functools.cache(vector), checks.extremes
         is_wide = any(self._tensors[value].dtype == tf.float64 for value in attention.values)
         self._dtype = tf.float64 if is_wide else tf.float32
 
@@ -169,6 +183,14 @@ class _Arrays:
             tensor = tf.cast(tensor, tf.float32)
         over = self._axes(tuple(range(tensor.shape.rank) if axes is None else axes))
         return Interval(*(tf.cast(reduce(tensor, over), self._dtype) for reduce in pair))
+
+    def overall(self, operand: Operand) -> Interval:
+        dtype = self._tensors[operand.value].dtype
+        if operand.cut or operand.key_axis is None or dtype.is_bool:
+            return self.extremes(self.read(operand))
+        if operand.value not in self._extremes:
+            self._extremes[operand.value] = tf.compat.v1.placeholder(dtype, [2], "argument")
+        return Interval(*tf.unstack(tf.cast(self._extremes[operand.value], self._dtype)))
 
     def length(self, operand: Operand, axis: int) -> tf.Tensor:
         chunk = self._chunk

@@ -37,8 +37,8 @@ def formulas_of(extracted: Extracted, with_rules: Collection[int]) -> dict[int, 
 
     That is so without a softmax, and under XLA, which needs the same shapes for every chunk.
     """
-    ops = extracted.ops
-    if extracted.target.compiled or not any(op.type == "Softmax" for op in ops):
+    ops, target = extracted.ops, extracted.target
+    if target.compiled or target.clustered or not any(op.type == "Softmax" for op in ops):
         return {}
     found, captured = {}, captured_constants(ops[0].graph)
     for index, op in enumerate(ops):
@@ -68,8 +68,12 @@ def triangles_of(
         elif op.type == "LogicalOr" or (node.kept_because and op.type != "Const"):
             spoilers.add(index)
     # A size depends on the shapes of the data at most.
-    sizes = {index for index, node in enumerate(nodes) if node.outputs[:1] and node.outputs[0] in values}
-    nodes = [replace(node, inputs=()) if index in sizes else node for index, node in enumerate(nodes)]
+    sizes = {
+        index for index, node in enumerate(nodes) if node.outputs[:1] and node.outputs[0] in values
+    }
+    nodes = [
+        replace(node, inputs=()) if index in sizes else node for index, node in enumerate(nodes)
+    ]
     return triangles_in(nodes, makers, spoilers)
 
 

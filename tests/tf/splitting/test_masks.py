@@ -6,7 +6,18 @@ import pytest
 import tensorflow as tf
 
 import memsaver
-from tests.helpers.masks import CAUSAL, HEADS, KEYS, LENGTH, MASKS, OPEN, OUTLIERS, WIDTH, WINDOW, by_queries
+from tests.helpers.masks import (
+    CAUSAL,
+    HEADS,
+    KEYS,
+    LENGTH,
+    MASKS,
+    OPEN,
+    OUTLIERS,
+    WIDTH,
+    WINDOW,
+    by_queries,
+)
 from tests.helpers.passes import normal
 from tests.helpers.splits import assert_same, forced
 
@@ -42,7 +53,6 @@ KINDS = {
         tf.nn.softmax(tf.cast(s, tf.float64) + penalty(m, 1e4, tf.float64)), s.dtype
     ),
 }
-QUICK = ("select", "minus 1e4")
 
 
 def attention(kind, also=lambda scores, weights: ()):
@@ -74,7 +84,7 @@ def skips(step):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.slow) for n in KINDS]
+    "name", [pytest.param(n, marks=() if n == "select" else pytest.mark.slow) for n in KINDS]
 )
 def test_hidden_keys_are_skipped_and_every_mask_gives_the_plain_result(name):
     plain = attention(KINDS[name])
@@ -84,8 +94,11 @@ def test_hidden_keys_are_skipped_and_every_mask_gives_the_plain_result(name):
     assert skips(step)
 
 
-def test_a_penalty_that_scores_outweigh_and_numbers_that_are_not_finite_reach_the_results():
-    plain = attention(KINDS["minus 1e4"])
+@pytest.mark.parametrize(
+    "cap", [tf.identity, pytest.param(tf.tanh, marks=pytest.mark.slow)], ids=["plain", "capped"]
+)
+def test_a_score_that_outweighs_the_penalty_or_is_not_finite_reaches_the_results(cap):
+    plain = attention(lambda s, m, b: KINDS["minus 1e4"](cap(s), m, b))
     step = split(plain)
     for slot, number in OUTLIERS:
         given = arguments(CAUSAL & (KEYS < 500))
@@ -93,6 +106,7 @@ def test_a_penalty_that_scores_outweigh_and_numbers_that_are_not_finite_reach_th
         assert_same(step(*given), plain(*given), message=f"{number} in argument {slot}")
 
 
+@pytest.mark.slow
 def test_a_small_penalty_hides_nothing():
     plain = attention(lambda s, m, b: tf.nn.softmax(s + penalty(m, 80.0)))
     given = arguments(CAUSAL & (KEYS < 500))
@@ -198,3 +212,33 @@ def test_a_tape_outside_gets_the_plain_gradient():
             loss = tf.reduce_sum(step(*given)[1][1] ** 2)
         found.append(tape.gradient(loss, given[:3]))
     assert_same(*found)
+
+
+@pytest.mark.slow
+def test_the_predicted_time_counts_only_on_a_causal_mask_that_no_data_goes_into():
+    given = arguments(np.tri(2048, dtype=bool), heads=4)
+
+    def overhead(make_mask):
+        step = attention(lambda s, m, b: selected(s, make_mask(m), b))
+        return memsaver.plan(step, *given, budget=0.2).overhead
+
+    def triangle(mask):
+        return tf.linalg.band_part(tf.ones(mask.shape, tf.bool), -1, 0)
+
+    with_data = overhead(lambda mask: mask), overhead(lambda mask: triangle(mask) | mask)
+    assert overhead(triangle) < min(with_data) / 2
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:(?s).*tf.lite.Interpreter is deprecated")
+def test_a_loop_that_skips_keys_converts_to_tensorflow_lite():
+    def plain(q, k, v, mask, bias):
+        return KINDS["capped"](tf.matmul(q, k, transpose_b=True), mask, bias) @ v
+
+    step, given = split(plain), arguments(WINDOW)
+    assert skips(step)
+    traces = [step.function.get_concrete_function()]
+    model = tf.lite.TFLiteConverter.from_concrete_functions(traces, step.function).convert()
+    run = tf.lite.Interpreter(model_content=model).get_signature_runner()
+    found = run(**{f"args_{at}": tensor.numpy() for at, tensor in enumerate(given)})
+    assert_same(found["output_0"], plain(*given))
