@@ -233,12 +233,17 @@ def test_the_predicted_time_counts_only_on_a_causal_mask_that_no_data_goes_into(
 @pytest.mark.filterwarnings("ignore:(?s).*tf.lite.Interpreter is deprecated")
 def test_a_loop_that_skips_keys_converts_to_tensorflow_lite():
     def plain(q, k, v, mask, bias):
-        return KINDS["capped"](tf.matmul(q, k, transpose_b=True), mask, bias) @ v
+        q, k, v = (tf.tile(each, [4, 1, 1]) for each in (q, k, v))  # so that a check pays
+        return selected(tf.matmul(q, k, transpose_b=True), mask, bias) @ v
 
     step, given = split(plain), arguments(WINDOW)
     assert skips(step)
     traces = [step.function.get_concrete_function()]
     model = tf.lite.TFLiteConverter.from_concrete_functions(traces, step.function).convert()
-    run = tf.lite.Interpreter(model_content=model).get_signature_runner()
-    found = run(**{f"args_{at}": tensor.numpy() for at, tensor in enumerate(given)})
-    assert_same(found["output_0"], plain(*given))
+    interpreter = tf.lite.Interpreter(model_content=model)
+    interpreter.allocate_tensors()
+    for slot, tensor in zip(interpreter.get_input_details(), given, strict=True):
+        interpreter.set_tensor(slot["index"], tensor.numpy())
+    interpreter.invoke()
+    (output,) = interpreter.get_output_details()
+    assert_same(interpreter.get_tensor(output["index"]), plain(*given))
