@@ -20,7 +20,7 @@ from memsaver.jax import primitives
 from memsaver.jax.bodies import Arity, bodies_of
 from memsaver.jax.program import Op, Program
 from memsaver.jax.resizing import Piece, resized
-from memsaver.machine.splittable import Combine, Grouped, Indexed, Labels, Rule, Shifted
+from memsaver.machine.labels import Combine, Grouped, Indexed, Labels, Rule, Shifted
 
 KINDS = ("scan", "cond")
 RuleOf = Callable[[Program, Op], Rule | None]

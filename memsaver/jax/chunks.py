@@ -15,7 +15,8 @@ from memsaver.jax.program import Op, Program, zeros_of
 from memsaver.jax.resizing import Piece, resized
 from memsaver.jax.rules import rule_of
 from memsaver.jax.splittable import operand_labels, stored_labels
-from memsaver.machine.splittable import Combine, Cut, Indexed, Labels, matching_cut
+from memsaver.machine.cuts import Cut, matching_cut
+from memsaver.machine.labels import Combine, Indexed, Labels
 from memsaver.search.chunk_loop import (
     SUM_ITEM_BYTES,
     Accumulate,

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from memsaver.jax import primitives
 from memsaver.jax.program import Op, Program
-from memsaver.machine.splittable import Combine, Labels, Rule
+from memsaver.machine.labels import Combine, Labels, Rule
 
 Shape = tuple[int, ...]
 

@@ -12,8 +12,9 @@ import jax
 import jax.numpy as jnp
 
 from memsaver.jax.program import Op
+from memsaver.machine.cuts import Cut
+from memsaver.machine.labels import Combine, Indexed, Labels
 from memsaver.machine.signatures import Shape, Signature, is_sparse_lookup
-from memsaver.machine.splittable import Combine, Cut, Indexed, Labels
 from memsaver.search.chunk_loop import Chunk, local_indices
 
 Mode = jax.lax.GatherScatterMode

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from memsaver.jax import body_axes, cudnn, draws, indexing, primitives
 from memsaver.jax.program import Op, Program
 from memsaver.machine import signatures
+from memsaver.machine.labels import Combine, Grouped, Labels, Rule
 from memsaver.machine.signatures import Signature, numbered
 from memsaver.machine.sliding import Kernel, slid, slid_back_to_maxima, with_kernels
-from memsaver.machine.splittable import Combine, Grouped, Labels, Rule
 
 Shape = tuple[int, ...]
 _COMBINES = {

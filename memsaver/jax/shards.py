@@ -17,7 +17,7 @@ from memsaver.jax import body_axes
 from memsaver.jax.bodies import bodies_of
 from memsaver.jax.program import Op, Program
 from memsaver.jax.rules import rule_of
-from memsaver.machine.splittable import axis_named
+from memsaver.machine.labels import axis_named
 
 MeshAxes = frozenset[tuple[str, int]]  # the name and the size of each mesh axis
 # For each value, the mesh axes that shard each of its axes. A missing value is replicated.

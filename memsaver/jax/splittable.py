@@ -10,7 +10,8 @@ from memsaver.jax import cudnn
 from memsaver.jax.extract import Extracted
 from memsaver.jax.program import Op
 from memsaver.jax.rules import rule_of
-from memsaver.machine.splittable import Labels, Rule, Splittable, axis_named
+from memsaver.machine.labels import Labels, Rule, axis_named
+from memsaver.machine.splittable import Splittable
 
 
 @dataclass(frozen=True)

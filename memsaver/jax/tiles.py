@@ -13,7 +13,8 @@ from memsaver.jax.chunks import Body
 from memsaver.jax.program import Op
 from memsaver.jax.resizing import resized
 from memsaver.jax.rules import rule_of
-from memsaver.machine.splittable import Combine, Cut
+from memsaver.machine.cuts import Cut
+from memsaver.machine.labels import Combine
 from memsaver.search.tiles import Side, Tile
 
 

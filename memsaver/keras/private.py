@@ -123,6 +123,15 @@ def build_for(model: Any, batch: Any) -> None:
     model._symbolic_build(data_batch=batch)
 
 
+def given_metrics(model: Any) -> list[Any]:
+    """Return the metrics that `compile` got, and for one that wraps a function, that function."""
+    import keras
+
+    own = model._compile_metrics
+    found = keras.tree.flatten([own._user_metrics, own._user_weighted_metrics] if own else [])
+    return [getattr(metric, "_fn", metric) for metric in found if metric is not None]
+
+
 def give_state_back(model: Any, parts: Sequence[str], state: Any) -> None:
     """Write `state` back into the model's variables, which `fit` empties on JAX."""
     model._jax_state = {f"{name}_variables": part for name, part in zip(parts, state, strict=True)}

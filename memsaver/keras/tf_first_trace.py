@@ -10,7 +10,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from memsaver.keras import versions
+from memsaver.keras import private, versions
 from memsaver.tf.api.function import PlannedFunction
 
 
@@ -44,7 +44,8 @@ def _is_stock(model: Any) -> bool:
     if versions.is_keras_2(model):
         return False
     methods = model.train_step, model.compute_metrics, model.optimizer.update_step
+    metrics = [metric for metric in private.given_metrics(model) if not isinstance(metric, str)]
     return "update_step" not in vars(model.optimizer) and all(
         getattr(code, "__module__", "").startswith(f"{versions.KERAS_3}.")
-        for code in (*methods, type(model.optimizer))
+        for code in (*methods, *metrics, type(model.optimizer))
     )

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from memsaver.machine.splittable import Combine, Labels, Rule, Shifted, Sliding, axis_named
+from memsaver.machine.labels import Combine, Labels, Rule, Shifted, Sliding, axis_named
 
 Shape = Sequence[int]
 

@@ -5,8 +5,8 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from memsaver.machine.labels import Labels, Sliding
 from memsaver.machine.signatures import Signature
-from memsaver.machine.splittable import Labels, Sliding
 
 
 class Kernel(NamedTuple):

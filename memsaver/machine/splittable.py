@@ -3,7 +3,6 @@
 A backend fills in a `Splittable`, and `search/splitting.py` chooses the loops from it.
 """
 
-import enum
 import functools
 import hashlib
 import itertools
@@ -11,245 +10,26 @@ import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import Any
 
 from memsaver.core.graph import Graph
 from memsaver.machine.costs import Target
+from memsaver.machine.cuts import MOST_REAL_SIZE, AxisSplit, Cut, Strip, matching_cut
+from memsaver.machine.labels import (
+    Grouped,
+    Indexed,
+    Labels,
+    Repeated,
+    Rule,
+    Shifted,
+    Sliding,
+    axis_named,
+    times_of,
+)
+from memsaver.machine.operators import Formula
 
-Labels = tuple[Hashable | None, ...]
-"""A label for each axis of a tensor. `None` is an axis that is never cut, or is broadcast."""
-
-_MOST_REAL_SIZE = 2**60  # a larger size has an unknown factor: see `Splittable`
 # A tile passes a slice or a pad only if the shorter tensor has this share of the longer.
 _LEAST_SHARE_OF_A_RANGE = 0.5
-
-
-@dataclass(frozen=True)
-class Shifted:
-    """The label of an axis that is a range of another, as in a slice, a pad or a concatenation.
-
-    Its index 0 is the index `start` of the axis `of`. A chunk takes the same range of `of` from
-    each tensor, as far as the tensor has it.
-    """
-
-    of: Hashable
-    start: int
-    length: int
-
-
-@dataclass(frozen=True)
-class Grouped:
-    """The label of axes that have `count` groups each, though of different sizes.
-
-    The channels of a grouped convolution are such axes. A chunk holds whole groups.
-    """
-
-    count: int
-
-
-@dataclass(frozen=True)
-class Repeated:
-    """The label of an axis that holds the axis `of` several times over, one after another."""
-
-    of: Hashable
-    times: int
-
-
-@dataclass(frozen=True)
-class Indexed:
-    """The label of an axis that the op indexes. A chunk serves only the indices that fall in it."""
-
-    axis: int
-
-
-@dataclass(frozen=True)
-class Sliding:
-    """The label of an axis along which a kernel slides, as in a convolution. Only tiles cut it.
-
-    The op goes through positions, and this tensor has `scale` elements for each. The op reads
-    `before` and `after` more elements of an input than a position has. Wherever all of those exist,
-    the result does not depend on where the tensors start or end.
-    """
-
-    of: Hashable
-    length: int
-    scale: int = 1
-    before: int = 0
-    after: int = 0
-    is_counted: bool = False  # a sum has a term for each element, and reads nothing beside those
-
-
-def axis_named(label: Hashable) -> Hashable:
-    """Return the label by which the axes that are cut together are recognized."""
-    return label.of if isinstance(label, Shifted | Repeated | Sliding) else label
-
-
-def _times(label: Hashable) -> int:
-    return label.times if isinstance(label, Repeated) else 1
-
-
-def _scale(label: Hashable) -> int:
-    return label.scale if isinstance(label, Sliding) else 1
-
-
-class Combine(enum.Enum):
-    """How the partial results of chunks are reduced to one. For booleans, `MAX` equals `OR`."""
-
-    SUM = enum.auto()
-    MAX = enum.auto()
-    MIN = enum.auto()
-    OR = enum.auto()  # bit by bit, as is `AND`
-    AND = enum.auto()
-
-
-@dataclass(frozen=True)
-class Rule:
-    """The axes along which an op can be split, written like an einsum.
-
-    Axes with the same label have the same size. A rule promises the following, for each label and
-    any subset of its indices. Give the op that part of each input that has the label, and the other
-    inputs whole. It then returns that part of each output that has the label, and for each other
-    output a partial result to reduce with `combine`. With no `combine`, a label that an output
-    lacks is cut only if nothing reads that output.
-
-    `Shifted`, `Repeated`, `Grouped`, `Indexed` and `Sliding` are labels that make a different
-    promise. `in_tiles` promises that the backend can run the op on a tile, and that a partial
-    result ignores the positions at which the inputs hold `combine`'s neutral element.
-    """
-
-    inputs: tuple[Labels, ...] = ()  # one for each of `Node.inputs`; `()` means always read whole
-    outputs: tuple[Labels, ...] = ()
-    combine: Combine | None = None
-    reshapes: bool = False  # it reshapes its first input, row-major, and so needs no labels
-    most_runs: int | None = None  # the most contiguous pieces of the output that a chunk may span
-    launches: int = 1  # kernels that the op runs one after another, for a chunk of any size
-    in_tiles: bool = True
-
-
-class Window(NamedTuple):
-    """The range of a loop's axis that a tensor covers, in a loop that follows slices and pads.
-
-    The axis is that of the tensor at which the loop's region started. A window may reach past it.
-    """
-
-    terms: tuple[int, ...]  # they add up to its start; each unknown size is a term of its own
-    length: int
-
-    @property
-    def start(self) -> int:
-        """The start as a number, which it is only if no size is unknown."""
-        return sum(self.terms)
-
-    def moved(self, forward: int, back: int, length: int) -> "Window":
-        """Return a window of this length that starts `forward - back` later."""
-        known, unknown = 0, list[int]()
-        for term in (*self.terms, forward, -back):
-            if abs(term) <= _MOST_REAL_SIZE:
-                known += term
-            elif -term in unknown:
-                unknown.remove(-term)
-            else:
-                unknown.append(term)
-        return Window((*sorted(unknown), *([known] if known else [])), length)
-
-
-class Strip(NamedTuple):
-    """One of the axes along which a tensor is cut into tiles.
-
-    As in `Cut`, it lies behind `groups` in `axis`. It reaches to the end of that axis, or to the
-    next strip in it.
-    """
-
-    axis: int
-    groups: int
-    step: Fraction  # its elements for each element of the tensor at which the region started
-
-
-class Cut(NamedTuple):
-    """The axis along which a tensor is cut into chunks.
-
-    View `axis` as three axes `[groups, extent, rest]`, where `extent` is the loop's. A chunk is a
-    range of the middle one. `groups` is 1 unless a reshape has merged the cut axis with earlier
-    ones. With a `window`, the middle axis has the window's length, and a chunk is the part of the
-    loop's range that lies in the window, which may be empty.
-
-    In a loop over tiles, `strips` says it all. It has an entry for each axis of the tiles, which is
-    `None` if the tensor is broadcast along that axis.
-    """
-
-    axis: int
-    groups: int = 1
-    window: Window | None = None
-    strips: tuple[Strip | None, ...] = ()
-
-    @classmethod
-    def tiled(cls, strips: Sequence[Strip | None]) -> "Cut | None":
-        first = next(filter(None, strips), None)
-        return first and cls(first.axis, first.groups, None, tuple(strips))
-
-    def label(self, labels: Labels) -> Hashable:
-        """Return the label of the cut axis, or for tiles a tuple with that of each strip."""
-        if self.strips:
-            return tuple(strip and labels[strip.axis] for strip in self.strips)
-        return labels[self.axis]
-
-    def lengths(self, shape: Sequence[int]) -> list[int]:
-        """Return the length of each strip, or 0 for one that the tensor lacks."""
-
-        def length(own: Strip) -> int:
-            later = (s.groups for s in self.strips if s and s.axis == own.axis and s > own)
-            return min(later, default=shape[own.axis]) // own.groups
-
-        return [length(strip) if strip else 0 for strip in self.strips]
-
-    @property
-    def grouped_axis(self) -> int:
-        """The axis of the `grouped` shape of which a chunk is one range."""
-        return self.axis + (self.groups > 1)
-
-    def grouped(self, shape: Sequence[int]) -> tuple[int, ...]:
-        """Return the shape with the groups, if there are several, as an axis of their own."""
-        sizes = (self.groups, shape[self.axis] // self.groups)[self.groups == 1 :]
-        return (*shape[: self.axis], *sizes, *shape[self.axis + 1 :])
-
-
-def matching_cut(label: Hashable, cut: Cut, labels: Labels, shape: Sequence[int]) -> Cut | None:
-    """Return how an op cuts a tensor with these labels, if it cuts the axis `label` with `cut`."""
-    if cut.strips:
-        assert isinstance(label, tuple)
-        return Cut.tiled(
-            [_matching_strip(*pair, labels) for pair in zip(label, cut.strips, strict=True)]
-        )
-    for axis, own in enumerate(labels):
-        if axis_named(own) == axis_named(label):
-            window = cut.window
-            if window and isinstance(own, Shifted) and isinstance(label, Shifted):
-                window = window.moved(own.start, label.start, shape[axis])
-            return Cut(axis, cut.groups * _times(own) // _times(label), window)
-    return None
-
-
-def _matching_strip(label: Hashable, strip: Strip | None, labels: Labels) -> Strip | None:
-    for axis, own in enumerate(labels):
-        if strip and axis_named(own) == axis_named(label):
-            return Strip(axis, strip.groups, strip.step * _scale(own) / _scale(label))
-    return None
-
-
-class AxisSplit(NamedTuple):
-    """How one node runs on a chunk: where each input and output is cut, or how it is combined.
-
-    `None` marks an input that is read whole, or an output that nothing reads.
-    """
-
-    inputs: tuple[Cut | None, ...]
-    outputs: tuple[Cut | Combine | None, ...]
-    extent: int  # the node can run in any loop whose extent divides this; 0 with windows or tiles
-
-    @property
-    def windows(self) -> set[Window]:
-        cuts = (cut for cut in (*self.inputs, *self.outputs) if isinstance(cut, Cut))
-        return {cut.window for cut in cuts if cut.window}
 
 
 @dataclass(frozen=True)
@@ -279,13 +59,16 @@ class Splittable:
     # Returns a node's scratch for other shapes of its inputs and outputs, or `None` if that simply
     # shrinks with them. A framework may take another kernel for a small tile.
     scratch_for: Callable[[int, Sequence[tuple[int, ...]]], int | None] | None = None
+    # By node. With none, no loop skips the keys that a mask hides.
+    formulas: Mapping[int, Formula] = field(default_factory=dict)
+    triangles: frozenset[int] = frozenset()  # see `operators.triangles_in`
 
     def origin(self, node: int) -> int:
         return self.origins[node] if self.origins else node
 
     def planned(self, size: int) -> int:
         """Return `size`, with each unknown factor replaced by the size to plan for."""
-        for prime, stand_in in self.unknown_sizes.items() if size > _MOST_REAL_SIZE else ():
+        for prime, stand_in in self.unknown_sizes.items() if size > MOST_REAL_SIZE else ():
             while size and not size % prime:
                 size = size // prime * stand_in
         return size
@@ -294,8 +77,9 @@ class Splittable:
     def digest(self) -> str:
         """A hash of all that the search for splits can see."""
         parts = self.rules, self.shapes, self.item_bytes, self.target, self.unknown_sizes
+        masks = self.formulas, sorted(self.triangles)
         return hashlib.sha256(
-            repr((self.graph.digest, parts, self.comparisons)).encode()
+            repr((self.graph.digest, parts, self.comparisons, masks)).encode()
         ).hexdigest()
 
     @functools.cached_property
@@ -391,7 +175,7 @@ class Splittable:
             return None
         if isinstance(label, Shifted) and not (cut.window and cut.window.length == size):
             return None
-        if cut.groups % _times(label):
+        if cut.groups % times_of(label):
             return None
         if isinstance(label, Grouped):
             if cut.window or label.count % cut.groups:
@@ -431,7 +215,7 @@ class Splittable:
         )
         if not isinstance(label, Shifted | Sliding):
             return not any(isinstance(own, Repeated) for own in inputs | outputs)
-        if not inputs or strip.groups > 1 or strip.step.numerator > _MOST_REAL_SIZE:
+        if not inputs or strip.groups > 1 or strip.step.numerator > MOST_REAL_SIZE:
             return False
         if isinstance(label, Sliding):
             return True
@@ -439,7 +223,7 @@ class Splittable:
         lengths = sorted(self.planned(own.length) for own in ranges)
         return (
             len(inputs) == len(outputs) == 1
-            and all(abs(own.start) <= _MOST_REAL_SIZE for own in ranges)
+            and all(abs(own.start) <= MOST_REAL_SIZE for own in ranges)
             and lengths[0] >= _LEAST_SHARE_OF_A_RANGE * lengths[1]
         )
 
@@ -456,7 +240,7 @@ class Splittable:
         for at, (strip, old, new) in enumerate(zip(strips, *lengths, strict=True)):
             step = strip.step * new / old
             # Unknown sizes may only be whole factors of both the length and the step.
-            if max(step.denominator, (step / new).numerator) > _MOST_REAL_SIZE:
+            if max(step.denominator, (step / new).numerator) > MOST_REAL_SIZE:
                 return None
             moved[at] = moved[at]._replace(step=step)
         before, after = (cut, Cut.tiled(moved))[:: -1 if slot else 1]

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from memsaver.core.graph import Reason
 from memsaver.machine.arrays import ArrayType
-from memsaver.machine.splittable import Cut, Splittable
+from memsaver.machine.cuts import Cut
+from memsaver.machine.splittable import Splittable
 from memsaver.machine.step import Step
 from memsaver.records.summary import Chunked, name_and_line
 from memsaver.search.chunk_loop import Loop

@@ -11,7 +11,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
-from memsaver.machine.splittable import AxisSplit, Combine, Cut, Splittable, Window
+from memsaver.machine.cuts import AxisSplit, Cut, Window
+from memsaver.machine.labels import Combine
+from memsaver.machine.splittable import Splittable
 from memsaver.search.regions import made_as, uncut_seconds
 from memsaver.search.tiles import Tile, TileAxis, grids, tile_axes
 

@@ -5,7 +5,9 @@ from dataclasses import replace
 
 from memsaver.core.graph import Graph, Node, Reason, Value
 from memsaver.core.order import topological_order
-from memsaver.machine.splittable import Combine, Cut, Splittable
+from memsaver.machine.cuts import Cut
+from memsaver.machine.labels import Combine
+from memsaver.machine.splittable import Splittable
 from memsaver.search.chunk_loop import SUM_ITEM_BYTES, Accumulate, Loop, Lowering, Run, Slice, Store
 from memsaver.search.regions import LAUNCH_BYTES, pass_seconds
 from memsaver.search.split_loops import Layout

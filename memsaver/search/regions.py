@@ -10,7 +10,9 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from memsaver.machine.costs import Kind, Work, estimate
-from memsaver.machine.splittable import AxisSplit, Combine, Cut, Splittable, Window
+from memsaver.machine.cuts import AxisSplit, Cut, Window
+from memsaver.machine.labels import Combine
+from memsaver.machine.splittable import Splittable
 
 Seed = tuple[int, int]
 """Where a region starts: the index of a value in `Regions.large`, and one of its axes."""

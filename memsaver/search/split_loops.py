@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from memsaver.machine.splittable import Cut
+from memsaver.machine.cuts import Cut
 from memsaver.search.chunk_loop import Loop
 from memsaver.search.regions import (
     Regions,

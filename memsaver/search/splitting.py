@@ -30,6 +30,7 @@ from memsaver.machine.splittable import Splittable
 from memsaver.search.choose import Mode, choose_schedule, goal_for
 from memsaver.search.chunk_loop import Loop
 from memsaver.search.loop_costs import body_graph, outer_graph, wide_sums_bytes
+from memsaver.search.mask_costs import most_skipped_seconds, skipped_seconds
 from memsaver.search.regions import Regions, Seed, TileSeed
 from memsaver.search.remembering import remembered
 from memsaver.search.split_loops import Layout, lay_out
@@ -376,9 +377,8 @@ class _Search:
         outer, places = outer_graph(self.splittable, layout)
         base_seconds = outer.seconds - self.graph.seconds
         floor_bytes = lower_bound_bytes(outer)
-        hope = self._outcome(
-            None, floor_bytes, base_seconds + sum(lp.seconds for lp in layout.loops)
-        )
+        least_seconds = sum(lp.seconds - most_skipped_seconds(lp) for lp in layout.loops)
+        hope = self._outcome(None, floor_bytes, base_seconds + least_seconds)
         if hope.extra_seconds > self.most_extra_seconds or (
             rival and self._rank(hope) >= self._rank(rival)
         ):
@@ -466,7 +466,8 @@ class _Search:
     def _option(self, loop: Loop, chunking: Chunking, body: Graph, order: Schedule) -> _Option:
         timeline = simulate(body, order)
         scratch_bytes = timeline.peak_bytes + wide_sums_bytes(loop)
-        return _Option(chunking, scratch_bytes, loop.chunks(chunking.chunk) * timeline.seconds)
+        seconds = loop.chunks(chunking.chunk) * timeline.seconds
+        return _Option(chunking, scratch_bytes, seconds - skipped_seconds(loop, chunking.chunk))
 
     def _with_recomputation(
         self, loop: Loop, options: list[_Option], at: int, around_bytes: int, without: _Outcome

@@ -5,7 +5,9 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from memsaver.core.graph import Reason
-from memsaver.machine.splittable import Combine, Cut, Shifted, Sliding, Splittable, Strip
+from memsaver.machine.cuts import Cut, Strip
+from memsaver.machine.labels import Combine, Shifted, Sliding
+from memsaver.machine.splittable import Splittable
 from memsaver.search.regions import made_as
 from memsaver.search.split_loops import Layout
 from memsaver.search.splitting import LEAST_TENSOR_BYTES, Split, loops_of

@@ -5,7 +5,8 @@ import math
 from collections.abc import Mapping
 from fractions import Fraction
 
-from memsaver.machine.splittable import AxisSplit, Cut, Splittable, Strip
+from memsaver.machine.cuts import AxisSplit, Cut, Strip
+from memsaver.machine.splittable import Splittable
 from memsaver.search.regions import Region, Regions, TileSeed, made_as
 
 # An axis is tiled only while it has this many units. Beyond a stride that leaves fewer, the tensors

@@ -13,15 +13,9 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-from memsaver.machine.splittable import (
-    AxisSplit,
-    Cut,
-    Rule,
-    Shifted,
-    Sliding,
-    Splittable,
-    axis_named,
-)
+from memsaver.machine.cuts import AxisSplit, Cut
+from memsaver.machine.labels import Rule, Shifted, Sliding, axis_named
+from memsaver.machine.splittable import Splittable
 
 _MOST_TILES = 4096
 

@@ -6,9 +6,9 @@ Each can be cut between images, and all but adaptive pooling into tiles.
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from memsaver.machine.labels import Combine, Labels, Sliding
 from memsaver.machine.signatures import Signature
 from memsaver.machine.sliding import Kernel, slid, slid_back_to_maxima
-from memsaver.machine.splittable import Combine, Labels, Sliding
 from memsaver.torch.operands import Operands
 
 # The neighbours on each side that a resize mixes.

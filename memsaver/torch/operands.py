@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
+from memsaver.machine.labels import Combine, Labels
 from memsaver.machine.signatures import Shape, Signature
-from memsaver.machine.splittable import Combine, Labels
 from memsaver.torch.program import Op
 
 

@@ -10,14 +10,16 @@ import torch
 from memsaver.core.graph import Graph
 from memsaver.machine import signatures
 from memsaver.machine.costs import Target
+from memsaver.machine.labels import Combine, Grouped, Indexed, Labels, Rule
 from memsaver.machine.signatures import Shape, Signature, numbered
 from memsaver.machine.sliding import Kernel, with_kernels
-from memsaver.machine.splittable import Combine, Grouped, Indexed, Labels, Rule, Splittable
+from memsaver.machine.splittable import Splittable
 from memsaver.torch import devices, images, kernels
 from memsaver.torch.decompositions import ELEMENTWISE_LOSSES
 from memsaver.torch.extract import graph_of
 from memsaver.torch.norms import with_open_norms
 from memsaver.torch.operands import Operands
+from memsaver.torch.operators import formulas_of, triangles_of
 from memsaver.torch.program import Op, Program
 from memsaver.torch.templates import Slot
 from memsaver.torch.tensor_types import TensorType
@@ -62,7 +64,9 @@ def rules_of(program: Program) -> dict[int, Rule]:
     return {node: rule for node, rule in found if rule} if program.may_split else {}
 
 
-def splittable_of(program: Program, graph: Graph, device: str) -> Splittable:
+def splittable_of(
+    program: Program, graph: Graph, device: str, skips_keys: bool = True
+) -> Splittable:
     opened = with_open_norms(program)
     is_opened, program = opened.program is not program, opened.program
     return Splittable(
@@ -78,6 +82,8 @@ def splittable_of(program: Program, graph: Graph, device: str) -> Splittable:
             for node in rules
             if compares_floats(program, op := program.ops[node - 1])
         },
+        formulas=(formulas := formulas_of(program) if skips_keys else {}),
+        triangles=triangles_of(program, graph) if formulas else frozenset(),
     )
 
 

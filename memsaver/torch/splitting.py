@@ -8,10 +8,12 @@ import torch
 
 from memsaver.core.graph import Graph, Reason, Schedule
 from memsaver.core.order import topological_order
-from memsaver.machine.splittable import Combine, Cut
+from memsaver.machine.cuts import Cut
+from memsaver.machine.labels import Combine
 from memsaver.planning import DeviceSchedule
 from memsaver.planning.loop_bodies import cost_of_loop, plan_body
-from memsaver.search.chunk_loop import Loop, Stretch
+from memsaver.search.chunk_loop import Chunk, Loop, Stretch
+from memsaver.search.mask_costs import worth_checking
 from memsaver.search.split_loops import Layout
 from memsaver.search.splitting import Chunking
 from memsaver.torch.chunks import Body, neutral, total_type
@@ -54,8 +56,13 @@ class LoopBuilder:
 
     def _loop_op(self, program: Program, loop: Loop, chunking: Chunking) -> Op:
         chunk = min(chunking.chunk, loop.extent)
-        runs = loop.stretches(chunk)
-        bodies = [(TileBody if loop.tile_axes else Body)(program, loop, run.chunk) for run in runs]
+        runs, attentions = loop.stretches(chunk), worth_checking(loop, chunk)
+        bodies = [
+            Body(program, loop, run.chunk, [a for a in attentions if a.has_rows_in(run.chunk)])
+            if isinstance(run.chunk, Chunk)
+            else TileBody(program, loop, run.chunk)
+            for run in runs
+        ]
         plans = [self._planned(body.program, chunking) for body in bodies]
         run = ChunkLoop(
             runs,

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from memsaver.machine.splittable import Cut
+from memsaver.machine.cuts import Cut
 from memsaver.search.chunk_loop import Run, Slice, Store
 from memsaver.search.tiles import Side
 from memsaver.torch.chunks import START, Body, neutral

@@ -7,7 +7,9 @@ import numpy as np
 
 from memsaver.core.graph import Graph, Node, Reason, Value
 from memsaver.core.order import topological_order
-from memsaver.machine.splittable import Combine, Cut, Rule, Splittable
+from memsaver.machine.cuts import Cut
+from memsaver.machine.labels import Combine, Rule
+from memsaver.machine.splittable import Splittable
 
 
 class Program:

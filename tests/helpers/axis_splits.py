@@ -1,6 +1,6 @@
 """Every way in which a rule can cut one op, and random splits of whole steps. For any framework."""
 
-from memsaver.machine.splittable import Cut, Window
+from memsaver.machine.cuts import Cut, Window
 from memsaver.search.regions import Regions
 from memsaver.search.splitting import Chunking, Split, layout_for
 

@@ -16,8 +16,9 @@ from memsaver.core.graph import Graph, Node, Reason, Value
 from memsaver.core.order import topological_order
 from memsaver.machine import batch, host, signatures
 from memsaver.machine.costs import Cost, Kind, Target, Work, estimate
+from memsaver.machine.cuts import Cut
 from memsaver.machine.devices import usable_bytes
-from memsaver.machine.splittable import Cut, Splittable
+from memsaver.machine.splittable import Splittable
 from memsaver.machine.step import Step
 from memsaver.planning import decide
 from memsaver.planning.loop_bodies import cost_of_loop, plan_body

@@ -23,7 +23,8 @@ from memsaver.jax.races import with_races_kept
 from memsaver.jax.rules import rule_of
 from memsaver.jax.splittable import splittable_of
 from memsaver.jax.splitting import with_loops
-from memsaver.machine.splittable import Combine, Cut
+from memsaver.machine.cuts import Cut
+from memsaver.machine.labels import Combine
 from memsaver.planning import decide
 from memsaver.planning.request import read_request
 from memsaver.search.chunk_loop import Loop

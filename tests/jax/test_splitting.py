@@ -15,7 +15,7 @@ from memsaver.jax.program import flatten
 from memsaver.jax.rules import SIGNATURES
 from memsaver.jax.splittable import splittable_of
 from memsaver.jax.splitting import with_loops
-from memsaver.machine.splittable import Cut
+from memsaver.machine.cuts import Cut
 from memsaver.search.chunk_loop import Loop
 from memsaver.search.regions import Regions
 from memsaver.search.split_loops import Layout, lay_out

@@ -75,10 +75,13 @@ def test_the_weights_and_the_users_python_are_as_without_memsaver(optimizer, laz
     assert "update_step" not in vars(planned.optimizer)
 
 
-def test_a_first_trace_without_its_updates_never_runs():
-    model = memsaver.checkpoint_model(model_with(keras.optimizers.Adam, metrics=[FromTheBatch()]))
-    with pytest.raises(RuntimeError, match="Make that variable before training"):
-        model.train_on_batch(X, X)
+@pytest.mark.filterwarnings("ignore::memsaver.NothingSavedWarning")
+def test_a_metric_may_make_a_variable_from_the_first_batch():
+    plain, planned = (model_with(keras.optimizers.Adam, metrics=[FromTheBatch()]) for _ in range(2))
+    assert_close(
+        memsaver.checkpoint_model(planned).train_on_batch(X, X), plain.train_on_batch(X, X)
+    )
+    assert_close(planned.get_weights(), plain.get_weights())
 
 
 def test_planning_shows_progress():

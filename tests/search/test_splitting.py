@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from memsaver.core.simulator import lower_bound_bytes, simulate
-from memsaver.machine.splittable import Combine, Cut
+from memsaver.machine.cuts import Cut
+from memsaver.machine.labels import Combine
 from memsaver.search import splitting
 from memsaver.search.choose import Mode, choose_schedule
 from memsaver.search.loop_costs import body_graph, outer_graph

@@ -364,11 +364,7 @@ class PlannedFunction(stand_ins.ServedFunction):
         )
 
     def on_running_first_trace(self) -> None:
-        if self.is_first_trace_partial:
-            raise RuntimeError(
-                "a metric initializes a variable from the first batch, in a trace from which "
-                "memsaver has left out the optimizer's updates. Make that variable before training."
-            )
+        assert not self.is_first_trace_partial, "only Keras' own code has run after the updates"
         warnings.warn(
             "memsaver.function saves nothing in this first call, which initializes a variable "
             "from the step's arguments. Make that variable before the call.",

@@ -8,8 +8,9 @@ import numpy as np
 import tensorflow as tf
 
 from memsaver.core.graph import Node
+from memsaver.machine.labels import Labels, Rule, Shifted
 from memsaver.machine.signatures import Signature
-from memsaver.machine.splittable import Labels, Rule, Shifted, Splittable
+from memsaver.machine.splittable import Splittable
 from memsaver.tf.analysis import kernels
 from memsaver.tf.analysis.extract import Extracted
 from memsaver.tf.analysis.shapes import SHAPE_ELEMENTS, Shape
@@ -17,6 +18,7 @@ from memsaver.tf.graph import edit, rules
 from memsaver.tf.graph.backward import makes_gradient
 from memsaver.tf.splitting.arithmetic import Arithmetic
 from memsaver.tf.splitting.operands import NoRule, Operands
+from memsaver.tf.splitting.operators import formulas_of, triangles_of
 from memsaver.tf.splitting.signatures import SIGNATURES
 from memsaver.tf.splitting.sizes import Dims, Measured, Sizes
 
@@ -117,6 +119,8 @@ class _Reader:
             self.extracted.target,
             {p: self.sizes.planned(p) for p in self.sizes.unknown if self.sizes.nominal(p) == p},
             comparisons=self._comparisons(),
+            formulas=(formulas := formulas_of(self.extracted, self.rules)),
+            triangles=triangles_of(self.extracted.ops, nodes, values) if formulas else frozenset(),
         )
         planned = list(map(self.shapes.of, self.extracted.tensors))
         readers = list(self.shape_readers)

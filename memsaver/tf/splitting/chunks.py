@@ -9,7 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from memsaver.core.graph import Node
-from memsaver.machine.splittable import AxisSplit, Combine, Cut, Indexed, Shifted, Window
+from memsaver.machine.cuts import AxisSplit, Cut, Window
+from memsaver.machine.labels import Combine, Indexed, Shifted
 from memsaver.search.chunk_loop import (
     SUM_ITEM_BYTES,
     Accumulate,

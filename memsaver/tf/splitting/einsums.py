@@ -7,7 +7,8 @@ transposed once, outside the loop.
 
 from dataclasses import dataclass
 
-from memsaver.machine.splittable import AxisSplit, Combine, Cut
+from memsaver.machine.cuts import AxisSplit, Cut
+from memsaver.machine.labels import Combine
 from memsaver.search.chunk_loop import Loop
 from memsaver.tf.analysis.extract import Extracted
 

@@ -7,9 +7,9 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
+from memsaver.machine.labels import Combine, Labels, Repeated, Sliding
 from memsaver.machine.signatures import Signature, numbered
 from memsaver.machine.sliding import Kernel, slid, slid_back_to_maxima
-from memsaver.machine.splittable import Combine, Labels, Repeated, Sliding
 from memsaver.tf.private.op_facts import attribute
 from memsaver.tf.splitting.operands import Operands, require
 from memsaver.tf.splitting.sizes import Dims, is_known

@@ -4,6 +4,7 @@ The step's schedule can therefore delay the whole loop at once. The call's attri
 time and its memory.
 """
 
+import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,10 +14,14 @@ import numpy as np
 import tensorflow as tf
 
 from memsaver.machine.costs import Cost
-from memsaver.machine.splittable import Combine, Cut
+from memsaver.machine.cuts import Cut
+from memsaver.machine.labels import Combine
 from memsaver.planning import DeviceSchedule
 from memsaver.planning.loop_bodies import cost_of_loop, plan_body
 from memsaver.search.chunk_loop import Loop, Lowering
+from memsaver.search.key_ranges import with_checks_first
+from memsaver.search.mask_costs import worth_checking
+from memsaver.search.skipping import Skipping
 from memsaver.search.splitting import Chunking
 from memsaver.tf.analysis.extract import Extracted, extract
 from memsaver.tf.analysis.shapes import Shapes
@@ -33,6 +38,7 @@ from memsaver.tf.splitting.chunks import neutral, sum_dtype
 from memsaver.tf.splitting.einsums import Order, arrangements
 from memsaver.tf.splitting.formulas import Size
 from memsaver.tf.splitting.gradient import WholeGradient
+from memsaver.tf.splitting.masks import Checks, VisibleKeys, extremes_of
 from memsaver.tf.splitting.size_tensors import SizeTensors
 from memsaver.tf.splitting.sizes import Dims, is_known
 from memsaver.tf.splitting.tiles import emitter_of, spans_of
@@ -73,6 +79,7 @@ class LoopBuilder:
         # The body's argument for each whole value that it reads.
         self.values: dict[tuple[int, Order], tf.Tensor] = {}
         self.unknowns: dict[int, tf.Tensor] = {}
+        self.checks = Checks()  # for hidden keys
         # Whether the body's last argument picks a store (see `stores.py`).
         self.is_convertible = False
         self.wrapper = _function_in(origin.graph, "split")
@@ -86,7 +93,7 @@ class LoopBuilder:
             self._make_convertible(updated)
             if self.compiled and not self.extracted.target.is_gpu:
                 convolutions.use_fast_gradients(self.body)
-        values = list(dict.fromkeys(value for value, _ in self.values))
+        values = list(dict.fromkeys([*(value for value, _ in self.values), *self.checks.extremes]))
         with self.wrapper.as_default(), tf.device(self.origin.device):
             gradient = self._fill_wrapper(values)
         tensors = self.extracted.tensors
@@ -163,14 +170,16 @@ class LoopBuilder:
             self.like,
             self.einsums,
         )
-        lowering = Lowering(chunk, dict(results))
-        for instruction in loop.instructions:
+        attentions = worth_checking(loop, self.chunk)
+        find_range = functools.partial(VisibleKeys, chunk, self.checks)
+        lowering = Lowering(Skipping(chunk, attentions, chunk.whole, find_range), dict(results))
+        for instruction in with_checks_first(loop, attentions).instructions:
             first = op_facts.op_count(body)
             lowering.emit(instruction)
             if nodes[instruction.node].backward:
                 state_of(body).backward.update(op.name for op in op_facts.ops_since(body, first))
         updated = lowering.totals
-        read = [*self.values.values(), *self.unknowns.values()]
+        read = [*self.values.values(), *self.unknowns.values(), *self.checks.extremes.values()]
         read += [] if self.like is start else [self.like]
         body.inputs = [*counters, *results.values(), *read]
         # Each result is returned through an `Identity`, which can be delayed like any other op.
@@ -200,6 +209,7 @@ class LoopBuilder:
             given[result.op] = tuple(map(self.planned, self._result(value)[0]))
         values = {new.op: np.int32(self.planned(prime)) for prime, new in self.unknowns.items()}
         values[body.inputs[2].op] = np.int32(self.planned(self.spans.chunk))
+        values |= self.checks.planned_values
         if self.loop.windows:
             values[self.like.op] = np.int32(self._fullest_start())
         joint = finished_joint(body)
@@ -249,6 +259,7 @@ class LoopBuilder:
             ]
         read = [tf.cast(tensor, _stored_dtype(tensor.dtype)) for tensor in read]
         read += [sizes[prime] for prime in self.unknowns]
+        read += [extremes_of(values[value]) for value in self.checks.extremes]
         if self.is_convertible:
             read.append(stores.is_run_by_tensorflow(self.extracted.step.device))
         functions = libraries.register(self._condition()), libraries.register(self.body)

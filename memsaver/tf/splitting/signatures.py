@@ -12,8 +12,8 @@ import numpy as np
 import tensorflow as tf
 
 from memsaver.machine import signatures
+from memsaver.machine.labels import Combine, Indexed, Labels, Shifted
 from memsaver.machine.signatures import Signature, numbered
-from memsaver.machine.splittable import Combine, Indexed, Labels, Shifted
 from memsaver.tf.private.op_facts import attribute, captured_constants
 from memsaver.tf.splitting import images
 from memsaver.tf.splitting.operands import NoRule, Operands, require

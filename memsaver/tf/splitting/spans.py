@@ -10,7 +10,8 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from memsaver.machine.splittable import Combine, Cut, Window
+from memsaver.machine.cuts import Cut, Window
+from memsaver.machine.labels import Combine
 from memsaver.search.chunk_loop import Loop
 from memsaver.tf.splitting import formulas
 from memsaver.tf.splitting.analysis import SplitAnalysis

@@ -11,7 +11,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from memsaver.machine.splittable import Combine, Cut, Shifted
+from memsaver.machine.cuts import Cut
+from memsaver.machine.labels import Combine, Shifted
 from memsaver.search.chunk_loop import Loop, Run, Store
 from memsaver.search.tiles import Side, Tile
 from memsaver.tf.private import xla

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from memsaver.machine.splittable import Combine
+from memsaver.machine.labels import Combine
 from memsaver.search.chunk_loop import Loop
 from memsaver.search.split_loops import Layout
 from memsaver.search.splitting import Chunking, Split

@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 from tensorflow.python.framework import kernels
 
-from memsaver.machine.splittable import Cut
+from memsaver.machine.cuts import Cut
 from memsaver.search.chunk_loop import Loop
 from memsaver.search.split_loops import Layout
 from memsaver.search.splitting import Chunking, Split
