@@ -3,9 +3,9 @@
     python -m benchmarks torch-largest image volume --limit 256MiB
 
 The limit covers the image, its labels and the step's peak. The methods are plain, checkpointing by
-blocks, and memsaver with the rest of the limit as its budget. Each row has run at its size, and
-says its time for each pixel against plain's. A name that ends in "-norm" has instance norms.
-It runs on a GPU if there is one.
+blocks, and memsaver with the rest of the limit as its budget and a limit on its time. Each row has
+run at its size, and gives its time for each pixel against plain's. A name that ends in "-norm" has
+instance norms. It runs on a GPU if there is one.
 """
 
 import functools
@@ -29,21 +29,25 @@ MODELS = {
     "volume-norm": (3, True, 8),
 }
 _DEVICE, _METERED = ("cuda", "GPU:0") if torch.cuda.is_available() else ("cpu", "CPU:0")
+_METHODS = ("plain", "blocks", "memsaver")
 _TOLERANCE = 0.1  # of the pixels
 
 
 class Trial:
     """One method on one size."""
 
-    def __init__(self, name: str, method: str, side: int, limit_bytes: int) -> None:
+    def __init__(
+        self, name: str, method: str, side: int, limit_bytes: int, overhead: float
+    ) -> None:
         torch.manual_seed(0)
         with torch.device(_DEVICE):
             self.model, self.inputs = UNet(*MODELS[name]), inputs_of(MODELS[name][0], side)
         self.model.by_blocks, self.is_ours = method == "blocks", method == "memsaver"
         self.room_bytes = limit_bytes - sum(each.nbytes for each in self.inputs.values())
         self.plain = self.loss = functools.partial(loss_of, self.model)
+        self.options = {"budget": max(self.room_bytes, 1), "max_overhead": overhead}
         if self.is_ours:
-            self.loss = memsaver.torch.compile(self.plain, budget=max(self.room_bytes, 1))
+            self.loss = memsaver.torch.compile(self.plain, **self.options)
 
     def seconds(self) -> float:
         self.model.zero_grad()
@@ -65,7 +69,7 @@ class Trial:
         """Return whether the step fits. For memsaver its plan tells, and `measured` runs it."""
         try:
             if self.is_ours:
-                memsaver.plan(self.plain, *self.inputs.values(), budget=max(self.room_bytes, 1))
+                memsaver.plan(self.plain, *self.inputs.values(), **self.options)
             return self.is_ours or self.peak_bytes() <= self.room_bytes
         except (memsaver.BudgetError, torch.OutOfMemoryError):
             return False
@@ -82,14 +86,14 @@ def largest_side(fits: Callable[[int], bool], rank: int) -> int:
     return low
 
 
-def measured(name: str, method: str, limit_bytes: int) -> Row:
-    trial_at = functools.partial(Trial, name, method, limit_bytes=limit_bytes)
+def measured(name: str, method: str, limit_bytes: int, overhead: float) -> Row:
+    trial_at = functools.partial(Trial, name, method, limit_bytes=limit_bytes, overhead=overhead)
     row = Row(method, largest=largest_side(lambda side: trial_at(side).fits(), MODELS[name][0]))
     if row.largest:
         trial = trial_at(row.largest)
-        row.first_call_seconds = trial.seconds()
-        row.set_times([trial.seconds() for _ in range(1 if row.first_call_seconds > 5 else 5)])
         row.peak_bytes, row.resident_bytes = trial.peak_bytes(), limit_bytes - trial.room_bytes
+        first = trial.seconds()
+        row.set_times([first, *(trial.seconds() for _ in range(0 if first > 5 else 4))])
     return row
 
 
@@ -97,6 +101,7 @@ def main(argv: list[str]) -> None:
     parser = options.new_parser(__name__, __doc__)
     parser.add_argument("models", nargs="+", choices=MODELS)
     parser.add_argument("--limit", type=parse_bytes, default="256MiB", metavar="SIZE")
+    parser.add_argument("--max-overhead", type=float, default=2.0, help="memsaver's (default: 2)")
     options.add_json(parser)
     args = parser.parse_args(argv)
     machine = results.describe_machine(torch.cuda.get_device_name() if _DEVICE == "cuda" else None)
@@ -107,7 +112,7 @@ def main(argv: list[str]) -> None:
     found = []
     for name in args.models:
         rank = MODELS[name][0]
-        plain, *_ = rows = [measured(name, m, args.limit) for m in ("plain", "blocks", "memsaver")]
+        plain, *_ = rows = [measured(name, m, args.limit, args.max_overhead) for m in _METHODS]
         for row in rows:
             if plain.seconds and row.seconds:
                 row.time_ratio = row.seconds / plain.seconds / (row.largest / plain.largest) ** rank

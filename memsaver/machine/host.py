@@ -31,13 +31,15 @@ def l3_cache_bytes() -> int:
 
 
 def free_by_each_limit() -> Iterator[int]:
-    """Yield the bytes left under each limit: physical memory, cgroups and the address space."""
+    """Yield the bytes left under each limit: physical memory, cgroups, and those of `ulimit`."""
     yield psutil.virtual_memory().available
     yield from free_in_cgroups(Path("/"))
     if hasattr(psutil, "RLIMIT_AS"):
-        most, _ = psutil.Process().rlimit(psutil.RLIMIT_AS)
-        if most != psutil.RLIM_INFINITY:
-            yield most - psutil.Process().memory_info().vms
+        process = psutil.Process()
+        used = process.memory_info()
+        for limit, size in ((psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data)):
+            if (most := process.rlimit(limit)[0]) != psutil.RLIM_INFINITY:
+                yield most - size
 
 
 def free_in_cgroups(root: Path) -> Iterator[int]:

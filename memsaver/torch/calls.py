@@ -41,7 +41,7 @@ def call_planned(
         return run()
     settle_earlier_calls()
     call = Call(planner, root)
-    with _filling_what_is_left(call) as waiting:
+    with private.seen_by_the_profiler(False), _filling_what_is_left(call) as waiting:
         result = call.record(run)
         if not planner.request:
             _finish_as_a_block(call)

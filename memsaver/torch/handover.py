@@ -139,6 +139,7 @@ class Handover:
         self._why_not_whole, self.waiting, self.kept = run.why_not_whole, [], []
         return self._recorded_backward_pass()
 
+    @private.seen_by_the_profiler(False)
     def run(self) -> None:
         call, run, tensors = self.call, self.planned, self._outputs.tensors
         if run:

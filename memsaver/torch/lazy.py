@@ -45,7 +45,7 @@ class Lazy(torch.Tensor):
     @private.hidden_from_dynamo
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        with private.without_subclass_functions():
+        with private.without_subclass_functions(), private.seen_by_the_profiler(False):
             is_property = getattr(func, "__name__", "") == "__get__"
             if func in _ASK_ABOUT_THE_TYPE or (is_property and func not in _PROPERTIES_WITH_VALUES):
                 return func(*args, **kwargs)

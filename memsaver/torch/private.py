@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -186,6 +187,29 @@ def plain_kernels() -> Iterator[None]:
     """Run ops exactly as they are named: with no autocast, autograd or function mode."""
     with _C._DisableAutocast(), torch.no_grad(), _C.DisableTorchFunction():
         yield
+
+
+_profiled = threading.local()
+
+
+@contextlib.contextmanager
+def seen_by_the_profiler(is_seen: bool) -> Iterator[None]:
+    """Show the ops in this block to a running profiler, or hide them from it.
+
+    With `record_shapes` it keeps a weak reference to each operand, and `swap_contents` refuses such
+    a tensor. So it sees the ops only when they run, and not when they are recorded.
+    """
+    was_seen = getattr(_profiled, "is_seen", True)
+    if not _C._autograd._profiler_enabled():
+        yield
+        return
+    _profiled.is_seen = is_seen
+    _C._autograd._enable_record_function(is_seen)
+    try:
+        yield
+    finally:
+        _profiled.is_seen = was_seen
+        _C._autograd._enable_record_function(was_seen)
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ import torch
 
 from memsaver.core.graph import Graph, Schedule
 from memsaver.core.simulator import simulate
-from memsaver.torch import draws, kernels
+from memsaver.torch import draws, kernels, private
 from memsaver.torch.overlap import for_overlap
 from memsaver.torch.program import Op, Program, aten
 from memsaver.torch.templates import Template
@@ -68,6 +68,7 @@ class Execution:
         self.runnable, self.position = runnable, 0
         self.values: list[Any] = [*inputs, *[None] * (len(runnable.program.types) - len(inputs))]
 
+    @private.seen_by_the_profiler(True)
     def run_to(self, end: int) -> None:
         """Run the instructions before this position that have not run yet."""
         values = self.values

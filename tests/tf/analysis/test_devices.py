@@ -121,3 +121,16 @@ def test_float32_is_priced_as_tf32_only_while_that_is_enabled(product):
 def test_an_8_bit_product_is_priced_by_its_operands_and_not_its_sums():
     narrow = seconds_on_a_gpu(lambda x: tf.matmul(x, x, output_type=tf.int32), tf.int8)
     assert narrow == pytest.approx(seconds_on_a_gpu(lambda x: x @ x, tf.float16) / 2, rel=0.01)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces these limits")
+@pytest.mark.parametrize(("limit", "used"), [("RLIMIT_AS", "vms"), ("RLIMIT_DATA", "data")])
+def test_free_memory_is_what_a_ulimit_leaves(limit, used):
+    program = f"""
+import psutil
+from memsaver.machine import host
+process = psutil.Process()
+process.rlimit(psutil.{limit}, [process.memory_info().{used} + 2**26] * 2)
+assert 2**25 < min(host.free_by_each_limit()) <= 2**26
+"""
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
