@@ -180,7 +180,8 @@ class WhatIf:
         yield from self._changes_to_the_weights(gradients)
         if self.per_example and size > 1:
             halved = changes.scaled(graph, self.per_example, size // 2 / size)
-            yield _Change(f"Halve the batch, to {size // 2}", halved, f"batch={size // 2}")
+            verb = "Lower" if size % 2 else "Halve"
+            yield _Change(f"{verb} the batch, to {size // 2}", halved, f"batch={size // 2}")
         dtypes = {kind.dtype for kind in self.types.values()}
         if self.keeps_16_bits and self.given.weights and dtypes.isdisjoint(_SHORT_FLOATS):
             floats = {value for value, kind in self.types.items() if kind.dtype == "float32"}

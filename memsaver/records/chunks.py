@@ -30,6 +30,8 @@ def describe_cut(loop: Loop, chunking: Chunking, value: int) -> tuple[str, tuple
             " x ".join(str(grid.tiles) for grid in tile.grids),
             ", ".join(map(str, axes)),
         )
+        if count == 1:
+            return "1, as it fits whole", tuple(shape)
         return f"{counts} tiles along {'axes' if axes[1:] else 'axis'} {named}", tuple(shape)
     length = splittable.planned(cut.window.length if cut.window else loop.extent)
     shape[cut.axis] = shape[cut.axis] * min(chunking.chunk, length) // length

@@ -105,3 +105,4 @@ def test_a_forward_pass_that_runs_out_of_memory_is_planned_tighter_and_run_again
     done = subprocess.run([sys.executable, "-c", UNDER_A_LIMIT], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert int(done.stdout) < 400 * MIB
+    assert "runs again under a smaller plan" in done.stderr
