@@ -109,6 +109,13 @@ def overrun(plan: Plan, measured_bytes: int) -> str:
     )
 
 
+def refusal(plan: Plan) -> str:
+    return (
+        f"The allocator refused a step that was planned for {format_bytes(plan.peak_bytes)}, "
+        f"under a budget of {format_bytes(budget_of(plan) or 0)}."
+    )
+
+
 def is_near_the_limit(plan: Plan, left_bytes: Iterable[int | None]) -> bool:
     """Return whether a run might run out of memory: its peak is over half of what is left.
 

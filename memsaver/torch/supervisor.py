@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 import torch
 
-from memsaver.core.units import format_bytes
 from memsaver.planning import budget_of, summary_of, supervision
 from memsaver.torch import devices, private
 from memsaver.torch.planner import Planned, Planner
@@ -80,12 +79,8 @@ class Supervisor:
             return False
         self._meter = None
         if self._planner.correction.learn_from_refusal(self._planned.plan):
-            peak = format_bytes(self._planned.plan.peak_bytes)
-            warnings.warn(
-                f"A step ran out of memory under a plan of {peak}. It runs again under a smaller "
-                "plan, which may be slower. Lower the budget to spare that attempt.",
-                stacklevel=2,
-            )
+            refusal = supervision.refusal(self._planned.plan)
+            warnings.warn(f"{refusal} It runs again under a smaller plan.", stacklevel=2)
             self._planner.forget()
             return True
         error.add_note(supervision.what_would_fit(self._planned.plan, [], was_undone=False))

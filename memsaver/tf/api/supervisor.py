@@ -195,7 +195,6 @@ class Supervisor:
         advice added, if there is no tighter plan to try or the run has no snapshot.
         """
         plan = run.supervised.outcome.plan
-        budget_bytes = planning.budget_of(plan) or 0
         if run.saved:
             run.saved.restore()
         if not self._correction.learn_from_refusal(plan):
@@ -206,9 +205,8 @@ class Supervisor:
         if not run.saved:
             raise _explained(error, _cannot_retry(run)) from None
         warnings.warn(
-            f"The allocator refused a step that was planned for {format_bytes(plan.peak_bytes)}, "
-            f"under a budget of {format_bytes(budget_bytes)}. memsaver has put the variables back, "
-            "and runs the step again with a tighter plan.",
+            f"{supervision.refusal(plan)} memsaver has put the variables back, and runs the step "
+            "again with a tighter plan.",
             stacklevel=3,
         )
 
