@@ -349,9 +349,12 @@ class Chunk:
         return [tf.reshape(call.read(0), self.shape(call.dims, call.cut))]
 
     def _tile(self, call: "Call") -> Sequence[tf.Tensor]:
-        multiples = tuple(self.analysis.values[call.inputs[1]].flat)
-        spreads = call.axis_split.inputs[0] is None
-        return self._with_sizes(call, 1, multiples, call.cut if spreads else None)
+        """Build a `Tile`. Its multiples shrink along the cut axes that its input lacks."""
+        multiples, spread = tuple(self.analysis.values[call.inputs[1]].flat), call.cut
+        if spread and (read := call.axis_split.inputs[0]):
+            pairs = zip(spread.strips, read.strips, strict=True)
+            spread = Cut.tiled([None if own else strip for strip, own in pairs])
+        return self._with_sizes(call, 1, multiples, spread)
 
     def _sum(self, call: "Call") -> Sequence[tf.Tensor]:
         """Build a `Sum`. In the gradient of a broadcast, the run's sizes decide the axes to sum."""

@@ -111,6 +111,18 @@ def test_random_tiles_give_the_whole_step(seed):
         assert_close(tiled(each), plain(each))
 
 
+@pytest.mark.parametrize("unknown", slow_except([(), (1, 2)], ()), ids=["known", "unknown"])
+def test_a_column_is_repeated_as_often_as_a_tile_is_wide(unknown):
+    """The gradient of a mean over each row has such a `Tile`."""
+    x, weight = normal(1, 64, 48, 4), normal(3, 3, 4, 4)
+
+    def step(x):
+        return convolved(x, weight) * tf.tile(x[:, :, :1], [1, 1, tf.shape(x)[2], 1])
+
+    tiled = forced(step, lambda found, _: random_tiles(found, 0), [x], unknown=unknown)
+    assert_close(tiled(x), step(x))
+
+
 FILTERS = [normal(3, 3, 8, 8, seed=seed, scale=0.15) for seed in range(3)]
 
 
