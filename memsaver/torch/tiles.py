@@ -69,7 +69,10 @@ class TileBody(Body):
         sides = self._chunk.sides(whole, cut, cut.label(rule.inputs[slot]))
         view = builder.reshaped(part, self._unfolded(whole, cut))
         kind = builder.types[view].densely()
-        masked = self._call(masked_tile, view, kind, sides, neutral(instruction.masked, kind.dtype))
+        # To `any`, the lowest number is as true as every other one but zero.
+        is_any = self._outer.ops[instruction.node - 1].kind == "any"
+        filler = 0 if is_any else neutral(instruction.masked, kind.dtype)
+        masked = self._call(masked_tile, view, kind, sides, filler)
         return builder.reshaped(masked, builder.types[part].shape)
 
     def _stays_local(self, indices: int) -> bool:
@@ -88,15 +91,19 @@ class TileBody(Body):
         """Add the indices into the whole after a pooling, or into the tile before its gradient."""
         assert cut
         whole, kind = self._outer.shape(source), self._builder.types[indices].densely()
-        first = len(whole) - int(op.kind.removeprefix("max_pool")[0])
+        # An index counts through the pooled axes alone, which are the last ones in the view too.
+        pooled = int(op.kind.removeprefix("max_pool")[0])
+        first = len(self._chunk.view(whole, cut)[0]) - pooled
         sides = [replace(s, axis=s.axis - first) for s in self._chunk.sides(whole, cut)]
-        where = tuple(side for side in sides if side.axis >= 0), whole[first:]
+        where = tuple(side for side in sides if side.axis >= 0), whole[-pooled:]
         return self._call(renumbered, indices, kind, *where, op.kind.endswith("backward"))
 
     def _resized(
         self, op: Op, run: Run, inputs: Sequence[tuple], outputs: Sequence[tuple]
     ) -> Template:
         template, names, shape = op.template, op.template.facts.names, outputs[0]
+        if op.kind.startswith("native_group_norm"):  # the batch may hold the frames of a video
+            template = template.changed(N=inputs[0][0])
         if "output_mask" in names:
             wanted = {at for at, (_, made) in zip(op.made_at, run.makes, strict=True) if made}
             count = len(template.get("output_mask"))

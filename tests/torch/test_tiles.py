@@ -87,12 +87,45 @@ def case_of(stack):
     return Case(forward, [x, *weights], 1e-9)
 
 
-@pytest.mark.parametrize("seed", slow_except(range(96), 0, 3, 4, 7, 10, 15))
-def test_random_tiles_give_the_whole_step(seed):
-    case = case_of(random_stack(seed))
+def check_in_tiles(case, seed):
     splittable = case.splittable()
     split = random_tiles(splittable, seed)
     case.check((loops_of(splittable, split), split.chunkings))
+
+
+@pytest.mark.parametrize("seed", slow_except(range(96), 0, 3, 4, 7, 10, 15))
+def test_random_tiles_give_the_whole_step(seed):
+    check_in_tiles(case_of(random_stack(seed)), seed)
+
+
+def test_what_a_tile_does_not_own_is_false_to_any():
+    x, weight = torch.randn(1, 4, 64, 48), torch.randn(4, 4, 3, 3, requires_grad=True)
+
+    def forward():
+        h = functional.conv2d(x, weight)
+        return h.sum(), (h - 99).relu().any(), (h - 99).relu().long().any((2, 3)), h.all()
+
+    check_in_tiles(Case(forward, [weight]), 0)
+
+
+def with_indices(frames):
+    found, where = functional.max_pool2d(frames, 2, return_indices=True)
+    return found + where % 7
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("layer", "seed"),
+    [(with_indices, 0), (with_indices, 1), (nn.GroupNorm(2, 4, dtype=torch.float64), 2)],
+)
+def test_a_layer_runs_on_tiles_of_videos_whose_frames_are_its_batch(layer, seed):
+    x, weight = torch.randn(2, 4, 40, 20, 16).double(), torch.randn(4, 4, 3, 1, 1).double()
+
+    def forward():
+        frames = functional.conv3d(x, weight, padding=(1, 0, 0)).transpose(1, 2).flatten(0, 1)
+        return functional.conv3d(layer(frames).unflatten(0, (2, -1)).transpose(1, 2), weight)
+
+    check_in_tiles(Case(forward, [weight.requires_grad_()], 1e-9), seed)
 
 
 NORMS = {
