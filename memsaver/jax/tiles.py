@@ -111,6 +111,10 @@ class TileBody(Body):
             entries = zip(starts, shape, op.params["strides"] or [1] * len(shape), strict=True)
             limits = tuple(start + (size - 1) * stride + 1 for start, size, stride in entries)
             return replace(op, eqn=op.eqn.replace(params=op.params | {"limit_indices": limits}))
+        if op.kind == "scatter-add" and made[0] is Combine.SUM:
+            # Each masked index is 0. A GPU may lose updates to indices that it takes for unique.
+            promises = {"unique_indices": False, "indices_are_sorted": False}
+            return replace(op, eqn=op.eqn.replace(params=op.params | promises))
         tensors = list(zip((*op.inputs, *op.outputs), (*cuts, *made), strict=True))
         for at in () if op.kind == "pad" else range(len(self._chunk.grids)):
             pieces = [

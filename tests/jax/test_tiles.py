@@ -94,6 +94,19 @@ def test_random_tiles_give_the_whole_step(seed):
         np.testing.assert_allclose(new, old, atol=1e-9 * max(np.abs(old).max(), 1))
 
 
+def test_a_masked_scatter_does_not_promise_unique_indices():
+    def step(x, weight, places):
+        table, pixels = jnp.zeros((places.size, CHANNELS)), jnp.sin(convolved(x, weight))
+        return table.at[places].add(pixels, unique_indices=True, indices_are_sorted=True)
+
+    args = normal(1, 64, 48, 4), normal(3, 3, 4, 4), jnp.arange(64 * 48).reshape(1, 64, 48)
+    extracted = extract(flatten(jax.make_jaxpr(step)(*args)), CompileContext())
+    split = random_tiles(splittable := splittable_of(extracted), 0)
+    tiled = jax.jit(with_loops(extracted, loops_of(splittable, split), split.chunkings).__call__)
+    np.testing.assert_allclose(tiled(*args)[0], step(*args), atol=1e-4)
+    assert "unique_indices = false" in tiled.lower(*args).as_text()
+
+
 def test_one_image_runs_in_tiles_whose_convolutions_have_the_fast_layout():
     @jax.grad
     def step(weights, x):
