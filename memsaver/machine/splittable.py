@@ -222,7 +222,7 @@ class Splittable:
         ranges = [own for own in (*inputs, *outputs) if isinstance(own, Shifted)]
         lengths = sorted(self.planned(own.length) for own in ranges)
         return (
-            len(inputs) == len(outputs) == 1
+            len(inputs) == len(outputs) == len(rule.outputs) == 1  # an empty part has no label
             and all(abs(own.start) <= MOST_REAL_SIZE for own in ranges)
             and lengths[0] >= _LEAST_SHARE_OF_A_RANGE * lengths[1]
         )

@@ -123,6 +123,15 @@ def test_a_column_is_repeated_as_often_as_a_tile_is_wide(unknown):
     assert_close(tiled(x), step(x))
 
 
+def test_a_split_with_an_empty_part_ends_the_tiles():
+    x, weight = normal(1, 200, 4), normal(3, 4, 4)
+
+    def step(x):
+        return convolved(tf.split(convolved(x, weight), [200, 0], 1)[0], weight)
+
+    assert_close(forced(step, lambda found, _: random_tiles(found, 0), [x])(x), step(x))
+
+
 FILTERS = [normal(3, 3, 8, 8, seed=seed, scale=0.15) for seed in range(3)]
 
 
