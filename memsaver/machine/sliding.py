@@ -48,7 +48,7 @@ class Kernel(NamedTuple):
     def of_mirror(cls, before: int, after: int, *, is_gradient: bool) -> "Kernel":
         """Return the kernel of a pad that repeats or mirrors the outermost elements.
 
-        That of its gradient reads far enough to stay clear of the elements that were mirrored.
+        The gradient's kernel reads so far that a tile's own mirrored edge falls in its halo.
         """
         if is_gradient:
             return cls(1, -before - 1, before + 2 * after + 1)

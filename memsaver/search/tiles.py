@@ -23,11 +23,11 @@ _Halo = tuple[Fraction, Fraction]  # before and after, in elements of the region
 
 
 class Room(NamedTuple):
-    """A tensor has room for `(length - after) // unit` units, if `after` elements must follow."""
+    """How many units fit in one tensor's axis before its last halo: `(length - after) // unit`."""
 
     length: int
-    unit: int
-    after: int
+    unit: int  # in this tensor's elements
+    after: int  # the elements of halo after the part that a tile owns
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class TileAxis:
 
     pitch: int  # a unit, in elements of the region's first tensor
     lead: int  # the units of halo before the part that a tile owns
-    rooms: tuple[Room, ...]  # the tiles share out the least of these, less `lead`
+    rooms: tuple[Room, ...]  # the smallest, less `lead`, is the length to divide into tiles
 
     def extent(self, planned: Callable[[int], int]) -> int:
         least = min((planned(room.length) - room.after) // room.unit for room in self.rooms)
@@ -57,7 +57,7 @@ def tile_axes(
         afters: dict[tuple[int, int], int] = {}
         for (value, cut), step in steps.items():
             length = cut.lengths(splittable.shapes[value])[at]
-            common = math.gcd(length, step.numerator)  # which takes unknown sizes out of the step
+            common = math.gcd(length, step.numerator)  # cancels unknown sizes in the step
             key = length // common, int(step * pitch) // common
             after = math.ceil(halos[value, cut][1] * step / common)
             afters[key] = max(after, afters.get(key, after))
@@ -130,7 +130,7 @@ def grids(axes: Sequence[TileAxis], side: int, planned: Callable[[int], int]) ->
 
 
 def sides_to_try(axes: Sequence[TileAxis], planned: Callable[[int], int]) -> Iterator[int]:
-    """Yield ever shorter sides, each for about half as many tiles again as the one before."""
+    """Yield ever shorter sides, each of which gives about 1.5 times the tiles of the last."""
     sides = {
         -(-axis.extent(planned) // tiles) * axis.pitch
         for axis in axes
@@ -167,7 +167,7 @@ class Side:
         return least(self._place(number) * self.grid.size, self.grid.slack) * self.unit
 
     def kept(self, number: Any, least: Callable = min) -> tuple[Any, Any]:
-        """Return the range, within the tile, that it owns or that a sum reads beside that."""
+        """Return the range, within the tile, that it owns, widened by `before` and `after`."""
         place, (_, lead, size, slack, tiles) = self._place(number), self.grid
         first = lead * self.unit - self.before
         end = (lead + least(size, slack - place * size)) * self.unit + self.after

@@ -283,7 +283,8 @@ def _picked_loss(given: Operands) -> Signature | None:
     each = () if given["reduction"] else labels
     inputs = {"self": rows, "target": labels, "grad_output": each}
     found = given.labelled(inputs, [rows] if is_backward else [each], Combine.SUM)
-    return replace(found, in_tiles=is_backward or not given["reduction"])  # a zero is a label too
+    # A tile masks its halo with zeros, and a masked target would count as class 0.
+    return replace(found, in_tiles=is_backward or not given["reduction"])
 
 
 @_rule_of("embedding")
