@@ -134,7 +134,7 @@ def test_report_names_a_metric_and_its_advice_comes_true():
 
 
 def test_report_names_the_layer_of_a_compiled_calls_gradient():
-    grouped = keras.layers.Conv2D(16, 5, groups=16, name="grouped")
+    grouped = keras.layers.Conv2D(16, 5, groups=8, name="grouped")
     model = keras.Sequential([keras.Input((32, 32, 16)), keras.layers.Dense(16), grouped])
     model.compile("sgd", "mse")
     plan = memsaver.plan(model, tf.zeros((16, 32, 32, 16)), tf.zeros((16, 28, 28, 16)), split=False)

@@ -166,7 +166,7 @@ def test_the_compilers_check_leaves_the_random_stream_alone():
 @pytest.mark.parametrize(
     ("layer", "xla"),
     [
-        (lambda: keras.layers.Conv2D(256, 7, padding="same", groups=256), False),
+        (lambda: keras.layers.Conv2D(256, 7, (1, 2), "same", groups=256), False),
         (lambda: keras.layers.DepthwiseConv2D(7, padding="same"), True),
     ],
     ids=["grouped", "depthwise"],

@@ -152,6 +152,9 @@ CASES = {
     "Pad": lambda t: call("Pad", t(*BOX), t.ints([[0, 0], [1, 2], [0, 0]])),
     "PadV2": lambda t: call("PadV2", t(*BOX), t.ints([[0, 0], [1, 2], [0, 0]]), t()),
     "MirrorPad": lambda t: call("MirrorPad", t(*BOX), t.ints([[0, 0], [1, 2], [0, 0]]), "REFLECT"),
+    "MirrorPadGrad": lambda t: call(
+        "MirrorPadGrad", t(*BOX), t.ints([[0, 0], [1, 0], [0, 0]]), "SYMMETRIC"
+    ),
     **same("Cumprod CumulativeLogsumexp", lambda name, t: call(name, t(*BOX), t.ints(1))),
     **same("FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3", frozen_norm),
     **same("FusedBatchNormGrad FusedBatchNormGradV2 FusedBatchNormGradV3", frozen_norm_gradient),

@@ -109,7 +109,7 @@ def in_loops(name, turn, counts):
             )
             for (extent, _), axis_splits in by_extent.items()
         ]
-        splittable.layouts[0, ()] = Layout(
+        splittable.layouts[0, (), ()] = Layout(
             loops, frozenset(i for loop in loops for i in loop.axis_splits)
         )
         return Split(0, (), tuple(Chunking(1 + (loop.extent > 2)) for loop in loops))

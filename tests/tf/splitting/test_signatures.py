@@ -220,7 +220,7 @@ def each_op_alone(turn, cut_types, counts):
                 )
                 cut_types.add(extracted.ops[index].type)
                 counts.append(len(axis_splits))
-        splittable.layouts[0, ()] = Layout(
+        splittable.layouts[0, (), ()] = Layout(
             loops, frozenset(i for loop in loops for i in loop.axis_splits)
         )
         return Split(
@@ -283,7 +283,7 @@ def test_partial_sums_of_halves_are_added_in_float32():
             splittable.graph.nodes[index].outputs,
             (),
         )
-        splittable.layouts[0, ()] = Layout([loop], frozenset([index]))
+        splittable.layouts[0, (), ()] = Layout([loop], frozenset([index]))
         return Split(0, (), (Chunking(1),))
 
     np.testing.assert_array_equal(forced(lambda x: tf.reduce_sum(x, 0), by_rows, [x])(x), 4100)
@@ -305,7 +305,7 @@ def test_a_loop_makes_small_constants_itself_and_tells_them_apart():
             if extracted.ops[i].outputs[0].shape == x.shape
         }
         made = tuple(v for index in axis_splits for v in splittable.graph.nodes[index].outputs)
-        splittable.layouts[0, ()] = Layout(
+        splittable.layouts[0, (), ()] = Layout(
             [Loop(splittable, 3, axis_splits, made, ())], frozenset(axis_splits)
         )
         return Split(0, (), (Chunking(1),))
@@ -336,7 +336,7 @@ def test_a_gpu_would_copy_nothing_back_to_the_host_for_a_chunk_of_a_draw():
         outputs = splittable.graph.nodes[index].outputs
         axis_split = splittable.split_making(outputs[0], Cut(1))
         loop = Loop(splittable, axis_split.extent, {index: axis_split}, outputs, ())
-        splittable.layouts[0, ()] = Layout([loop], frozenset([index]))
+        splittable.layouts[0, (), ()] = Layout([loop], frozenset([index]))
         return Split(0, (), (Chunking(2),))
 
     x = normal(3, 5, 7)
