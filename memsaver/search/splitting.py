@@ -17,7 +17,6 @@ that out, drop the nodes in `Layout.replaced`, and build each `Loop` with its `C
 """
 
 import functools
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass, replace
@@ -51,7 +50,8 @@ _RUNGS = (4.5, 36, 288)
 _LOWER_RUNGS, _GOOD_SHARE = (2**17,), 1 / 8
 # For tiles there is a threshold for each resolution, as the halo doubles with each that is added.
 _TILE_RUNGS = (1.3, 2.6, 5.2, 10.4, 21, 288)
-_MOST_TILE_AXES, _STAGES = 3, (2, 3, 5, 8)
+_MOST_TILE_AXES, _STAGES, _MOST_PRICED_TILINGS = 3, (2, 3, 4, 6, 9), 10
+_OVERHEAD_FOR_STAGES = 0.6  # more stages are tried while the loops repeat over this share of a step
 # With a small batch, tiles are tried unless the best split is under this share of the plain peak,
 # or meets its budget within this overhead. With a larger one, only if nothing else meets a budget.
 _SHARE_FOR_TILES, _OVERHEAD_FOR_TILES = 1 / 24, 0.1
@@ -109,6 +109,16 @@ class _Outcome:
     split: Split | None
     peak_bytes: int
     extra_seconds: float
+
+
+class _Sketch(NamedTuple):
+    """The loops of a split that has no chunk sizes yet, and a bound on what it can reach."""
+
+    split: Split
+    layout: Layout
+    outer: Graph  # see `outer_graph`, also for `places`
+    places: list[int]
+    hope: _Outcome
 
 
 def may_gain(graph: Graph) -> bool:
@@ -259,7 +269,8 @@ class _Search:
         best = None
         for rungs in (_RUNGS, _LOWER_RUNGS):
             for least_elements, regions in self._ladder(rungs):
-                outcome = self._price(least_elements, regions, best)
+                sketch = self._sketch(least_elements, regions)
+                outcome = self._price(sketch, best) if sketch else None
                 if outcome and (best is None or self._rank(outcome) < self._rank(best)):
                     best = outcome
             if best and best.peak_bytes <= (self.budget_bytes or _GOOD_SHARE * self.plain_bytes):
@@ -288,30 +299,44 @@ class _Search:
     def _with_tiles(self, rival: _Outcome | None) -> _Outcome | None:
         """Return the best of `rival` and of the splits into tiles.
 
-        It varies the threshold and the fences between resolutions, then the number of axes, and
-        then the number of stages.
+        It prices the most hopeful thresholds and fences first. For the best it then varies the
+        number of axes and of stages.
         """
-        tried: dict[tuple, _Outcome | None] = {}
-        thresholds, best = self._thresholds(_TILE_RUNGS), None
-        chosen = _Tiling(thresholds[0], _MOST_TILE_AXES, 1, False)
+        seen, best, chosen = set[tuple](), None, None
 
-        def attempt(tiling: _Tiling) -> None:
-            nonlocal best, chosen
+        def sketched(tiling: _Tiling) -> list[tuple[_Sketch, _Tiling]]:
             regions = Regions(self.splittable, tiling.least_elements)
             add_tiles(regions, tiling.most_axes, tiling.stages, tiling.by_resolution)
             key = tuple((*region.axis_splits.items(), region.fences) for region in regions.found)
-            if regions.found and key not in tried:
-                regions.add_the_best()
-                found = tried[key] = self._price(tiling.least_elements, regions, best)
+            if not regions.found or key in seen:
+                return []
+            seen.add(key)
+            regions.add_the_best()
+            sketch = self._sketch(tiling.least_elements, regions)
+            return [(sketch, tiling)] if sketch else []
+
+        def price(candidates: list[tuple[_Sketch, _Tiling]]) -> None:
+            nonlocal best, chosen
+            candidates.sort(key=lambda pair: self._rank(pair[0].hope))
+            for sketch, tiling in candidates[:_MOST_PRICED_TILINGS]:
+                found = self._price(sketch, best)
                 if found and (best is None or self._rank(found) < self._rank(best)):
                     best, chosen = found, tiling
 
-        for least, by_resolution in itertools.product(thresholds, (False, True)):
-            attempt(_Tiling(least, _MOST_TILE_AXES, 1, by_resolution))
-        for most_axes in range(1, _MOST_TILE_AXES) if best else ():
-            attempt(chosen._replace(most_axes=most_axes))
+        candidates = []
+        for least in self._thresholds(_TILE_RUNGS):
+            tiling = _Tiling(least, _MOST_TILE_AXES, 1, False)
+            own = sketched(tiling) + sketched(tiling._replace(by_resolution=True))
+            # Behind norms, each loop repeats the ones before it, which stages cut short.
+            for stages in _STAGES if own else ():
+                if own[-1][0].hope.extra_seconds > _OVERHEAD_FOR_STAGES * self.graph.seconds:
+                    own += sketched(tiling._replace(stages=stages))
+            candidates += own
+        price(candidates)
+        for most_axes in range(1, _MOST_TILE_AXES):
+            price(sketched(chosen._replace(most_axes=most_axes)) if chosen else [])
         for stages in _STAGES:
-            attempt(chosen._replace(stages=stages))
+            price(sketched(chosen._replace(stages=stages)) if chosen else [])
         return min(filter(None, (rival, best)), key=self._rank, default=None)
 
     def _thresholds(self, rungs: Sequence[float]) -> list[int]:
@@ -363,29 +388,33 @@ class _Search:
             return True
         return beats(self._unsplit.peak_bytes, self._unsplit.seconds - graph.seconds)
 
-    def _price(self, least: int, regions: Regions, rival: _Outcome | None) -> _Outcome | None:
-        """Choose the best chunk sizes for these regions, and return the outcome.
-
-        Returns `None` if the regions give no usable loops, or are sure to be too slow or to lose to
-        `rival`.
-        """
+    def _sketch(self, least: int, regions: Regions) -> _Sketch | None:
+        """Lay out these regions' loops, or return `None` if they give no usable ones."""
         tiles = tuple(r.seed for r in regions.found if isinstance(r.seed, TileSeed))
+        seeds = tuple(r.seed for r in regions.found if not isinstance(r.seed, TileSeed))
         most_nodes = _MOST_NODES_PER_TILED_MEMBER if tiles else _MOST_NODES_PER_MEMBER
         layout = lay_out(regions, most_nodes * len(regions.taken) + 256)
         if not layout or not layout.loops:
             return None
         outer, places = outer_graph(self.splittable, layout)
-        base_seconds = outer.seconds - self.graph.seconds
-        floor_bytes = lower_bound_bytes(outer)
         least_seconds = sum(lp.seconds - most_skipped_seconds(lp) for lp in layout.loops)
-        hope = self._outcome(None, floor_bytes, base_seconds + least_seconds)
+        extra_seconds = outer.seconds - self.graph.seconds + least_seconds
+        hope = self._outcome(None, lower_bound_bytes(outer), extra_seconds)
+        return _Sketch(Split(least, seeds, (), tiles), layout, outer, places, hope)
+
+    def _price(self, sketch: _Sketch, rival: _Outcome | None) -> _Outcome | None:
+        """Choose the best chunk sizes for these loops, and return the outcome.
+
+        Returns `None` if they are sure to be too slow or to lose to `rival`.
+        """
+        bare, layout, outer, places, hope = sketch
         if hope.extra_seconds > self.most_extra_seconds or (
             rival and self._rank(hope) >= self._rank(rival)
         ):
             return None
+        base_seconds, floor_bytes = outer.seconds - self.graph.seconds, hope.peak_bytes
         options = [self._options(loop) for loop in layout.loops]
-        seeds = tuple(r.seed for r in regions.found if not isinstance(r.seed, TileSeed))
-        self.splittable.layouts[least, seeds, tiles] = layout
+        self.splittable.layouts[bare.least_elements, bare.seeds, bare.tiles] = layout
 
         def fit(
             peak_bytes: int, around: list[int], seconds: float
@@ -403,7 +432,7 @@ class _Search:
                     _fastest(each, level - a) for a, each in zip(around, options, strict=True)
                 ]
                 held = max(a + o.scratch_bytes for a, o in zip(around, picked, strict=True))
-                split = Split(least, seeds, tuple(option.chunking for option in picked), tiles)
+                split = replace(bare, chunkings=tuple(option.chunking for option in picked))
                 extra = seconds + sum(option.seconds for option in picked)
                 found.append((self._outcome(split, max(held, peak_bytes), extra), picked))
             return min(found, key=lambda pair: self._rank(pair[0]))
