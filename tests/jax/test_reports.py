@@ -48,6 +48,7 @@ def nnx_step(batch, length=256, **options):
     return memsaver.jax.jit(step, **options), (model, optimizer, ids)
 
 
+@pytest.mark.slow
 def test_rows_name_modules_of_nnx_and_the_advice_to_donate_comes_true():
     step, args = nnx_step(4)
     plan = memsaver.plan(step, *args)

@@ -232,6 +232,7 @@ def test_a_shape_reads_the_same_however_it_is_typed(typed):
     assert read_options(input_shape=typed).input_shapes == (InputShape((224, 224, 3)),)
 
 
+@pytest.mark.slow
 def test_sweep_trades_time_for_memory_and_each_peak_works_as_a_budget(answer):
     points = answer(f"sweep {CLASSIFIER} --batch 8192 --points 3 --plot s.svg")["points"]
     peaks, overheads = ([point[key] for point in points] for key in ("peak_bytes", "overhead"))

@@ -35,6 +35,7 @@ def test_a_budget_holds_and_is_predicted_within_five_per_cent(share):
     assert peak_bytes == pytest.approx(memsaver.plan_of(planned).peak_bytes, rel=0.05)
 
 
+@pytest.mark.slow
 def test_a_refusal_changes_nothing_and_names_a_budget_that_holds():
     model = stack(lambda: Layer(part=nn.Sequential(nn.BatchNorm1d(WIDTH), nn.Dropout())))
     before, generator = copy.deepcopy(model.state_dict()), torch.get_rng_state()

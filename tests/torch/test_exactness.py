@@ -1,5 +1,7 @@
 """A program gives the same results and side effects planned as plain, in less memory."""
 
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,7 +9,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import memsaver
-from tests.helpers.tiers import slow_except
 from tests.helpers.torch_steps import (
     WIDTH,
     Layer,
@@ -87,8 +88,19 @@ ENTRIES = {
 }
 
 
-@pytest.mark.parametrize("entry", slow_except(ENTRIES, "compile", "checkpointed"))
-@pytest.mark.parametrize("layer", LAYERS)
+QUICK = [
+    *((layer, "compile") for layer in LAYERS),
+    *((layer, "checkpointed") for layer in ("dropout", "batch_norm", "in_place")),
+]
+
+
+@pytest.mark.parametrize(
+    ("layer", "entry"),
+    [
+        pytest.param(*case, marks=() if case in QUICK else pytest.mark.slow)
+        for case in itertools.product(LAYERS, ENTRIES)
+    ],
+)
 def test_two_steps_equal_plain_in_less_memory(layer, entry):
     def train(enter):
         model, seen = stack(LAYERS[layer]), []

@@ -415,6 +415,7 @@ def test_a_hook_on_a_weight_that_the_loss_does_not_use_is_not_called():
 @pytest.mark.parametrize(
     "program", [ignores_them, takes_the_loss_outside, lambda m: m(IDS).logits * 2]
 )
+@pytest.mark.slow
 def test_steps_leave_no_tensor_behind_even_without_the_collector(program):
     def count():
         return sum(issubclass(type(thing), torch.Tensor) for thing in gc.get_objects())

@@ -162,6 +162,7 @@ def test_a_skip_connection_of_unknown_size_is_tiled_and_still_checked():
         planned(x[:, 1:])
 
 
+@pytest.mark.slow
 def test_a_saved_plan_holds_its_tiles(tmp_path):
     x, path = normal(1, 512, 420, 1), tmp_path / "plan.json"
     memsaver.plan(gradient_of_skipping, x, checkpoints="memory").save(path)
