@@ -47,7 +47,9 @@ def draw(sweeps: list[Result], columns: int = 3) -> Figure:
         for ax in figure.axes
         for handle, label in zip(*ax.get_legend_handles_labels(), strict=True)
     }
-    figure.legend(entries.values(), entries, loc="outside upper center", ncols=3, frameon=False)
+    figure.legend(
+        entries.values(), entries, loc="outside upper center", ncols=columns, frameon=False
+    )
     routes = " ".join(dict.fromkeys(sweep.route for sweep in sweeps))
     figure.supxlabel(textwrap.fill(routes, int(15 * width)), fontsize=8, color=_GREY)
     return figure
