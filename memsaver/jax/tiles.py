@@ -61,10 +61,8 @@ def _indices(tile: Tile, whole: Sequence[int], cut: Cut, number: Any) -> list[An
 
 
 def _masked(
-    view: Sequence[int], sides: Sequence[Side], combine: Combine, number: Any, part: Any
+    shape: Sequence[int], sides: Sequence[Side], combine: Combine, number: Any, part: Any
 ) -> Any:
-    lengths = {side.axis: side.length for side in sides}
-    shape = [lengths.get(axis, size) for axis, size in enumerate(view)]
     filler = jnp.zeros((), part.dtype)
     if combine is Combine.AND or (combine is Combine.MIN and part.dtype == bool):
         filler = ~filler
@@ -94,11 +92,9 @@ class TileBody(Body):
             for slot, (value, cut) in enumerate(zip(op.inputs, cuts, strict=True)):
                 if cut:
                     whole, labels = self._step.shape(value), cut.label(rule.inputs[slot])
-                    view, sides = (
-                        self._chunk.view(whole, cut)[0],
-                        self._chunk.sides(whole, cut, labels),
-                    )
-                    mask = functools.partial(_masked, view, sides, combine)
+                    shape = self._chunk.unfolded(whole, cut)
+                    sides = self._chunk.sides(whole, cut, labels)
+                    mask = functools.partial(_masked, shape, sides, combine)
                     output = self._new(value, cut)
                     found[slot] = self._add_own(op, "select_n", mask, [found[slot]], output)
         return found

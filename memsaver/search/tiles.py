@@ -216,6 +216,11 @@ class Tile:
             found.append(Side(axis, shape[axis] - grid.slack * unit, unit, grid, period, *reach))
         return tuple(found)
 
+    def unfolded(self, whole: Sequence[int], cut: Cut) -> tuple[int, ...]:
+        """Return the shape of a tile of the tensor's `view`."""
+        lengths = {side.axis: side.length for side in self.sides(whole, cut)}
+        return tuple(lengths.get(axis, size) for axis, size in enumerate(self.view(whole, cut)[0]))
+
     def shape(self, whole: Sequence[int], cut: Cut) -> tuple[int, ...]:
         found, lengths = list(whole), cut.lengths(whole)
         for strip, length, grid in zip(cut.strips, lengths, self.grids, strict=True):

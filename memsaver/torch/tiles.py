@@ -31,12 +31,8 @@ class TileBody(Body):
         """Add a view of the tile's part of a whole tensor, with an axis for each strip."""
         builder, sides = self._builder, self._chunk.sides(whole, cut)
         view = builder.reshaped(tensor, self._chunk.view(whole, cut)[0])
-        kind = builder.types[view]._replace(shape=self._unfolded(whole, cut))
+        kind = builder.types[view]._replace(shape=self._chunk.unfolded(whole, cut))
         return self._call(tile, view, kind, sides)
-
-    def _unfolded(self, whole: Sequence[int], cut: Cut) -> tuple[int, ...]:
-        lengths = {side.axis: side.length for side in self._chunk.sides(whole, cut)}
-        return tuple(lengths.get(a, n) for a, n in enumerate(self._chunk.view(whole, cut)[0]))
 
     def _call(self, fn: Any, value: int, kind: Any, *args: Any) -> int:
         template, found = Template(fn, FIRST, SECOND, *args), Results((kind,), FIRST, (0,))
@@ -67,7 +63,7 @@ class TileBody(Body):
             return self._whole[value] if part is None else part
         whole, rule = self._outer.shape(value), self._loop.splittable.rules[instruction.node]
         sides = self._chunk.sides(whole, cut, cut.label(rule.inputs[slot]))
-        view = builder.reshaped(part, self._unfolded(whole, cut))
+        view = builder.reshaped(part, self._chunk.unfolded(whole, cut))
         kind = builder.types[view].densely()
         # To `any`, the lowest number is as true as every other one but zero.
         is_any = self._outer.ops[instruction.node - 1].kind == "any"
@@ -123,7 +119,7 @@ class TileBody(Body):
         _, value, cut = instruction
         whole = self._outer.shape(value)
         target = self._tile_of(total, whole, cut)
-        part = self._builder.reshaped(part, self._unfolded(whole, cut))
+        part = self._builder.reshaped(part, self._chunk.unfolded(whole, cut))
         template = Template(store_owned, FIRST, SECOND, THIRD, self._chunk.sides(whole, cut))
         self._update(template, target, part, START)
         return total
