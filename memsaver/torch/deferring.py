@@ -302,10 +302,10 @@ class Deferring(private.DispatchMode):
         if not written and not (results and _is_large(results.types)):
             self.buffers.note_created(_tensors_in(found))
             return found
-        if results is None:
-            raise NotImplementedError(
-                f"memsaver cannot record {template.facts.kind}, which resizes a tensor"
-            )
+        if results is None:  # it resizes what it writes, so run it on the user's own tensors
+            if state is not None:
+                draws.set_state(state, types[0].device, template.get("generator"))
+            return self._run_now(template, tensors)
         # The op would notice if a loop over chunks rounded its input differently.
         recording.may_split = False
         inputs += [] if state is None else [recording.add_input(state, is_allocated=True)]

@@ -115,6 +115,21 @@ def test_two_steps_equal_plain_in_less_memory(layer, entry):
     assert peak_bytes < 0.6 * plain_bytes
 
 
+@pytest.mark.filterwarnings("ignore:An output with one or more", "ignore:memsaver saved nothing")
+@pytest.mark.parametrize("op", [torch.exp, torch.bernoulli])
+@pytest.mark.parametrize("rows", [0, 5])
+def test_an_op_may_resize_the_tensor_that_it_writes(op, rows):
+    def gated(layer, hidden):
+        op(hidden.detach().sigmoid(), out=(gate := 2 * hidden.detach()[:rows]))
+        return hidden * gate
+
+    def step(enter):
+        model = stack(lambda: Layer(gated))
+        return after_a_step(model, enter(model), batch())
+
+    assert_equal(step(ENTRIES["compile"]), step(loss_of), 1e-3)
+
+
 def accumulates(model):
     for rows in (2048, 700):
         (loss_of(model)(batch(rows)) / 2).backward()
