@@ -32,6 +32,7 @@ from memsaver.core.simulator import simulate
 from memsaver.machine.splittable import Splittable
 from memsaver.search import remembering, splitting
 from memsaver.search.choose import Mode, choose_schedule
+from memsaver.search.split import may_gain
 
 BUDGET_SHARE = 0.3  # of the plain peak, for the goal "budget"
 NEVER = 10**12
@@ -63,8 +64,8 @@ SEARCH = {
     "lowest_threshold": Switch({"search.splitting._RUNGS": (4.5, 36)}),
     "middle_threshold": Switch({"search.splitting._RUNGS": (4.5, 288)}),
     "highest_threshold": Switch({"search.splitting._RUNGS": (36, 288)}),
-    "recomputing_in_loops": Switch({"search.splitting._LARGE_BODY_NODES": NEVER}),
-    "least_shrinking": Switch({"search.splitting._LEAST_SHRINKING": 1}),
+    "recomputing_in_loops": Switch({"search.chunk_sizes._LARGE_BODY_NODES": NEVER}),
+    "least_shrinking": Switch({"search.chunk_sizes._LEAST_SHRINKING": 1}),
     "least_gain": Switch({"search.regions._LEAST_GAIN": 0}),
     "most_passes": Switch({"search.regions._MOST_PASSES": NEVER}),
     "worth_of_time": Switch({"search.regions._WORTH_OF_TIME": 0}),
@@ -124,7 +125,7 @@ def simulated(graph: Graph, splittable: Splittable, goal: str) -> tuple[float, f
         int(BUDGET_SHARE * simulate(graph, graph.plain).peak_bytes) if goal == "budget" else None
     )
     splittable.layouts.clear()
-    if splitting.may_gain(graph) and (split := splitting.estimate(graph, splittable, mode, budget)):
+    if may_gain(graph) and (split := splitting.estimate(graph, splittable, mode, budget)):
         peak_bytes, slowdown = split[0], 1 + split[1]
     else:
         timeline = simulate(graph, choose_schedule(graph, mode, budget))

@@ -26,7 +26,7 @@ from memsaver.planning import DeviceSchedule, Transformations, decide
 from memsaver.planning.request import FOR_AN_INNER_STEP, Request
 from memsaver.search import loop_spacing
 from memsaver.search.choose import Mode
-from memsaver.search.splitting import loops_of
+from memsaver.search.split import loops_of
 
 # The `max_overhead` that "auto" allows inside the body of a checkpointed scan. It is small because
 # replaying the scan has already used the extra third of the time that "auto" may spend.

@@ -21,8 +21,8 @@ from memsaver.jax.tiles import TileBody
 from memsaver.planning import DeviceSchedule
 from memsaver.planning.loop_bodies import cost_of_loop, plan_body
 from memsaver.search.chunk_loop import Loop, Stretch
+from memsaver.search.split import Chunking
 from memsaver.search.split_loops import Layout
-from memsaver.search.splitting import Chunking
 
 Rewrite = Callable[[Program, CompileContext], Program]
 

@@ -6,7 +6,7 @@ from typing import Any
 from memsaver import planning
 from memsaver.keras import versions
 from memsaver.planning.request import Request
-from memsaver.search.splitting import LEAST_PEAK_BYTES
+from memsaver.search.split import LEAST_PEAK_BYTES
 
 KINDS = ("test", "predict")  # as in the names of Keras' `make_..._function`
 

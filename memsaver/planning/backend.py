@@ -8,7 +8,7 @@ from memsaver.core.loops import LoopChoice
 from memsaver.machine.step import Step
 from memsaver.planning.device_schedule import DeviceSchedule
 from memsaver.planning.request import Request
-from memsaver.search.splitting import Split
+from memsaver.search.split import Split
 
 
 @dataclass(frozen=True)

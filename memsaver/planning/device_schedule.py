@@ -7,7 +7,7 @@ from memsaver.core.graph import Schedule
 from memsaver.core.simulator import Timeline, simulate
 from memsaver.machine.runtime import Simulated
 from memsaver.machine.step import Step
-from memsaver.search.splitting import Split
+from memsaver.search.split import Split
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from memsaver.planning.device_schedule import DeviceSchedule
 from memsaver.search.chunk_loop import Loop
 from memsaver.search.loop_costs import body_graph, wide_sums_bytes
 from memsaver.search.mask_costs import skipped_seconds
-from memsaver.search.splitting import Chunking, schedule_body
+from memsaver.search.split import Chunking, schedule_body
 
 
 def plan_body(body: Step, chunking: Chunking, totals: Collection[int] = ()) -> DeviceSchedule:

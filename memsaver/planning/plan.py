@@ -12,7 +12,7 @@ from memsaver.records import file
 from memsaver.records.record import EDITION, Record
 from memsaver.records.summary import Remedy, Settings, Summary
 from memsaver.report.advice import AS_COMPILED, PLAN_AS_COMPILED, in_users_terms
-from memsaver.search.splitting import Split
+from memsaver.search.split import Split
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ from memsaver.planning.supervision import Correction
 from memsaver.planning.transforming import Limits
 from memsaver.planning.versions import Versions
 from memsaver.search.choose import Mode, choose_schedule
-from memsaver.search.splitting import may_gain
+from memsaver.search.split import may_gain
 
 _MOST_ATTEMPTS = 5  # to fit a budget, before `_last_resort`
 # A retry aims at this share of the limit that would just have fitted, so that it is likely the

@@ -11,7 +11,7 @@ from memsaver.machine.step import Step
 from memsaver.planning.device_schedule import DeviceSchedule
 from memsaver.planning.plan import Plan, budget_of, splits_of, summary_of
 from memsaver.records.summarize import copies_in
-from memsaver.search.splitting import Split, loops_of
+from memsaver.search.split import Split, loops_of
 
 # The predicted peak of one schedule may differ by this factor between traces and releases.
 _MODEL_ERROR = 1.1

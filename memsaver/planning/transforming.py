@@ -12,7 +12,8 @@ from memsaver.planning.backend import Transformations
 from memsaver.planning.request import Request
 from memsaver.search import loop_spacing
 from memsaver.search.choose import Mode
-from memsaver.search.splitting import Split, choose_split
+from memsaver.search.split import Split
+from memsaver.search.splitting import choose_split
 
 Limits = Mapping[str, int]
 """The simulated peak to aim at on each device. 0 asks for the lowest. Empty without a budget."""

@@ -10,7 +10,7 @@ from memsaver.machine.splittable import Splittable
 from memsaver.machine.step import Step
 from memsaver.records.summary import Chunked, name_and_line
 from memsaver.search.chunk_loop import Loop
-from memsaver.search.splitting import Chunking, Split, loops_of
+from memsaver.search.split import Chunking, Split, loops_of
 
 
 def describe_cut(loop: Loop, chunking: Chunking, value: int) -> tuple[str, tuple[int, ...]]:

@@ -17,7 +17,7 @@ from memsaver.records import summary
 from memsaver.records.migrations import FORMAT_VERSION, migrate
 from memsaver.records.record import Part, Record
 from memsaver.search.regions import TileSeed
-from memsaver.search.splitting import Chunking, Split
+from memsaver.search.split import Chunking, Split
 
 FORMAT = "memsaver-plan"
 _MOST_LABEL_DEPTH = 100  # how deeply tuples may be nested in a node's label

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from memsaver.core.loops import LoopChoice
 from memsaver.records.summary import Remedy, Summary
-from memsaver.search.splitting import Split
+from memsaver.search.split import Split
 
 EDITION = 3  # see `Record.edition`
 

@@ -5,13 +5,15 @@ from collections import Counter, defaultdict
 import numpy as np
 
 from memsaver.core.graph import Graph, Schedule
+from memsaver.core.loops import LoopChoice
 from memsaver.core.simulator import Timeline, lower_bound_bytes
 from memsaver.machine.step import Step
 from memsaver.machine.weights import values_of_weights
 from memsaver.records import chunks
 from memsaver.records.holders import LISTED, Holders, largest_output
 from memsaver.records.summary import Curve, Made, Recomputed, Summary, Whole, name_and_line
-from memsaver.search.splitting import LEAST_TENSOR_BYTES, Split
+from memsaver.search.loop_spacing import lay_out
+from memsaver.search.split import LEAST_TENSOR_BYTES, Split
 from memsaver.search.stoppers import what_stopped
 
 _NEARLY_ALL = 1.1  # a peak within this factor of the results is theirs
@@ -54,6 +56,9 @@ def summarize(
         chunked=tuple(loops),
         stays_whole=stays_whole,
         inputs=tuple(str(kind) for kind in given.batch if kind.shape),
+        loops_can_shrink=any(
+            lay_out([loop.sizes for loop in original.loops], LoopChoice(None, only_marked=False))
+        ),
     )
 
 

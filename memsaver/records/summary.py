@@ -148,6 +148,7 @@ class Summary:
     chunked: tuple[Chunked, ...] = ()
     stays_whole: Whole | None = None
     inputs: tuple[str, ...] = ()  # the dtype and the shape of each array of the batch
+    loops_can_shrink: bool = True  # whether checkpointing a loop would save memory, given the time
 
 
 def name_and_line(step: Step, node: int, *, with_op: bool = False) -> tuple[str, str]:

@@ -50,7 +50,12 @@ def advice(record: Record) -> str:
     in_loops = sum(kept.bytes for kept in summary.kept if kept.reason is Reason.LOOP)
     is_held_by_loops = in_loops and 3 * in_loops > record.peak_bytes - summary.results_bytes
     if is_held_by_loops and not (record.loops or is_best_as_compiled(record)):
-        return "Allow more time, so that the loop can run twice, or use smaller inputs."
+        if summary.loops_can_shrink:
+            return "Allow more time, so that the loop can run twice, or use smaller inputs."
+        return (
+            "Unroll the loop, or use smaller inputs. A loop keeps what a conditional inside it "
+            "makes, and all of its steps if it may be differentiated twice."
+        )
     if record.remedies:
         best = record.remedies[0]
         return f"{best.change}: the peak would be about {format_bytes(best.peak_bytes)}."

@@ -1,6 +1,6 @@
 """Builds the text and the tables of `Plan.report()`."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 from memsaver.core.units import format_bytes
@@ -143,9 +143,9 @@ def _what_to_change(record: Record, worded: Callable[[str], str]) -> Iterator[Bl
 
 def _verdict(record: Record) -> str:
     if record.budget_bytes is not None:
-        fits = record.peak_bytes <= record.budget_bytes
-        opening = "Nothing: the step fits its budget. " if fits else ""
-        return f'{opening}For the lowest peak, pass checkpoints="memory" in place of the budget.'
+        if record.peak_bytes <= record.budget_bytes:
+            return "Nothing: the step fits its budget. For a lower peak, lower the budget."
+        return "Raise the budget, or use smaller inputs: no plan was found that surely fits."
     if record.peak_bytes > _LITTLE_SAVED_SHARE * record.baseline_bytes:
         text = f"Little is saved here, because {main_cause(record)}."
         return text if record.remedies or not record.summary.device else f"{text} {advice(record)}"
@@ -198,14 +198,33 @@ def _held(title: str, groups: Sequence[Held], curve: Curve, peak_bytes: int) -> 
     for size, label in ((rest_bytes, "(everything else)"), (spare_bytes, _SPARE)):
         if groups and size >= _LISTED_SHARE * peak_bytes and size:
             rows.append([format_bytes(size), share(size), label, "", ""])
-    by_layer = Counter[str]()
-    for held in groups:
-        by_layer[held.layer or held.name] += held.bytes
-    for layer, size in by_layer.most_common(1):
-        own = [held for held in groups if (held.layer or held.name) == layer]
-        whats = " and ".join(dict.fromkeys(filter(None, (held.what for held in own))))
-        title += f", the largest part is {' of '.join(filter(None, (whats, layer)))}: {share(size)}"
+    if groups:
+        part, size = _largest_part(groups, peak_bytes)
+        title += f", the largest part is {part}: {share(size)}"
     return Table(title, [_SIZE, Column("Share", True), Column("What"), _TENSOR, _SOURCE], rows)
+
+
+def _largest_part(groups: Sequence[Held], peak_bytes: int) -> tuple[str, int]:
+    """Name what holds most of the peak, and return its bytes.
+
+    That is one layer. If none has half, it may be several whose tensors have one shape, as in a
+    stage of a convolutional network.
+    """
+    by_layer, by_tensor = defaultdict(list), defaultdict(list)
+    for held in groups:
+        by_layer[held.layer or held.name].append(held)
+        by_tensor[held.tensor or held.name].append(held)
+
+    def total(own: Sequence[Held]) -> int:
+        return sum(held.bytes for held in own)
+
+    own = max(by_layer.values(), key=total)
+    if 2 * total(own) < peak_bytes:
+        own = max([own, *by_tensor.values()], key=total)
+    whats = " and ".join(dict.fromkeys(filter(None, (held.what for held in own))))
+    *others, last = dict.fromkeys(held.layer or held.name for held in own)
+    layers = f"{', '.join(others)} and {last}" if others else last
+    return " of ".join(filter(None, (whats, layers))), total(own)
 
 
 def _tensors(row: Held | Kept) -> str:
@@ -222,8 +241,8 @@ def _chunked(loops: Sequence[Chunked]) -> Table:
     rows = []
     for (size, tensor, cut, source, _), alike in groups.items():
         layer = name_for_all([loop.layer for loop in alike]) or alike[0].name
-        count = f" ({len(alike)} loops)" if len(alike) > 1 else ""
-        rows.append([format_bytes(size), layer + count, tensor, cut, source])
+        count = f"{len(alike)} loops, each over " if len(alike) > 1 else ""
+        rows.append([format_bytes(size), count + layer, tensor, cut, source])
     columns = [Column("Whole", True), Column("Layers"), _TENSOR, Column("Chunks"), _SOURCE]
     return Table("Split into chunks", columns, rows)
 

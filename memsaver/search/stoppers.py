@@ -9,8 +9,8 @@ from memsaver.machine.cuts import Cut, Strip
 from memsaver.machine.labels import Combine, Shifted, Sliding
 from memsaver.machine.splittable import Splittable
 from memsaver.search.regions import made_as
+from memsaver.search.split import LEAST_TENSOR_BYTES, Split, loops_of
 from memsaver.search.split_loops import Layout
-from memsaver.search.splitting import LEAST_TENSOR_BYTES, Split, loops_of
 
 _LEAST_SHARE = 1 / 8  # of the peak, for a tensor to be worth a word
 # A cut is followed through tensors that are at most this many times smaller. A loop may end at a

@@ -8,7 +8,7 @@ from memsaver.core.graph import Schedule
 from memsaver.machine.splittable import Splittable
 from memsaver.planning import DeviceSchedule, Plan, Transformations
 from memsaver.search.chunk_loop import Loop
-from memsaver.search.splitting import Split, loops_of
+from memsaver.search.split import Split, loops_of
 from memsaver.torch.extract import Extracted, extract, graph_of
 from memsaver.torch.norms import with_open_norms
 from memsaver.torch.operators import formulas_of

@@ -19,7 +19,7 @@ from memsaver.planning.plan import with_notes
 from memsaver.planning.request import Leeway, Request
 from memsaver.planning.supervision import Correction
 from memsaver.search.choose import Mode, goal_for
-from memsaver.search.splitting import LEAST_PEAK_BYTES
+from memsaver.search.split import LEAST_PEAK_BYTES
 from memsaver.torch import devices, inductor, kernels, private, rows, running
 from memsaver.torch.backend import ProgramBackend, Reusable
 from memsaver.torch.extract import device_of, graph_of

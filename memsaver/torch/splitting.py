@@ -14,8 +14,8 @@ from memsaver.planning import DeviceSchedule
 from memsaver.planning.loop_bodies import cost_of_loop, plan_body
 from memsaver.search.chunk_loop import Chunk, Loop, Stretch
 from memsaver.search.mask_costs import worth_checking
+from memsaver.search.split import Chunking
 from memsaver.search.split_loops import Layout
-from memsaver.search.splitting import Chunking
 from memsaver.torch.chunks import Body, neutral, total_type
 from memsaver.torch.extract import extract
 from memsaver.torch.norms import with_open_norms

@@ -2,7 +2,7 @@
 
 from memsaver.machine.cuts import Cut, Window
 from memsaver.search.regions import Regions
-from memsaver.search.splitting import Chunking, Split, layout_for
+from memsaver.search.split import Chunking, Split, layout_for
 
 
 def axis_splits_of(splittable, index):

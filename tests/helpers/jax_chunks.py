@@ -5,8 +5,8 @@ import itertools
 from memsaver.jax.splittable import splittable_of
 from memsaver.jax.splitting import with_loops
 from memsaver.search.chunk_loop import Loop
+from memsaver.search.split import Chunking
 from memsaver.search.split_loops import Layout
-from memsaver.search.splitting import Chunking
 from tests.helpers.axis_splits import axis_splits_of, extent_of
 
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from memsaver.machine.operators import Operator
 from memsaver.search.regions import Regions
-from memsaver.search.splitting import Chunking, Split, layout_for
+from memsaver.search.split import Chunking, Split, layout_for
 
 HEADS, LENGTH, WIDTH, CHUNK = 8, 640, 4, 200  # the last chunk is shorter
 ROWS, KEYS = np.arange(LENGTH)[:, None], np.arange(LENGTH)

@@ -4,7 +4,7 @@ import random
 from typing import NamedTuple
 
 from memsaver.search.regions import Regions
-from memsaver.search.splitting import Chunking, Split, layout_for
+from memsaver.search.split import Chunking, Split, layout_for
 from memsaver.search.tile_regions import add_tiles
 
 CHANNELS = 4

@@ -9,8 +9,8 @@ import torch
 import memsaver
 from memsaver.planning.request import read_request
 from memsaver.search.chunk_loop import Loop
+from memsaver.search.split import Chunking
 from memsaver.search.split_loops import Layout
-from memsaver.search.splitting import Chunking
 from memsaver.torch import running
 from memsaver.torch.calls import call_planned
 from memsaver.torch.extract import graph_of

@@ -24,7 +24,7 @@ from memsaver.planning import decide
 from memsaver.planning.loop_bodies import cost_of_loop, plan_body
 from memsaver.planning.request import read_request
 from memsaver.search.chunk_loop import Chunk, Lowering
-from memsaver.search.splitting import loops_of
+from memsaver.search.split import loops_of
 
 ITEM_BYTES = 4
 

@@ -9,7 +9,7 @@ from memsaver.jax.program import flatten
 from memsaver.jax.splittable import splittable_of
 from memsaver.jax.splitting import with_loops
 from memsaver.search.regions import Regions
-from memsaver.search.splitting import Chunking, layout_for
+from memsaver.search.split import Chunking, layout_for
 from tests.helpers.jax_steps import assert_close
 
 

@@ -29,8 +29,8 @@ from memsaver.planning import decide
 from memsaver.planning.request import read_request
 from memsaver.search.chunk_loop import Loop
 from memsaver.search.loop_costs import body_graph
+from memsaver.search.split import Chunking
 from memsaver.search.split_loops import Layout
-from memsaver.search.splitting import Chunking
 from tests.helpers.jax_chunks import split_programs
 from tests.helpers.jax_cudnn import fused_attention, traceable_cudnn  # noqa: F401
 from tests.helpers.jax_steps import assert_close, normal

@@ -18,8 +18,8 @@ from memsaver.jax.splitting import with_loops
 from memsaver.machine.cuts import Cut
 from memsaver.search.chunk_loop import Loop
 from memsaver.search.regions import Regions
+from memsaver.search.split import Chunking
 from memsaver.search.split_loops import Layout, lay_out
-from memsaver.search.splitting import Chunking
 from tests.helpers.jax_programs import SHAPE, inputs, random_loss
 from tests.helpers.jax_steps import assert_close, assert_same_in_less, normal, peak, slow
 

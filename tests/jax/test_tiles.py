@@ -11,7 +11,7 @@ from memsaver.jax.extract import CompileContext, extract
 from memsaver.jax.program import flatten
 from memsaver.jax.splittable import splittable_of
 from memsaver.jax.splitting import with_loops
-from memsaver.search.splitting import loops_of
+from memsaver.search.split import loops_of
 from tests.helpers.jax_steps import assert_same_in_less, normal, plain_jit
 from tests.helpers.tiers import slow_except
 from tests.helpers.tile_cases import CHANNELS, random_stack, random_tiles

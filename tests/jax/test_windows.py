@@ -12,7 +12,7 @@ from memsaver.jax.extract import CompileContext, extract
 from memsaver.jax.program import flatten
 from memsaver.jax.splittable import splittable_of
 from memsaver.jax.splitting import with_loops
-from memsaver.search.splitting import loops_of
+from memsaver.search.split import loops_of
 from tests.helpers.axis_splits import random_split
 from tests.helpers.jax_steps import assert_close, normal
 from tests.helpers.sliced_programs import WIDTH, sliced_loss

@@ -191,6 +191,11 @@ def test_report_says_that_a_step_fits_already():
     assert "fits its budget as it is" in memsaver.plan(chain(), budget="1GiB").report()
 
 
+def test_a_budget_that_is_met_gets_no_advice_that_could_raise_the_peak():
+    report = memsaver.plan(chain(), budget="4MiB").report()
+    assert "lower the budget" in report and "checkpoints=" not in report
+
+
 def test_report_is_text_that_echoes_copies_and_prints_anywhere(keras_plan):
     report = keras_plan.report()
     assert isinstance(report, str)

@@ -7,10 +7,11 @@ import pytest
 from memsaver.core.simulator import lower_bound_bytes, simulate
 from memsaver.machine.cuts import Cut
 from memsaver.machine.labels import Combine
-from memsaver.search import splitting
 from memsaver.search.choose import Mode, choose_schedule
 from memsaver.search.loop_costs import body_graph, outer_graph
 from memsaver.search.regions import Regions
+from memsaver.search.split import layout_for, loops_of, may_gain, schedule_body
+from memsaver.search.splitting import choose_split
 from memsaver.search.stoppers import what_stopped
 from tests.helpers.array_programs import Program, random_program
 
@@ -54,17 +55,17 @@ def centred(p, x):
 
 def choose(program, results, mode=Mode.AUTO, *limits):
     splittable = program.splittable(results)
-    return splittable, splitting.choose_split(splittable.graph, splittable, mode, *limits)
+    return splittable, choose_split(splittable.graph, splittable, mode, *limits)
 
 
 def outcome(splittable, split, mode=Mode.AUTO, budget=None):
     """The peak and the time ratio, as a backend would come to them."""
-    layout = splitting.loops_of(splittable, split)
+    layout = loops_of(splittable, split)
     outer, places = outer_graph(splittable, layout)
     priced = {}
     for loop, chunking, place in zip(layout.loops, split.chunkings, places, strict=True):
         body = body_graph(loop, chunking.chunk)
-        one = simulate(body, splitting.schedule_body(body, chunking))
+        one = simulate(body, schedule_body(body, chunking))
         seconds = one.seconds * -(-loop.extent // chunking.chunk)
         priced[place] = replace(outer.nodes[place], scratch_bytes=one.peak_bytes, seconds=seconds)
     outer = outer.with_nodes(priced)
@@ -81,7 +82,7 @@ def test_any_regions_of_random_programs_give_the_whole_results():
         large = Regions(splittable, least).large
         picked = draw.sample(range(len(large)), min(len(large), 3))
         seeds = [(at, draw.randrange(len(splittable.shapes[large[at]]))) for at in picked]
-        layout = splitting.layout_for(splittable, least, seeds)
+        layout = layout_for(splittable, least, seeds)
         chunks = [draw.randint(1, loop.extent) for loop in layout.loops]
         pairs = zip(program.run(results, layout, chunks), program.run(results), strict=True)
         for got, want in pairs:
@@ -105,7 +106,7 @@ def test_any_regions_of_random_programs_give_the_whole_results():
 def test_logits_their_loss_and_both_gradients_share_one_loop_along_the_length():
     program, results = language_head()
     splittable, split = choose(program, results)
-    (loop,) = splitting.loops_of(splittable, split).loops
+    (loop,) = loops_of(splittable, split).loops
     assert [loop.made_as(v) for v in results] == [Cut(1), Cut(0, groups=2), Combine.SUM]
     peak, ratio = outcome(splittable, split)
     assert peak < lower_bound_bytes(splittable.graph) / 12 and ratio <= 1.34
@@ -127,8 +128,8 @@ def test_a_size_that_is_unknown_is_the_extent_itself():
     shapes = [(batch * length, *s[1:]) if s[0] == 4096 else s for s in shapes]
     unknown = {batch: 2, length: 2048}
     splittable = replace(program.splittable(results), shapes=shapes, unknown_sizes=unknown)
-    split = splitting.choose_split(splittable.graph, splittable, Mode.AUTO)
-    (loop,) = splitting.loops_of(splittable, split).loops
+    split = choose_split(splittable.graph, splittable, Mode.AUTO)
+    (loop,) = loops_of(splittable, split).loops
     assert (loop.extent, loop.made_as(results[1])) == (length, Cut(0, groups=batch))
 
 
@@ -139,8 +140,8 @@ def test_independent_examples_become_one_loop_that_recomputes_inside():
         outputs = tuple(tuple(None if k in ("l", -2) else k for k in e) for e in rule.outputs)
         program.rules[index] = replace(rule, inputs=inputs, outputs=outputs)
     splittable = program.splittable(results)
-    split = splitting.choose_split(splittable.graph, splittable, Mode.MEMORY)
-    (loop,) = splitting.loops_of(splittable, split).loops
+    split = choose_split(splittable.graph, splittable, Mode.MEMORY)
+    (loop,) = loops_of(splittable, split).loops
     assert loop.extent == 8 and set(loop.outputs) == set(results)
     assert split.chunkings[0].body_overhead
     unsplit = simulate(splittable.graph, choose_schedule(splittable.graph, Mode.MEMORY))
@@ -149,9 +150,7 @@ def test_independent_examples_become_one_loop_that_recomputes_inside():
 
 def test_statistics_of_the_batch_end_a_region():
     splittable, split = choose(*layers(3, batch=16, width=32, wide=64, between=centred))
-    assert (
-        len(splitting.loops_of(splittable, split).loops) == 6
-    )  # forward and backward, three times
+    assert len(loops_of(splittable, split).loops) == 6  # forward and backward, three times
     peak, ratio = outcome(splittable, split)
     assert peak < 16 * MIB and ratio <= 1.45
 
@@ -178,7 +177,7 @@ def test_a_split_stays_within_max_overhead():
 
 def test_small_steps_are_not_tried():
     small, large = language_head(length=64, words=512), language_head()
-    assert [splitting.may_gain(p.splittable(r).graph) for p, r in (small, large)] == [False, True]
+    assert [may_gain(p.splittable(r).graph) for p, r in (small, large)] == [False, True]
 
 
 def test_the_op_that_stops_a_split_is_named():
@@ -194,4 +193,4 @@ def test_the_split_of_another_graph_is_refused():
     splittable, split = choose(*language_head())
     for wrong in (replace(split, seeds=((99, 0),)), replace(split, chunkings=())):
         with pytest.raises(ValueError, match="it splits"):
-            splitting.loops_of(splittable, wrong)
+            loops_of(splittable, wrong)

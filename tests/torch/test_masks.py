@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import memsaver
-from memsaver.search.splitting import loops_of
+from memsaver.search.split import loops_of
 from tests.helpers.masks import HEADS, LENGTH, MASKS, OUTLIERS, WINDOW, by_queries
 from tests.helpers.torch_chunks import Case
 from tests.helpers.torch_steps import assert_equal

@@ -37,6 +37,16 @@ def test_rows_have_the_module_the_line_and_the_shape_and_no_smaller_batch_is_adv
     assert "batch" not in report.partition("These figures")[0]
 
 
+def test_layers_that_share_the_peak_are_named_together():
+    model, (image, _) = one_image()
+    for block in model[1:-1]:
+        block.extend([nn.SiLU(), nn.GELU()])
+
+    report = words(memsaver.plan(model, image).report())
+    title = report.partition("the largest part is ")[2].partition("%")[0]
+    assert all(layer in title for layer in ("Conv2d", "GroupNorm", "SiLU", "GELU"))
+
+
 def test_an_op_that_splits_along_other_axes_is_named_with_the_axis():
     weight = nn.Parameter(torch.ones(1))
 

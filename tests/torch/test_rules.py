@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from memsaver.search.splitting import loops_of
+from memsaver.search.split import loops_of
 from tests.helpers.axis_splits import random_split
 from tests.helpers.tiers import slow_except
 from tests.helpers.torch_chunks import Case

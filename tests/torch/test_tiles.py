@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional
 
 import memsaver
-from memsaver.search.splitting import loops_of
+from memsaver.search.split import loops_of
 from tests.helpers.tiers import slow_except
 from tests.helpers.tile_cases import CHANNELS, random_stack, random_tiles
 from tests.helpers.torch_chunks import Case

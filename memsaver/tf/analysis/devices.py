@@ -24,7 +24,6 @@ def default_device() -> str:
 
 
 @functools.cache
-@functools.cache
 def device_of(placement: str, default: str) -> str:
     """Convert a device string to the form "GPU:1". Return `default` if it has no device type."""
     spec = tf.DeviceSpec.from_string(placement)

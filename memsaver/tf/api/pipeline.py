@@ -16,8 +16,8 @@ from memsaver.planning.plan import loop_choice_of
 from memsaver.planning.request import AS_WRITTEN, Request
 from memsaver.planning.saved import PlanMismatch
 from memsaver.planning.versions import Versions
-from memsaver.search import splitting
 from memsaver.search.choose import Mode
+from memsaver.search.split import LEAST_PEAK_BYTES, LEAST_TENSOR_BYTES
 from memsaver.tf.analysis import devices, input_sizes
 from memsaver.tf.analysis.shapes import Shape, Shapes, is_loop_counter
 from memsaver.tf.api.backend import GraphBackend
@@ -166,10 +166,7 @@ def _may_split(ops: set[tf.Operation], request: Request) -> bool:
     shapes = Shapes(functions.in_order(ops), given)
     made = (op for op in ops if not views.passes_on(op) and op.type != "ReadVariableOp")
     sizes = [shapes.bytes(tensor) for op in made if op.inputs for tensor in op.outputs]
-    return (
-        max(sizes, default=0) >= splitting.LEAST_TENSOR_BYTES
-        and sum(sizes) >= splitting.LEAST_PEAK_BYTES
-    )
+    return max(sizes, default=0) >= LEAST_TENSOR_BYTES and sum(sizes) >= LEAST_PEAK_BYTES
 
 
 @while_planning()

@@ -8,7 +8,7 @@ from collections.abc import Hashable
 
 import tensorflow as tf
 
-from memsaver.search.splitting import LEAST_TENSOR_BYTES
+from memsaver.search.split import LEAST_TENSOR_BYTES
 from memsaver.tf.graph import edit, rules
 from memsaver.tf.graph.joint import Joint
 from memsaver.tf.graph.replace import Replacement, replace

@@ -6,7 +6,7 @@ loop over chunks. With tied embeddings, the transposed copy is as large as the e
 
 import tensorflow as tf
 
-from memsaver.search.splitting import LEAST_TENSOR_BYTES
+from memsaver.search.split import LEAST_TENSOR_BYTES
 from memsaver.tf.graph import edit, functions
 from memsaver.tf.graph.joint import Joint
 from memsaver.tf.graph.replace import Replacement, replace

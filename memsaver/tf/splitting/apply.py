@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from memsaver.search.chunk_loop import Loop
-from memsaver.search.splitting import Split, loops_of
+from memsaver.search.split import Split, loops_of
 from memsaver.tf.analysis.extract import Extracted
 from memsaver.tf.graph import edit, functions
 from memsaver.tf.graph.replace import Replacement, replace

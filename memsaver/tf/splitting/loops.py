@@ -22,7 +22,7 @@ from memsaver.search.chunk_loop import Loop, Lowering
 from memsaver.search.key_ranges import with_checks_first
 from memsaver.search.mask_costs import worth_checking
 from memsaver.search.skipping import Skipping
-from memsaver.search.splitting import Chunking
+from memsaver.search.split import Chunking
 from memsaver.tf.analysis.extract import Extracted, extract
 from memsaver.tf.analysis.shapes import Shapes
 from memsaver.tf.graph import edit, rules

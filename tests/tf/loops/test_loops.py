@@ -405,3 +405,17 @@ def test_the_binomial_schedule_repeats_the_fewest_steps(slots):
         cost = split + fewest_skipped(leaves - split, slots - 1) + fewest_skipped(split, slots)
         assert cost == fewest_skipped(leaves, slots)
         assert cost == loop_spacing.Layout(1, slots).skipped_iterations(leaves)
+
+
+@pytest.mark.parametrize(("persistent", "advice"), [(False, "Allow more time"), (True, "Unroll")])
+def test_more_time_is_advised_only_where_it_would_shrink_the_loop(persistent, advice):
+    w = weight(WIDTH, WIDTH)
+
+    @memsaver.function(max_overhead=0.01, split=False, autograph=False)
+    def step(x):
+        with tf.GradientTape(persistent=persistent) as tape:
+            loss = tf.reduce_sum(repeat(cell(w), x))
+        return tape.gradient(loss, w)
+
+    with pytest.warns(memsaver.NothingSavedWarning, match=advice):
+        step.get_concrete_function(normal(4096, WIDTH))

@@ -4,7 +4,7 @@ import pytest
 import tensorflow as tf
 
 from memsaver.search.regions import Regions
-from memsaver.search.splitting import Chunking, Split, layout_for
+from memsaver.search.split import Chunking, Split, layout_for
 from tests.helpers.passes import normal
 from tests.helpers.splits import assert_same, forced
 

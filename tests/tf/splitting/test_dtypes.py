@@ -9,8 +9,8 @@ import tensorflow as tf
 
 from memsaver.machine.labels import Combine
 from memsaver.search.chunk_loop import Loop
+from memsaver.search.split import Chunking, Split
 from memsaver.search.split_loops import Layout
-from memsaver.search.splitting import Chunking, Split
 from memsaver.tf.splitting.signatures import SIGNATURES
 from tests.helpers.axis_splits import axis_splits_of, extent_of
 from tests.helpers.splits import assert_same, forced

@@ -7,8 +7,8 @@ from tensorflow.python.framework import kernels
 
 from memsaver.machine.cuts import Cut
 from memsaver.search.chunk_loop import Loop
+from memsaver.search.split import Chunking, Split
 from memsaver.search.split_loops import Layout
-from memsaver.search.splitting import Chunking, Split
 from memsaver.tf.private import op_facts
 from memsaver.tf.splitting.signatures import SIGNATURES
 from tests.helpers.axis_splits import axis_splits_of, extent_of
