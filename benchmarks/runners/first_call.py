@@ -7,14 +7,16 @@
 "llm" is a shallow one on a long sequence. Both train with Adam.
 
 Each figure is from a process of its own, and includes the import of memsaver. memsaver runs twice:
-with an empty cache, and then with what that run has left there. Numba's one compilation after an
-install is done beforehand. PyTorch needs Transformers.
+with an empty cache, and then with what that run has left there. What is compiled once for an
+install, by pip and by Numba, is compiled beforehand. PyTorch needs Transformers.
 """
 
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
+import compileall
+import importlib.util
 import multiprocessing
 import time
 from typing import Any
@@ -51,6 +53,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--depth", type=options.positive, help="in place of each model's own")
     args = parser.parse_args(argv)
+    compileall.compile_dir(os.path.dirname(importlib.util.find_spec("memsaver").origin), quiet=1)
     print(
         f"Seconds of the first step, on {results.device_in_words(results.describe_machine(None))}"
     )

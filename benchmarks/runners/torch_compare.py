@@ -20,59 +20,24 @@ import contextlib
 import copy
 import functools
 import re
-import time
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 
 import memsaver
 from benchmarks.common import options, results
 from benchmarks.common.results import OUT_OF_MEMORY, OVER_BUDGET, Result, Row
+from benchmarks.common.torch_measuring import IS_ON_GPU, Trainee
 from benchmarks.methods.torch_steps import loss_under
 from benchmarks.models.torch_workloads import LLAMAS, OTHERS, WORKLOADS, Workload
 from memsaver.core.units import format_bytes, parse_bytes
 from memsaver.tools.largest import largest_within
-from memsaver.torch.supervisor import Meter
 
 _METHODS = ["blocks", "blocks+chunked_loss", "activation_memory_budget=0.2", "auto", "memory"]
 _A_METHOD = (
     r"blocks(\+chunked_loss)?|activation_memory_budget=[\d.]+|auto|memory|budget=.+|inductor"
 )
 _TOLERANCE = 0.1  # of the longest sequence
-_IS_ON_GPU = torch.cuda.is_available()
-
-
-@dataclass
-class Trainee:
-    """A model under one method."""
-
-    model: torch.nn.Module
-    loss: Callable[..., torch.Tensor]
-
-    def seconds(self, inputs: dict[str, Any]) -> float:
-        self.model.zero_grad()
-        torch.manual_seed(1)
-        began = time.perf_counter()
-        self.loss(**inputs).backward()
-        if _IS_ON_GPU:
-            torch.cuda.synchronize()
-        return time.perf_counter() - began
-
-    def peak_bytes(self, inputs: dict[str, Any]) -> int:
-        self.model.zero_grad()
-        if _IS_ON_GPU:
-            torch.cuda.reset_peak_memory_stats()
-        with (meter := Meter("GPU:0" if _IS_ON_GPU else "CPU:0")).piece():
-            self.seconds(inputs)
-        self.model.zero_grad()
-        return meter.peak_bytes
-
-    def gradients(self) -> list[np.ndarray]:
-        found = (weight.grad for weight in self.model.parameters())
-        return [each.float().cpu().numpy() for each in found if each is not None]
 
 
 def _trainee(method: str, original: torch.nn.Module, workload: Workload) -> Trainee:
@@ -151,7 +116,7 @@ def main(argv: list[str]) -> None:
     names = [each for name in args.models for each in (OTHERS if name == "others" else [name])]
     if set(names) - LLAMAS.keys() and (args.longest or "blocks+chunked_loss" in args.methods):
         parser.error("--longest and blocks+chunked_loss are for the Llamas: pass other --methods")
-    machine = results.describe_machine(torch.cuda.get_device_name() if _IS_ON_GPU else None)
+    machine = results.describe_machine(torch.cuda.get_device_name() if IS_ON_GPU else None)
     route = f"Run on {results.device_in_words(machine)}. Peaks are from PyTorch's allocator."
     found, methods = [], ["plain", *args.methods]
 
@@ -162,7 +127,7 @@ def main(argv: list[str]) -> None:
 
     for name in names:
         torch.manual_seed(0)
-        with torch.device("cuda" if _IS_ON_GPU else "cpu"):
+        with torch.device("cuda" if IS_ON_GPU else "cpu"):
             model = (workload := WORKLOADS[name]).build().train()
         model = model.to(torch.bfloat16) if args.bfloat16 else model
         report(name, workload.sizes, route, compare(workload, model, methods, args.rounds))

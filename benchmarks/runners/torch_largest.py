@@ -9,7 +9,6 @@ instance norms. It runs on a GPU if there is one.
 """
 
 import functools
-import time
 from collections.abc import Callable
 
 import torch
@@ -17,9 +16,9 @@ import torch
 import memsaver
 from benchmarks.common import options, results
 from benchmarks.common.results import Result, Row
+from benchmarks.common.torch_measuring import IS_ON_GPU, Trainee
 from benchmarks.models.torch_unet import STRIDE, UNet, inputs_of, loss_of
 from memsaver.core.units import format_bytes, parse_bytes
-from memsaver.torch.supervisor import Meter
 
 # The number of axes, whether it has norms, and the channels at full resolution.
 MODELS = {
@@ -28,7 +27,6 @@ MODELS = {
     "volume": (3, False, 8),
     "volume-norm": (3, True, 8),
 }
-_DEVICE, _METERED = ("cuda", "GPU:0") if torch.cuda.is_available() else ("cpu", "CPU:0")
 _METHODS = ("plain", "blocks", "memsaver")
 _TOLERANCE = 0.1  # of the pixels
 
@@ -40,37 +38,21 @@ class Trial:
         self, name: str, method: str, side: int, limit_bytes: int, overhead: float
     ) -> None:
         torch.manual_seed(0)
-        with torch.device(_DEVICE):
+        with torch.device("cuda" if IS_ON_GPU else "cpu"):
             self.model, self.inputs = UNet(*MODELS[name]), inputs_of(MODELS[name][0], side)
         self.model.by_blocks, self.is_ours = method == "blocks", method == "memsaver"
         self.room_bytes = limit_bytes - sum(each.nbytes for each in self.inputs.values())
-        self.plain = self.loss = functools.partial(loss_of, self.model)
+        self.plain = functools.partial(loss_of, self.model)
         self.options = {"budget": max(self.room_bytes, 1), "max_overhead": overhead}
-        if self.is_ours:
-            self.loss = memsaver.torch.compile(self.plain, **self.options)
-
-    def seconds(self) -> float:
-        self.model.zero_grad()
-        began = time.perf_counter()
-        self.loss(**self.inputs).backward()
-        if _DEVICE == "cuda":
-            torch.cuda.synchronize()
-        return time.perf_counter() - began
-
-    def peak_bytes(self) -> int:
-        self.model.zero_grad()
-        if _DEVICE == "cuda":
-            torch.cuda.reset_peak_memory_stats()
-        with (meter := Meter(_METERED)).piece():
-            self.seconds()
-        return meter.peak_bytes
+        loss = memsaver.torch.compile(self.plain, **self.options) if self.is_ours else self.plain
+        self.trainee = Trainee(self.model, loss)
 
     def fits(self) -> bool:
         """Return whether the step fits. For memsaver its plan tells, and `measured` runs it."""
         try:
             if self.is_ours:
                 memsaver.plan(self.plain, *self.inputs.values(), **self.options)
-            return self.is_ours or self.peak_bytes() <= self.room_bytes
+            return self.is_ours or self.trainee.peak_bytes(self.inputs) <= self.room_bytes
         except (memsaver.BudgetError, torch.OutOfMemoryError):
             return False
 
@@ -91,9 +73,14 @@ def measured(name: str, method: str, limit_bytes: int, overhead: float) -> Row:
     row = Row(method, largest=largest_side(lambda side: trial_at(side).fits(), MODELS[name][0]))
     if row.largest:
         trial = trial_at(row.largest)
-        row.peak_bytes, row.resident_bytes = trial.peak_bytes(), limit_bytes - trial.room_bytes
-        first = trial.seconds()
-        row.set_times([first, *(trial.seconds() for _ in range(0 if first > 5 else 4))])
+        row.peak_bytes, row.resident_bytes = (
+            trial.trainee.peak_bytes(trial.inputs),
+            limit_bytes - trial.room_bytes,
+        )
+        first = trial.trainee.seconds(trial.inputs)
+        row.set_times(
+            [first, *(trial.trainee.seconds(trial.inputs) for _ in range(0 if first > 5 else 4))]
+        )
     return row
 
 
@@ -104,7 +91,7 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--max-overhead", type=float, default=2.0, help="memsaver's (default: 2)")
     options.add_json(parser)
     args = parser.parse_args(argv)
-    machine = results.describe_machine(torch.cuda.get_device_name() if _DEVICE == "cuda" else None)
+    machine = results.describe_machine(torch.cuda.get_device_name() if IS_ON_GPU else None)
     route = (
         f"Run on {results.device_in_words(machine)}. The largest side within "
         f"{format_bytes(args.limit)}, by PyTorch's allocator. The time is for each pixel."
