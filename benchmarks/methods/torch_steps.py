@@ -1,6 +1,7 @@
 """The ways of computing a loss that are compared on PyTorch."""
 
 import functools
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -9,14 +10,16 @@ from torch.utils.checkpoint import checkpoint
 
 import memsaver
 
-_ROWS_OF_A_CHUNK = 256
+_ROWS_OF_A_CHUNK, _MICRO_BATCHES = 256, 8
 
 
 def loss_under(method: str, model: Any, loss: Callable[..., Any]) -> Callable[..., torch.Tensor]:
     """Return `loss(model, ...)` as the method computes it. This may change the model."""
     (name, _, value), plain = method.partition("="), functools.partial(loss, model)
     if name.startswith("blocks"):
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        _checkpoint_blocks(model)
+    if name == "blocks+micro_batches":
+        return functools.partial(_in_micro_batches, plain)
     if name == "blocks+chunked_loss":
         return functools.partial(_chunked_loss, model)
     if name == "activation_memory_budget":
@@ -28,6 +31,29 @@ def loss_under(method: str, model: Any, loss: Callable[..., Any]) -> Callable[..
     if name == "inductor":
         return memsaver.torch.compile(plain, backend="inductor")
     return memsaver.torch.compile(plain, checkpoints=name) if name in ("auto", "memory") else plain
+
+
+def _checkpoint_blocks(model: Any) -> None:
+    """Use the library's own switch. A model with none has each of its "layers" wrapped."""
+    if hasattr(model, "enable_gradient_checkpointing"):  # Diffusers' name for it
+        model.enable_gradient_checkpointing()
+    elif model.supports_gradient_checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    else:
+        for path, block in model.named_modules():
+            if re.search(r"(layers|blocks?)(\.\d+)+$", path) and not isinstance(
+                block, torch.nn.ModuleList
+            ):
+                block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+
+
+def _in_micro_batches(loss: Callable[..., torch.Tensor], **inputs: torch.Tensor) -> torch.Tensor:
+    """Accumulate the gradients of all micro-batches but the last, and return that one's loss."""
+    parts = zip(*(tensor.chunk(_MICRO_BATCHES) for tensor in inputs.values()), strict=True)
+    *earlier, last = batches = [dict(zip(inputs, part, strict=True)) for part in parts]
+    for batch in earlier:
+        (loss(**batch) / len(batches)).backward()
+    return loss(**last) / len(batches)
 
 
 def _chunked_loss(model: Any, input_ids: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:

@@ -14,14 +14,17 @@ Wrap = Callable[[Callable], Callable]  # what is put around each block
 SIZES: dict[str, dict[str, dict[str, int]]] = {
     "gpt2": {  # 124M parameters
         "small": dict(batch=4, length=128, depth=3, width=32, heads=2, vocabulary=512),
+        "medium": dict(batch=8, length=256, depth=12, width=128, heads=4, vocabulary=4096),
         "large": dict(batch=16, length=1024, depth=12, width=768, heads=12, vocabulary=50257),
     },
     "resnet50": {
         "small": dict(batch=16, pixels=32, stages=1, width=8, classes=10),
+        "medium": dict(batch=16, pixels=128, stages=4, width=32, classes=10),
         "large": dict(batch=256, pixels=224, stages=4, width=64, classes=1000),
     },
     "llama": {
         "small": dict(batch=1, length=512, depth=2, width=32, heads=4, vocabulary=2048),
+        "medium": dict(batch=1, length=4096, depth=4, width=128, heads=4, vocabulary=16384),
         "large": dict(batch=1, length=8192, depth=6, width=2048, heads=16, vocabulary=128256),
     },
 }

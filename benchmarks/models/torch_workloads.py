@@ -1,4 +1,4 @@
-"""Stock models of Transformers and Diffusers, with random weights. Nothing is downloaded."""
+"""Stock models of Transformers, PEFT and Diffusers, with random weights. Nothing is downloaded."""
 
 import functools
 from collections.abc import Callable
@@ -28,6 +28,12 @@ class Workload:
 
 def _text(batch: int, length: int) -> dict[str, torch.Tensor]:
     return dict.fromkeys(("input_ids", "labels"), torch.randint(3, WORDS, (batch, length)))
+
+
+def _sentences(batch: int, length: int) -> dict[str, torch.Tensor]:
+    lengths = torch.randint(length // 2, length + 1, (batch, 1))
+    mask = (torch.arange(length) < lengths).long()
+    return _text(batch, length) | {"attention_mask": mask, "labels": torch.randint(2, (batch,))}
 
 
 def _images(batch: int, size: int) -> dict[str, torch.Tensor]:
@@ -68,6 +74,15 @@ def _model(name: str, **config: Any) -> Callable[[], torch.nn.Module]:
     return build
 
 
+def _with_lora() -> torch.nn.Module:
+    """Return a model of distilgpt2's shape, in which only adapters train."""
+    import peft
+
+    model = _model("GPT2LMHeadModel", n_layer=6, use_cache=False)()
+    model.add_adapter(peft.LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True))
+    return model
+
+
 def _unet() -> torch.nn.Module:
     import diffusers
 
@@ -94,6 +109,17 @@ LLAMAS = {
         {"batch": 1, "length": 4096},
     ),
     "llama-1b": Workload(_llama(**DECODER | BILLION), _text, {"batch": 1, "length": 8192}),
+}
+_DEEP = NARROW | {"num_hidden_layers": 12}
+TYPICAL = {
+    "bert": Workload(
+        _model("BertForSequenceClassification", **_DEEP, vocab_size=WORDS),
+        _sentences,
+        {"batch": 16, "length": 256},
+    ),
+    "vit": Workload(_model("ViTForImageClassification", **_DEEP), _images, _PHOTOS | {"batch": 32}),
+    "resnet50": Workload(_model("ResNetForImageClassification"), _images, _PHOTOS | {"batch": 16}),
+    "lora": Workload(_with_lora, _text, {"batch": 4, "length": 512}),
 }
 # The backend was not written or tuned for any of these.
 OTHERS = {
@@ -139,4 +165,4 @@ OTHERS = {
     ),
     "unet": Workload(_unet, _noised, {"batch": 8, "size": 64}, _denoising_loss),
 }
-WORKLOADS = LLAMAS | OTHERS
+WORKLOADS = LLAMAS | TYPICAL | OTHERS

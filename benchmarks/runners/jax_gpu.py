@@ -183,7 +183,7 @@ def read_arguments(argv: list[str] | None) -> argparse.Namespace:
         "--methods", nargs="+", choices=METHODS[1:], help="beside plain (default: all that can run)"
     )
     add("--on", choices=["gpu", "h100", "cpu"], default="gpu", help="default: gpu")
-    add("--size", choices=["small", "large"], default="large", help="default: large")
+    add("--size", choices=["small", "medium", "large"], default="large", help="default: large")
     add("--largest", nargs="*", choices=MOST_GROWTH, default=list(MOST_GROWTH), help="or none")
     add("--memory", type=parse_bytes, metavar="SIZE", help="to fit in (default: the card's)")
     add("--minutes", type=float, help="for everything (default: 9 on a GPU, else 120)")

@@ -8,11 +8,13 @@ It runs on a GPU if there is one. The methods:
 
     blocks                      Transformers' own gradient checkpointing
     blocks+chunked_loss         that, with a causal loss in chunks by hand
+    blocks+micro_batches        that, with gradients accumulated over up to eight parts of the batch
     activation_memory_budget=S  torch.compile with that share
     auto, memory, budget=B      memsaver.torch.compile
     inductor                    "auto" with backend="inductor"
 
-Needs PyTorch and Transformers, and Diffusers for the U-Net. memsaver need not be installed.
+Needs PyTorch and Transformers, PEFT for lora, and Diffusers for the U-Net. memsaver need not be
+installed.
 """
 
 import argparse
@@ -35,7 +37,8 @@ from memsaver.tools.largest import largest_within
 
 _METHODS = ["blocks", "blocks+chunked_loss", "activation_memory_budget=0.2", "auto", "memory"]
 _A_METHOD = (
-    r"blocks(\+chunked_loss)?|activation_memory_budget=[\d.]+|auto|memory|budget=.+|inductor"
+    r"blocks(\+chunked_loss|\+micro_batches)?"
+    r"|activation_memory_budget=[\d.]+|auto|memory|budget=.+|inductor"
 )
 _TOLERANCE = 0.1  # of the longest sequence
 
@@ -114,8 +117,10 @@ def main(argv: list[str]) -> None:
     options.add_json(parser)
     args = parser.parse_args(argv)
     names = [each for name in args.models for each in (OTHERS if name == "others" else [name])]
-    if set(names) - LLAMAS.keys() and (args.longest or "blocks+chunked_loss" in args.methods):
-        parser.error("--longest and blocks+chunked_loss are for the Llamas: pass other --methods")
+    if set(names) - LLAMAS.keys() and args.longest:
+        parser.error("--longest is for the Llamas")
+    if set(names) - {*LLAMAS, "lora"} and "blocks+chunked_loss" in args.methods:
+        parser.error("blocks+chunked_loss is for the Llamas and lora: pass other --methods")
     machine = results.describe_machine(torch.cuda.get_device_name() if IS_ON_GPU else None)
     route = f"Run on {results.device_in_words(machine)}. Peaks are from PyTorch's allocator."
     found, methods = [], ["plain", *args.methods]
