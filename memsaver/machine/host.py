@@ -1,5 +1,6 @@
-"""Reads how much more host memory this process may take, and the size of the CPU's cache."""
+"""The host's memory: how much more this process may take, its heap, and the CPU's cache."""
 
+import ctypes
 import functools
 import os
 import platform
@@ -21,6 +22,8 @@ _CGROUPS = {
 }
 _SC_LEVEL3_CACHE_SIZE = 194  # in glibc; Python has no name for it
 _USUAL_L3_BYTES = 32 * 2**20  # assumed where the system reports no size
+_M_MMAP_THRESHOLD, _LEAST_MAPPED_BYTES = -3, 2**20  # an option in glibc's malloc.h, and its value
+_MOST_HEAP_GROWTH = 3  # times a step's peak; twice was measured, for tiles of many sizes
 
 
 @functools.cache
@@ -28,6 +31,19 @@ def l3_cache_bytes() -> int:
     """Return the size of the L3 cache. A virtual machine may report that of the whole chip."""
     reported = os.sysconf(_SC_LEVEL3_CACHE_SIZE) if platform.libc_ver()[0] == "glibc" else 0
     return reported if reported > 0 else _USUAL_L3_BYTES
+
+
+def avoid_holes_if_short_of_memory(peak_bytes: int) -> None:
+    """Have glibc give large blocks back to the system, if a step would leave little memory free.
+
+    By default it keeps freed blocks of up to 32 MiB in its heap, where a larger one cannot reuse
+    them. Giving them back costs page faults, and holds for the rest of the process.
+    """
+    is_short = _MOST_HEAP_GROWTH * peak_bytes > min(free_by_each_limit())
+    if is_short and platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, _LEAST_MAPPED_BYTES)
+        libc.malloc_trim(0)
 
 
 def free_by_each_limit() -> Iterator[int]:

@@ -106,6 +106,8 @@ def missing_state_bytes(weights: Iterable[torch.Tensor]) -> int:
 
 def is_out_of_memory(error: BaseException) -> bool:
     signs = ("DefaultCPUAllocator", "MPS backend out of memory", "bad_alloc")
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
-        s in str(error) for s in signs
+    return (
+        isinstance(error, torch.OutOfMemoryError | MemoryError)
+        or any(sign in str(error) for sign in signs)
+        or str(error) == "could not create a primitive"  # oneDNN, with no room for a kernel
     )

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from memsaver.core.graph import Graph
-from memsaver.planning import Plan, budget_of, decide, sizes, summary_of
+from memsaver.planning import Plan, budget_of, decide, sizes, summary_of, supervision
 from memsaver.planning.conditions import while_planning
 from memsaver.planning.plan import with_notes
 from memsaver.planning.request import Leeway, Request
@@ -35,6 +35,9 @@ _LONGER_TIMES, _SCANT_SAVING, _WORTH_A_LONGER_TIME = (0.65, 1.0), 6, 1.5
 _MOST_SIZES = 8  # plans for one structure
 # A program with less than this share of a plan's elements gets a plan of its own, which is faster.
 _LEAST_SHARE_OF_A_PLAN = 0.25
+_AFTER_A_REFUSAL = (
+    "It runs again under a smaller plan, which later steps keep. A lower budget avoids this."
+)
 
 
 class Remembered(OrderedDict):
@@ -115,6 +118,10 @@ class Planner:
                 return found
             graph = graph_of(program, device_of(program))
             return self._planned.add(key, running.runnable(program, graph, None))
+        return self._planned_part(program).runnable
+
+    def _planned_part(self, program: Program) -> Planned:
+        assert self.request
         latest = self.latest_plan
         budget = (
             self.request.budget
@@ -133,7 +140,7 @@ class Planner:
         )
         planned = self._plan(program, request, Leeway(may_miss_budget=True), (), is_step=False)
         self.lowered_parts += planned.plan.baseline_bytes > (budget or enough_bytes)
-        return planned.runnable
+        return planned
 
     def note(self, plan: Plan) -> None:
         """Make it the latest plan. For a model that is planned in pieces, that is the largest."""
@@ -144,6 +151,28 @@ class Planner:
     def evaluate(self, program: Program, inputs: Sequence[Any]) -> list[torch.Tensor]:
         with private.plain_kernels():
             return self.for_part(program)(inputs)
+
+    def evaluate_until_it_fits(self, program: Program, inputs: Sequence[Any]) -> list[torch.Tensor]:
+        """Like `evaluate`, but take a smaller plan each time that memory runs out."""
+        while True:
+            planned = self._planned_part(program)
+            try:
+                with private.plain_kernels():
+                    return planned.runnable(inputs)
+            except Exception as error:
+                if not self.may_try_again(planned.plan, error):
+                    raise
+
+    def may_try_again(self, plan: Plan, error: Exception) -> bool:
+        """Return whether to try a tighter plan. If not, add advice to an out-of-memory error."""
+        if not devices.is_out_of_memory(error):
+            return False
+        if not self.correction.learn_from_refusal(plan):
+            error.add_note(supervision.what_would_fit(plan, [], was_undone=False))
+            return False
+        warnings.warn(f"{supervision.refusal(plan)} {_AFTER_A_REFUSAL}", stacklevel=2)
+        self.forget()
+        return True
 
     def forget(self) -> None:
         """Drop every plan, so that the next ones are made with the latest `correction`."""

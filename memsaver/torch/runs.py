@@ -306,7 +306,7 @@ class Run:
         program, edges = self.joint.program, [e for e in self._indices if e in self._left]
         rest = program.resumed([program.results[self._indices[edge]] for edge in edges])
         inputs = [*self.call.recording.inputs(self.joint.given), *self._given]
-        return dict(zip(edges, self.call.planner.evaluate(rest, inputs), strict=True))
+        return dict(zip(edges, self.call.planner.evaluate_until_it_fits(rest, inputs), strict=True))
 
     def end_backward(self) -> None:
         self.execution, self._found, self._given = None, None, ()

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
+from memsaver.machine import host
 from memsaver.planning import budget_of, summary_of, supervision
 from memsaver.torch import devices, private
 from memsaver.torch.planner import Planned, Planner
@@ -52,8 +53,11 @@ class Supervisor:
 
     def __init__(self, planner: Planner, planned: Planned, held_bytes: int) -> None:
         self._planner, self._planned, self._meter = planner, planned, None
+        device = summary_of(planned.plan).device
+        if device.startswith("CPU") and not planned.is_checked:
+            host.avoid_holes_if_short_of_memory(planned.plan.peak_bytes)
         if budget_of(planned.plan) and not planned.is_checked:
-            self._meter = Meter(summary_of(planned.plan).device, held_bytes)
+            self._meter = Meter(device, held_bytes)
 
     def piece(self) -> contextlib.AbstractContextManager:
         return self._meter.piece() if self._meter else contextlib.nullcontext()
@@ -75,13 +79,5 @@ class Supervisor:
 
     def may_try_again(self, error: Exception) -> bool:
         """Return whether to try a tighter plan. If not, add advice to an out-of-memory error."""
-        if not devices.is_out_of_memory(error):
-            return False
         self._meter = None
-        if self._planner.correction.learn_from_refusal(self._planned.plan):
-            refusal = supervision.refusal(self._planned.plan)
-            warnings.warn(f"{refusal} It runs again under a smaller plan.", stacklevel=2)
-            self._planner.forget()
-            return True
-        error.add_note(supervision.what_would_fit(self._planned.plan, [], was_undone=False))
-        return False
+        return self._planner.may_try_again(self._planned.plan, error)

@@ -107,3 +107,55 @@ def test_a_forward_pass_that_runs_out_of_memory_is_planned_tighter_and_run_again
     assert done.returncode == 0, done.stderr
     assert int(done.stdout) < 400 * MIB
     assert "runs again under a smaller plan" in done.stderr
+
+
+TILES_UNDER_A_LIMIT = """
+import resource, psutil, torch, memsaver
+from torch import nn
+
+def stage(given, made):
+    return nn.Conv2d(given, made, 3), nn.GroupNorm(4, made), nn.SiLU(), nn.MaxPool2d(2)
+
+model, image = nn.Sequential(*stage(3, 16), *stage(16, 24)), torch.randn(1, 3, 2000, 2200)
+planned = memsaver.torch.compile(lambda x: model(x).mean(), budget="450MiB")
+before = psutil.Process().memory_info().data
+resource.setrlimit(resource.RLIMIT_DATA, (before + 800 * 2**20,) * 2)
+for _ in range(2):
+    planned(image).backward()
+print(psutil.Process().memory_info().data - before)
+"""
+
+A_BACKWARD_PASS_UNDER_A_LIMIT = """
+import resource, psutil, torch, memsaver
+from tests.helpers.torch_steps import WordModel, assert_equal, sentences
+
+torch.set_num_threads(1)
+model, ids = WordModel(), sentences(8192)
+weights = [*model.parameters()]
+torch.manual_seed(0)
+expected = torch.autograd.grad(memsaver.torch.compile(lambda ids: model(ids))(ids), weights)
+torch.manual_seed(0)
+loss = memsaver.torch.compile(lambda ids: model(ids), budget="2GiB")(ids)
+most = psutil.Process().memory_info().vms + 16 * 2**20
+resource.setrlimit(resource.RLIMIT_AS, (most, most))
+assert_equal(torch.autograd.grad(loss, weights), expected)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces that limit")
+def test_tiles_leave_no_holes_in_the_heap_where_memory_is_short():
+    done = subprocess.run(
+        [sys.executable, "-c", TILES_UNDER_A_LIMIT], capture_output=True, text=True
+    )
+    assert done.returncode == 0 and "runs again" not in done.stderr, done.stderr
+    assert int(done.stdout) < 200 * MIB
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces that limit")
+def test_a_backward_pass_is_planned_tighter_until_it_fits():
+    command = [sys.executable, "-c", A_BACKWARD_PASS_UNDER_A_LIMIT]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.count("runs again under a smaller plan") > 1
