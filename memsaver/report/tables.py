@@ -1,7 +1,7 @@
 """Builds the text and the tables of `Plan.report()`."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from memsaver.core.units import format_bytes
 from memsaver.records.layer_names import name_for_all, unnumbered
@@ -74,7 +74,7 @@ def _blocks(record: Record, notes: Sequence[str], for_the_command: bool) -> Iter
     yield Paragraph("3. What to change next", bold=True)
     yield from _what_to_change(record, as_flags if for_the_command else str)
     if summary.device:
-        how = "memsaver sweep --measure" if for_the_command else "memsaver.measure(step, *batch)"
+        how = "memsaver sweep --measure" if for_the_command else "memsaver.measure"
         yield Paragraph(
             f"These figures are predictions for {summary.device}. {how} gives measured ones."
         )
@@ -221,10 +221,13 @@ def _largest_part(groups: Sequence[Held], peak_bytes: int) -> tuple[str, int]:
     own = max(by_layer.values(), key=total)
     if 2 * total(own) < peak_bytes:
         own = max([own, *by_tensor.values()], key=total)
-    whats = " and ".join(dict.fromkeys(filter(None, (held.what for held in own))))
-    *others, last = dict.fromkeys(held.layer or held.name for held in own)
-    layers = f"{', '.join(others)} and {last}" if others else last
-    return " of ".join(filter(None, (whats, layers))), total(own)
+    layers = _listed(held.layer or held.name for held in own)
+    return " of ".join(filter(None, (_listed(held.what for held in own), layers))), total(own)
+
+
+def _listed(words: Iterable[str]) -> str:
+    unique = list(dict.fromkeys(filter(None, words)))
+    return " and ".join(filter(None, (", ".join(unique[:-1]), *unique[-1:])))
 
 
 def _tensors(row: Held | Kept) -> str:
