@@ -35,7 +35,8 @@ STORED_KEYS: dict[type, str] = {
     TileSeed: "value axes stages by_resolution",
     Chunking: "chunk body_bytes body_overhead",
     summary.Summary: "device resident_bytes results_bytes lower_bound_bytes peak_at held_before "
-    "held_after made_by recomputed kept before after settings chunked stays_whole inputs",
+    "held_after made_by recomputed kept before after settings chunked stays_whole inputs "
+    "loops_can_shrink",
     summary.Held: "name layer source count bytes what tensor",
     summary.Made: "kind bytes",
     summary.Recomputed: "kind runs bytes overhead layer source tensor",

@@ -34,7 +34,7 @@ def _from_version_1(document: Document) -> None:
 
 def _from_version_2(document: Document) -> None:
     summary = document["summary"]
-    summary["inputs"] = []
+    summary.update(inputs=[], loops_can_shrink=True)
     for held in (summary["peak_at"], *summary["held_before"], *summary["held_after"]):
         held.update(what="", tensor="")
     for recomputed in summary["recomputed"]:
