@@ -167,6 +167,7 @@ def halves_its_gradient(x):
 halves_its_gradient.defvjp(lambda x: (halves_its_gradient(x), None), lambda _, g: (g / 2,))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*before JAX")
 @pytest.mark.parametrize(
     ("planned", "rule"),

@@ -13,6 +13,7 @@ from memsaver.search.split import Chunking, layout_for
 from tests.helpers.jax_steps import assert_close
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axis", [0, 1])
 @pytest.mark.parametrize("extreme", [jnp.max, jnp.min])
 def test_the_gradient_of_an_extreme_finds_its_element_in_chunks_of_another_size(extreme, axis):

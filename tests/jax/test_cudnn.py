@@ -212,6 +212,7 @@ def attend_as_keras_does(query):
     return found.astype("float32").sum()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::memsaver.NothingSavedWarning")
 @pytest.mark.parametrize("entry", ["jit", "grad", "checkpointed"])
 def test_code_that_tries_cudnn_and_falls_back_runs_as_it_does_plain(entry):

@@ -18,6 +18,7 @@ class Net(nn.Module):
         return nn.Dense(1)(x)
 
 
+@pytest.mark.slow
 def test_linen_with_optax_dropout_and_statistics_trains_as_plain_in_a_third():
     x, optimizer = normal(2048, 32), optax.sgd(0.01, momentum=0.9)
 

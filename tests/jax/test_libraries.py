@@ -58,6 +58,7 @@ def test_plan_leaves_nnx_objects_as_they_were():
     assert_close(jax.tree.leaves(nnx.state(args[:2])), before, 0)
 
 
+@pytest.mark.slow
 def test_grad_of_an_nnx_module_is_that_of_nnx_grad_and_writes_its_state():
     def run(grad):
         model = nnx_model()

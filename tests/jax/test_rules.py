@@ -135,6 +135,7 @@ def test_a_split_op_equals_the_whole_op_in_every_dtype(kind):
     jax.clear_caches()  # thousands of executables would use up the process's memory maps
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(20))
 def test_a_split_op_equals_the_whole_op_in_a_drawn_dtype(seed):
     draw = random.Random(seed)

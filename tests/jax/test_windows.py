@@ -27,9 +27,8 @@ OPS = SimpleNamespace(
 )
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(6), *(pytest.param(s, marks=pytest.mark.slow) for s in range(6, 80))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(80))
 def test_a_random_program_of_slices_equals_plain(seed):
     step = jax.value_and_grad(functools.partial(sliced_loss, seed, OPS), (0, 1))
     args = normal(2, 13, WIDTH), normal(WIDTH, WIDTH)

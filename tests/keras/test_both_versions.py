@@ -31,6 +31,7 @@ def test_a_function_that_builds_a_functional_model_says_that_it_saves_nothing(pa
         assert block()["h"][0].shape[-1] == 4
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Skipping variable loading")
 def test_a_deep_copy_trains_under_a_plan_of_its_own(package):
     model = compiled_mlp(package, 16)

@@ -60,6 +60,7 @@ def test_fit_with_a_short_last_batch_is_as_plain_in_less_memory(case):
     assert_close(planned, plain, 1e-3)
 
 
+@pytest.mark.slow
 def test_mixed_precision_with_loss_scaling():
     def build():
         keras.utils.set_random_seed(0)
@@ -84,6 +85,7 @@ def test_budget_in_bytes_covers_every_batch():
         assert peak(lambda x=x: model.train_on_batch(x, x)) <= 14 * TENSOR_BYTES * 1.03
 
 
+@pytest.mark.slow
 def test_layers_as_checkpoints_then_unfreezing_then_undoing():
     model = mlp(25)
     model.compile("sgd", "mse")
@@ -126,6 +128,7 @@ def test_saved_plan_applies_to_fit_with_a_short_last_batch():
     assert peak(model.train_on_batch, X, X) <= plan.peak_bytes + 2 * X.numpy().nbytes
 
 
+@pytest.mark.slow
 def test_saved_plan_with_a_budget_refuses_a_larger_batch_after_a_short_one():
     model = mlp(12)
     model.compile("sgd", "mse")

@@ -86,12 +86,13 @@ def wrapped_layers(model):
     return ["checkpointed" in layer.get_config() for layer in private.all_layers(model)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "options"),
     [
         (mlp, {"steps_per_execution": 2, "metrics": ["mae"]}),
-        pytest.param(mlp, {"jit_compile": True}, marks=slow),
-        pytest.param(lambda: OwnStep(mlp().layers), {}, marks=slow),
+        (mlp, {"jit_compile": True}),
+        (lambda: OwnStep(mlp().layers), {}),
     ],
     ids=["stock", "xla", "custom"],
 )

@@ -48,6 +48,7 @@ def test_a_refusal_changes_nothing_and_names_a_budget_that_holds():
     assert step_peak(model, planned, x := batch()) <= refusal.value.lowest_peak_bytes + x.nbytes
 
 
+@pytest.mark.slow
 def test_other_lengths_keep_the_budget_and_shorter_ones_reuse_a_plan():
     model = WordModel()
     planned, plans = memsaver.torch.compile(lambda ids: model(ids), budget="6MiB"), []

@@ -89,8 +89,9 @@ ENTRIES = {
 
 
 QUICK = [
-    *((layer, "compile") for layer in LAYERS),
-    *((layer, "checkpointed") for layer in ("dropout", "batch_norm", "in_place")),
+    *((layer, "compile") for layer in ("dropout", "batch_norm", "in_place", "custom_function")),
+    *((layer, "compile") for layer in ("spectral_norm", "hook", "reads_a_value")),
+    ("dropout", "checkpointed"),
 ]
 
 

@@ -337,11 +337,11 @@ WHOLE = [
     compares_the_logits_of_two_calls,
     goes_backward_twice,
 ]
-QUICK = (assigns_data, reads_them_after_the_update, hooks_their_gradient, passes_them_to_a_function)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:memsaver saved nothing")
-@pytest.mark.parametrize("program", slow_except(WHOLE, *QUICK))
+@pytest.mark.parametrize("program", WHOLE)
 def test_any_other_use_equals_plain(program):
     model = memsaver.checkpoint_model(Model())
     assert_equal(results_of(program, model, 2), results_of(program, Model(), 2), 1e-3)

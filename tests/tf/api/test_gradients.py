@@ -28,6 +28,7 @@ def plain_chain(x):
     return tf.gradients(tf.reduce_sum(tanh_chain(x)[-1]), [x])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("mode", "most"), [("auto", 30), ("memory", 20)])
 def test_chain_of_100_takes_few_tensors(mode, most):
     step = chain_step(checkpoints=mode)
@@ -182,6 +183,7 @@ def test_second_order_is_as_plain():
     assert_close(tf.function(step)(memsaver.gradients, X), tf.function(step)(tf.gradients, X))
 
 
+@pytest.mark.slow
 def test_session_saves_memory_and_can_still_fetch_the_forward_pass_alone():
     with tf.Graph().as_default() as graph, tf.compat.v1.Session() as session:
         x = tf.compat.v1.placeholder(tf.float32, X.shape)

@@ -82,12 +82,13 @@ def test_writes_in_called_functions_happen_once_and_in_order(entry):
     assert_close(run(entry), run(lambda *args: tf.function(gradient_step(*args))), tolerance=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("entry", "layer", "xla"),
     [
         (with_gradients, keras.layers.LSTM, False),
         (with_function, keras.layers.GRU, False),
-        pytest.param(with_function, keras.layers.LSTM, True, marks=pytest.mark.slow),
+        (with_function, keras.layers.LSTM, True),
     ],
 )
 def test_a_stock_recurrent_layer_takes_a_fraction_of_the_memory(entry, layer, xla):
@@ -111,6 +112,7 @@ def test_a_budget_reaches_into_a_while_loop():
     assert peak_bytes(step) <= 10 * 2**20
 
 
+@pytest.mark.slow
 def test_a_scan_in_a_planned_step_keeps_its_saving():
     w, xs = weight(64), normal(300)
 

@@ -17,7 +17,6 @@ from memsaver.search import anneal
 from tests import conftest  # noqa: F401 (sets TensorFlow's environment when this runs as a script)
 from tests.helpers.peaks import assert_no_higher_peak
 from tests.helpers.steps import assert_close
-from tests.helpers.tiers import slow_except
 
 X = tf.random.stateless_normal((64, 8), (3, 4), dtype=tf.float64)
 LARGE_X = tf.tile(X, [64, 1])  # so that a tensor stands out from shapes, seeds and weights
@@ -186,7 +185,8 @@ def test_every_entry_point_equals_plain(seed, monkeypatch):
     check(seed, ENTRIES)
 
 
-@pytest.mark.parametrize("seed", slow_except(range(100), *range(8)))
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(100))
 def test_no_entry_point_takes_more_memory_than_plain(seed):
     check_peak(seed, ENTRIES[seed % len(ENTRIES)])
 

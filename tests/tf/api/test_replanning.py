@@ -170,13 +170,14 @@ def test_a_step_that_was_planned_again_can_be_saved_and_differentiated(tmp_path)
     assert_close(loaded.step(X[:8]), fresh(X[:8]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("package", "options"),
     [
         (tf_keras, {}),
-        pytest.param(tf_keras, {"steps_per_execution": 2}, marks=pytest.mark.slow),
-        pytest.param(keras, {}, marks=pytest.mark.slow),
-        pytest.param(keras, {"steps_per_execution": 2}, marks=pytest.mark.slow),
+        (tf_keras, {"steps_per_execution": 2}),
+        (keras, {}),
+        (keras, {"steps_per_execution": 2}),
     ],
 )
 def test_fit_on_growing_lengths_is_traced_and_draws_as_plain(package, options):

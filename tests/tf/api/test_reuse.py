@@ -65,8 +65,9 @@ FORMS = {
 CASES = [f"{entry}, {form}" for entry in ENTRIES for form in FORMS]
 
 
+@pytest.mark.slow
 @needs_barriers
-@pytest.mark.parametrize("case", slow_except(CASES, "gradients, traced call"))
+@pytest.mark.parametrize("case", CASES)
 def test_a_function_that_ran_alone_saves_under_xla_as_a_fresh_one_does(case):
     entry, form = case.split(", ")
     step = FORMS[form](make_step(entry))

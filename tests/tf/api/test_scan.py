@@ -11,7 +11,6 @@ import memsaver
 from tests.helpers import HELPERS
 from tests.helpers.passes import gradient_step, normal, weight
 from tests.helpers.steps import assert_close
-from tests.helpers.tiers import slow_except
 
 WIDTH = 8
 XS = normal(30, 4, WIDTH)
@@ -119,6 +118,7 @@ def wide_step(way, budget=None):
     return WAYS[way](loss, [w])
 
 
+@pytest.mark.slow
 @every_way
 def test_ten_times_the_length_takes_at_most_four_times_the_memory(way):
     short, long = (memsaver.measure(wide_step(way), normal(n), runs=1) for n in (100, 1000))
@@ -200,8 +200,9 @@ AGAIN = {
 }
 
 
-@pytest.mark.parametrize("budget", slow_except([None, 0.6], None))
-@pytest.mark.parametrize("way", slow_except(list(AGAIN), "second"))
+@pytest.mark.slow
+@pytest.mark.parametrize("budget", [None, 0.6])
+@pytest.mark.parametrize("way", list(AGAIN))
 def test_a_checkpointed_scan_can_be_differentiated_again(way, budget):
     def run(scan):
         w, generator = weight(WIDTH), tf.random.Generator.from_seed(0)

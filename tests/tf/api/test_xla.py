@@ -98,6 +98,7 @@ def test_fit_keeps_to_a_budget_by_the_compilers_count():
     assert_close(loss, plain_loss)
 
 
+@pytest.mark.slow
 def test_second_order_passes_the_barriers():
     model = mlp(12)
 

@@ -179,6 +179,7 @@ def step_outside(forward, x, weights, mode):
     return functools.partial(mode(step), x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("mode", "rows"), [(plain, None), (tf.function, ROWS)])
 def test_saves_in_a_function_called_under_a_tape(mode, rows, x, weights):
     def make_step(wrap):

@@ -252,7 +252,8 @@ def test_dropout_is_replayed_exactly_under_a_tight_budget(xla):
     check_same_as_plain(keras_dropout, TIGHT, jit_compile=xla)
 
 
-@pytest.mark.parametrize("budget_bytes", [None, TIGHT, pytest.param(8000, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("budget_bytes", [None, TIGHT, 8000])
 @pytest.mark.parametrize("maximum", ["none", "equal", "loose"])
 def test_one_trace_is_exact_at_every_length(maximum, budget_bytes):
     w = weight(WIDTH)
