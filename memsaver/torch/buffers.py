@@ -20,6 +20,7 @@ from memsaver.torch.views import Geometry, Step
 
 SMALL_BYTES = 2**18  # up to this size, keeping a tensor costs less than planning it
 LEAST_LAZY_BYTES = 2**20  # a smaller output is computed at once
+_GROWTH_TO_RECOUNT = 1.1  # `most_held_bytes` may be too low by this factor
 
 
 @dataclass(eq=False)
@@ -63,6 +64,9 @@ class Buffers:
         )
         # Set for an op that comes after the call, when the user may change its inputs unseen.
         self.as_lazy: Callable[[torch.Tensor], torch.Tensor] | None = None
+        # If set, the most that the user's code has held in placeholders at once, as plain would.
+        self.most_held_bytes: int | None = None
+        self._held_bytes = 0  # at the last count, and in all placeholders since
 
     def of(self, tensor: torch.Tensor) -> Buffer | None:
         return self.deferred.get(private.storage_address(tensor))
@@ -80,7 +84,15 @@ class Buffers:
         base, tensor = Geometry(kind, 0), self.as_lazy(tensor) if self.as_lazy else tensor
         buffer = Buffer(storage, base, {base: value}, holders=[weakref.ref(tensor)])
         self.deferred[private.address_of(storage)] = buffer
+        self._count_held(kind.bytes)
         return tensor
+
+    def _count_held(self, new_bytes: int) -> None:
+        self._held_bytes += new_bytes
+        most_bytes = self.most_held_bytes
+        if most_bytes is not None and self._held_bytes > _GROWTH_TO_RECOUNT * most_bytes:
+            self._held_bytes = sum(buffer.bytes for buffer in self.in_use())
+            self.most_held_bytes = max(most_bytes, self._held_bytes)
 
     def value_of(self, tensor: torch.Tensor) -> int:
         address, geometry = private.storage_address(tensor), Geometry.of(tensor)

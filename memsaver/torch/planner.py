@@ -122,25 +122,31 @@ class Planner:
 
     def _planned_part(self, program: Program) -> Planned:
         assert self.request
-        latest = self.latest_plan
-        budget = (
-            self.request.budget
-            if isinstance(self.request.budget, int)
-            else latest and budget_of(latest)
-        )
-        if budget:
-            budget = max(budget - sum(run.held_bytes for run in self.running), 1)
+        budget, enough_bytes = self._room_for_a_part()
         mode = self.request.mode if self.request.mode is Mode.MEMORY else Mode.AUTO
-        enough_bytes = latest.peak_bytes if latest else LEAST_PEAK_BYTES
         request = Request(
             mode,
-            budget=budget or None,
+            budget=budget,
             split=self.request.split,
             enough_bytes=enough_bytes,
         )
         planned = self._plan(program, request, Leeway(may_miss_budget=True), (), is_step=False)
-        self.lowered_parts += planned.plan.baseline_bytes > (budget or enough_bytes)
+        self.note_plain_peak(planned.plan.baseline_bytes)
         return planned
+
+    def _room_for_a_part(self) -> tuple[int | None, int]:
+        """Return what is left of the budget, and the peak below which a part need not go."""
+        latest, asked = self.latest_plan, self.request and self.request.budget
+        budget = asked if isinstance(asked, int) else budget_of(latest) if latest else None
+        if budget:
+            budget = max(budget - sum(run.held_bytes for run in self.running), 1)
+        return budget, latest.peak_bytes if latest else LEAST_PEAK_BYTES
+
+    def note_plain_peak(self, peak_bytes: int) -> None:
+        """Count a part of a step that would have taken too much with no plan."""
+        if peak_bytes:
+            budget, enough_bytes = self._room_for_a_part()
+            self.lowered_parts += peak_bytes > (budget or enough_bytes)
 
     def note(self, plan: Plan) -> None:
         """Make it the latest plan. For a model that is planned in pieces, that is the largest."""

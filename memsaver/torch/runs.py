@@ -41,6 +41,7 @@ class Call:
         self._arguments: list[TensorType] = []
         self.mode = Deferring(planner.evaluate, self._places.here, can_undo=can_undo)
         self.recording, self.buffers = self.mode.recording, self.mode.buffers
+        self.buffers.most_held_bytes = None if self.takes_gradients else 0
         self.escapes = Escapes(self.mode)
         self.saved = Saved(self.recording, planner, self.scope.first_number)
         self.passes: weakref.WeakSet[Any] = weakref.WeakSet()  # each a `BackwardPass`
@@ -77,6 +78,7 @@ class Call:
             torch.set_autocast_cache_enabled(was_cached)
             self.mode.own_pack_hook = self.mode.after_write = None
             self.saved.settle()
+            self.planner.note_plain_peak(self.buffers.most_held_bytes or 0)
             if self.planner.request:  # its plan starts from the inputs
                 self.mode.computed.clear()
 

@@ -19,6 +19,7 @@ from tests.helpers.torch_steps import (
     assert_equal,
     batch,
     loss_of,
+    peak_of,
     sentences,
     stack,
     step_peak,
@@ -84,6 +85,24 @@ def test_the_device_s_budget_leaves_room_for_state_that_the_optimizer_has_yet_to
     model(batch()).sum().backward()
     optimizer.step()
     assert devices.missing_state_bytes(weights) == 0
+
+
+class HoldsEveryActivation(nn.Sequential):
+    """As a functional model of Keras does, until its call returns."""
+
+    def forward(self, x):
+        held = [x]
+        for layer in self:
+            held.append(layer(held[-1]))
+        return held[-1].mean()
+
+
+def test_every_evaluation_keeps_the_budget_where_the_model_s_code_holds_tensors():
+    model, x = HoldsEveryActivation(*stack()), batch(8192)
+    with torch.no_grad():
+        budget = peak_of(lambda: model(x)) // 2
+        memsaver.checkpoint_model(model, budget=budget)
+        assert max(peak_of(lambda: model(x)) for _ in range(3)) <= budget
 
 
 UNDER_A_LIMIT = """
