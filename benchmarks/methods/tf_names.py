@@ -9,7 +9,7 @@ HELP = (
     "every sqrt(n)-th block's output); auto, memory, speed, budget=0.25, =2GiB or =device "
     "(memsaver.gradients); by hand, and joined to each other or to recompute_grad by +: "
     "accumulate=N (micro-batches of N), chunked_loss=N and chunked_attention=N (N positions at a "
-    "time, for llm)"
+    "time, for llm without --xla)"
 )
 
 _WRAPPER = r"(recompute_grad|remat|blocks)(=[1-9]\d*)?"

@@ -3,8 +3,8 @@
 import memsaver
 
 _RUNS = 8
-# docs/benchmarks.md gives 15% both for how far the lowest budget on offer has been passed, and for
-# how far a peak moves between runs. The first is only the worst seen, so its bound leaves room.
+# docs/benchmarks.md gives how far the lowest budget on offer has been passed, and how far a peak
+# moves between runs.
 MOST_WITH_A_WARNING, MOST_BY_NOISE = 1.25, 1.15
 
 
